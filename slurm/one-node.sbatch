@@ -1,0 +1,20 @@
+#!/bin/bash
+# Train on one node:  sbatch one-node.sbatch simclr.yaml [key=value ...]
+# The lines below choose the resources, and the recipe's cluster section does not.
+#SBATCH --job-name=simclr
+#SBATCH --nodes=1
+# One task for each GPU. Ask for GPUs by the node: --gpus-per-task can hide them from NCCL.
+#SBATCH --gpus-per-node=2
+#SBATCH --ntasks-per-node=2
+#SBATCH --cpus-per-task=8
+#SBATCH --time=12:00:00
+# Save two minutes before the time limit, and come back.
+#SBATCH --signal=USR2@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Load modules and activate your environment here.
+
+trap : TERM # Outlive a preemption or a cancel, to record it.
+srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m hpc run "$@"
+python -m hpc finish --exit-status $? "$@"

@@ -1,0 +1,13 @@
+# AWS nodes with EFA. NCCL reaches EFA through libfabric and the aws-ofi-nccl plug-in, which
+# the image lacks, so the host's are bound in. Check these paths on your nodes.
+cluster:
+  gpus_per_node: 8
+  cpus_per_task: 12
+  sbatch:
+    exclusive: true
+container:
+  binds: [/opt/amazon]
+  env:
+    LD_LIBRARY_PATH: /opt/amazon/efa/lib:/opt/amazon/ofi-nccl/lib:/.singularity.d/libs
+nccl:
+  profile: efa
