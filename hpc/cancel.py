@@ -1,0 +1,71 @@
+"""`hpc cancel`: save and stop for good."""
+
+import argparse
+import contextlib
+import logging
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+from hpc import lifecycle, observe, ownership, slurm
+from hpc.errors import DONE, Problem
+from hpc.runfolder import RunFolder
+
+log = logging.getLogger(__name__)
+
+KILL_S = 60
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path, help="the run folder")
+    parser.add_argument(
+        "--timeout", type=float, default=120, metavar="S", help="seconds to wait for the save (120)"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    folder = RunFolder.existing(args.run)
+    status, alive = observe.observe(folder)
+    if not alive or status.state == "completed":
+        print(f"{folder.path} is {status.state}, so there is nothing to cancel.")
+        return DONE
+
+    # The ranks watch for this file, so it reaches them on any host, and no restart follows it.
+    folder.cancel_request.touch()
+    if status.state == "running":
+        print("Asked the run to save and stop.", flush=True)
+        if not _ends_within(folder, args.timeout):
+            log.warning(f"it has not stopped in {args.timeout:g} s. Ending it without a save.")
+    owner = ownership.current(folder)
+    if owner and ownership.is_alive(folder, owner):
+        _end(owner, gently=status.state != "running")
+        if not _ends_within(folder, KILL_S):
+            raise Problem(f"{owner} has not ended yet. It will not restart.")
+
+    if folder.status().state != "completed":
+        lifecycle.cancelled(folder, lifecycle.CANCELLED)
+    saved = folder.saved_steps()
+    print(
+        f"{folder.status().state.capitalize()}"
+        + (f", saved at step {saved[-1]}." if saved else ".")
+    )
+    return DONE
+
+
+def _end(owner: ownership.Owner, *, gently: bool) -> None:
+    if owner.job_id:
+        slurm.call("scancel", owner.job_id if owner.batch else f"{owner.job_id}.{owner.step}")
+    elif owner.pid and owner.host == socket.gethostname():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(owner.pid, signal.SIGTERM if gently else signal.SIGKILL)
+
+
+def _ends_within(folder: RunFolder, limit_s: float) -> bool:
+    deadline = time.monotonic() + limit_s
+    while observe.observe(folder)[1]:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.5)
+    return True

@@ -1,0 +1,55 @@
+"""Everything that `hpc` loads by name, so that it depends on no other package at import."""
+
+import importlib.util
+import pkgutil
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = ("hpc", "pipelines", "train")
+
+RECIPE_CLASS = "train.config:TrainingRecipe"
+"""The dataclass whose fields are a recipe's sections."""
+
+BUNDLED_RECIPES = ROOT / "train" / "recipes"
+
+COMMANDS = {
+    "submit": ("hpc.submit", "Check a recipe and submit it, or go on with a run."),
+    "status": ("hpc.status", "Show a run's state and progress, or why it waits or failed."),
+    "cancel": ("hpc.cancel", "Save and stop a run for good."),
+    "evaluate": ("train.evaluate", "Score a checkpoint by kNN and a linear probe."),
+    "doctor": ("hpc.doctor", "Test the nodes, image, data and network in a short job."),
+    "shell": ("hpc.shell", "Open a shell in a job's container and environment."),
+    "image": ("hpc.image", "Build the Apptainer image."),
+    "run": ("hpc.supervisor", "Run one supervised task: what srun starts."),
+    "finish": ("hpc.finish", "Record how a job ended: what a batch script runs after srun."),
+    "train": ("train.command", "Run the trainer itself, alone or under torchrun."),
+    "checkup": ("train.checkup", "Take the measurements of doctor, on one rank."),
+}
+"""Each command's module, which has `add_arguments(parser)` and `main(args)`, and its summary."""
+
+STOPPABLE = ("run", "train", "finish")
+"""The commands to which a signal is a request, and not the end."""
+
+
+def load(name: str) -> Any:
+    """Import "module" or "module:attribute" from the packages that lie beside `hpc`.
+
+    The ordinary search would find a user's own train.py first.
+    """
+    for package in PACKAGES:
+        if package not in sys.modules:
+            spec = PathFinder.find_spec(package, [str(ROOT)])
+            assert spec, f"{package} is missing from {ROOT}"
+            assert spec.loader
+            sys.modules[package] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[package])
+    return pkgutil.resolve_name(name)
+
+
+def shipped(folder: str) -> Path:
+    """Return a top-level folder of the repository. A wheel carries it inside `hpc`."""
+    installed = ROOT / "hpc" / "shipped" / folder
+    return installed if installed.is_dir() else ROOT / folder

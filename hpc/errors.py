@@ -1,0 +1,42 @@
+"""Failures that are told in words, and the exit status of each."""
+
+import difflib
+from collections.abc import Iterable
+
+DONE = 0
+FAILED = 1
+BAD_INPUT = 2
+STOPPED = 75
+"""Saved and stopped: the same command goes on with the run (EX_TEMPFAIL in sysexits.h)."""
+
+
+class Problem(Exception):
+    """A failure whose message names the cause and the way out. It gets no traceback."""
+
+    exit_status = FAILED
+
+
+class InputError(Problem):
+    """A bad recipe or input, found before any work."""
+
+    exit_status = BAD_INPUT
+
+
+class SettingError(InputError):
+    """A bad value of one recipe key. The recipe's reader adds where the key was set."""
+
+    def __init__(self, key: str, complaint: str) -> None:
+        super().__init__(f"{key} {complaint}")
+        self.key = key
+        self.complaint = complaint
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean …?" for the choice nearest to `word`, or "" if none is near."""
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def error_text(message: object) -> str:
+    """Lay out a message as every command prints it."""
+    return "error: " + str(message).replace("\n", "\n       ")

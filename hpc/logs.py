@@ -1,0 +1,46 @@
+"""How our messages look: plain on a login node, and with the time in a rank's log."""
+
+import logging
+import re
+from pathlib import Path
+
+from hpc import catalog
+
+TIMED_LINE = re.compile(r"\d\d:\d\d:\d\d (.*)")
+PROGRESS = re.compile(r"step \d+/\d+ ")
+"""How a line that only reports progress begins."""
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, timed: bool) -> None:
+        super().__init__(datefmt="%H:%M:%S")
+        self._timed = timed
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        time = f"{self.formatTime(record, self.datefmt)} " if self._timed else ""
+        return "\n".join(time + line for line in text.splitlines())
+
+
+def to_stderr(*, timed: bool = False, quiet: bool = False) -> None:
+    """`quiet` leaves out all but warnings, for the ranks other than 0."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(timed))
+    for name in (*catalog.PACKAGES, "__main__"):
+        logger = logging.getLogger(name)
+        logger.handlers = [handler]
+        logger.setLevel(logging.WARNING if quiet else logging.INFO)
+        logger.propagate = False
+
+
+def also_to(file: Path) -> None:
+    handler = logging.FileHandler(file)
+    handler.setFormatter(_Formatter(timed=True))
+    for name in catalog.PACKAGES:
+        logging.getLogger(name).addHandler(handler)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02d}:{seconds:02d}"

@@ -1,0 +1,144 @@
+"""Who is using a run folder, so that two live jobs never share one and a dead job blocks none.
+
+Each claim is a new numbered file, and the highest number owns the folder. Creating a file
+exclusively is atomic on network file systems, where `flock` is not to be relied on.
+"""
+
+import json
+import os
+import socket
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from hpc import files, slurm
+from hpc.errors import InputError
+from hpc.runfolder import RunFolder
+
+SILENCE_S = 900
+"""An owner that can't be asked counts as dead once status.json is this old. It is long enough
+for unequal clocks not to matter."""
+
+HANDOVER_S = 5
+"""A job may start before the `submit` that queued it has handed the folder over."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Owner:
+    """A Slurm job, one step of a job, or a process."""
+
+    job_id: str | None = None
+    step: str | None = None
+    batch: bool = False
+    """A batch job keeps the folder when its step ends, because it may be requeued."""
+
+    host: str | None = None
+    pid: int | None = None
+    started: float | None = None
+    """Tells the process from a later one with the same pid."""
+
+    folder: str | None = None
+    """Tells the folder from a copy of it."""
+
+    @classmethod
+    def this_process(cls) -> Self:
+        return cls(host=socket.gethostname(), pid=os.getpid(), started=_started(os.getpid()))
+
+    def __str__(self) -> str:
+        return f"job {self.job_id}" if self.job_id else f"process {self.pid} on {self.host}"
+
+
+def current(folder: RunFolder) -> Owner | None:
+    return _newest_claim(folder)[1]
+
+
+def is_alive(folder: RunFolder, owner: Owner | None) -> bool:
+    if owner is None or owner.folder != str(folder.path.resolve()):
+        return False
+    if owner.job_id:
+        try:
+            if owner.step and not owner.batch:
+                return slurm.step_is_alive(owner.job_id, owner.step)
+            job = slurm.job(owner.job_id)
+        except slurm.SlurmError:
+            return _looks_alive(folder)
+        return job is not None and job.alive
+    if owner.host == socket.gethostname() and owner.pid and owner.started is not None:
+        started = _started(owner.pid)
+        return started is not None and abs(started - owner.started) < 1
+    return _looks_alive(folder)
+
+
+def claim(folder: RunFolder, owner: Owner, *, successor_of: Owner | None = None) -> None:
+    """Take the folder, unless a live owner has it who is not `successor_of`."""
+    _claims(folder).mkdir(parents=True, exist_ok=True)
+    owner = replace(owner, folder=str(folder.path.resolve()))
+    deadline = time.monotonic() + (HANDOVER_S if owner.step else 0)
+    while True:
+        number, holder = _newest_claim(folder)
+        if holder and _blocks(folder, holder, owner, successor_of):
+            if time.monotonic() >= deadline:
+                raise InputError(
+                    f"{folder.path} is in use by {holder}.\n"
+                    "Stop that with `hpc cancel`, or choose another run.dir."
+                )
+            time.sleep(0.5)
+            continue
+        try:
+            with (_claims(folder) / str(number + 1)).open("x") as file:
+                json.dump(asdict(owner), file)
+        except FileExistsError:
+            continue
+        return
+
+
+def hand_over(folder: RunFolder, job_id: str) -> None:
+    """Give the folder to the job that its owner has just queued, unless that job has it already."""
+    holder = current(folder)
+    if holder is None or holder.job_id != job_id:
+        claim(folder, Owner(job_id=job_id, batch=True), successor_of=holder)
+
+
+def _blocks(folder: RunFolder, holder: Owner, owner: Owner, predecessor: Owner | None) -> bool:
+    if holder in (owner, predecessor):
+        return False
+    if holder.job_id and holder.job_id == owner.job_id:
+        other_step = holder.step not in (None, owner.step) and owner.step is not None
+        return other_step and is_alive(folder, replace(holder, batch=False))
+    return is_alive(folder, holder)
+
+
+def _claims(folder: RunFolder) -> Path:
+    return folder.logs / "owners"
+
+
+def _newest_claim(folder: RunFolder) -> tuple[int, Owner | None]:
+    number = max((int(f.name) for f in _claims(folder).glob("*") if f.name.isdigit()), default=0)
+    for _ in range(20 if number else 0):
+        try:
+            return number, Owner(**files.read_json(_claims(folder) / str(number)))
+        except InputError:  # Empty: its writer is about to fill it, or died first.
+            time.sleep(0.1)
+    return number, None
+
+
+def _started(pid: int) -> float | None:
+    """Return when a process started, in seconds since boot, or None if it has ended."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return float(process.create_time() - psutil.boot_time())
+    except psutil.Error:
+        return None
+
+
+def _looks_alive(folder: RunFolder) -> bool:
+    if not folder.status_file.exists():
+        return False
+    state, age_s = folder.status().state, time.time() - folder.status_file.stat().st_mtime
+    waiting_in_queue = state == "pending" and folder.status().job_id is not None
+    return waiting_in_queue or (state in ("pending", "running") and age_s < SILENCE_S)

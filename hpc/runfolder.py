@@ -1,0 +1,189 @@
+"""The run folder: where each file is, and the records that are kept there."""
+
+import contextlib
+import json
+import re
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from hpc import files
+from hpc.errors import FAILED, InputError
+
+FORMAT_VERSION = 1
+
+State = Literal["pending", "running", "stopped", "completed", "failed", "cancelled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """status.json. The pen passes from `submit` to rank 0 to `finish`, and only one holds it."""
+
+    format_version: int = FORMAT_VERSION
+    state: State = "pending"
+    step: int = 0
+    total_steps: int | None = None
+    restarts: int = 0
+    job_id: str | None = None
+    reason: str | None = None
+    exit_status: int | None = None
+
+    attempt: int = 0
+    """The number of the newest attempt, from 1."""
+
+    launch: str | None = None
+    """Names the launch that is making that attempt. None while the run waits for a new one."""
+
+    master: str | None = None
+    """The address and port at which that attempt's ranks meet. None if it has no supervisors."""
+
+    faults: int = 0
+    """Attempts in a row that ended early with no checkpoint past `fault_step`."""
+
+    fault_step: int = 0
+    failed_hosts: list[str] = field(default_factory=list)
+    """One entry for each fault that was blamed on a node."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """What ended an attempt."""
+
+    cause: str
+    rank: int | None = None
+    host: str | None = None
+    transient: bool = False
+    """Whether it is a fault of the machine, which a restart may cure."""
+
+    blames_host: bool = False
+    exit_status: int = FAILED
+
+    def __str__(self) -> str:
+        who = f"rank {self.rank} on {self.host}: " if self.rank is not None else ""
+        return who + self.cause
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The logs and records of one start of the ranks."""
+
+    path: Path
+
+    @property
+    def run(self) -> Path:
+        return self.path.parent.parent
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.log"
+
+    @property
+    def ranks(self) -> Path:
+        return self.path / "ranks.json"
+
+    def failure(self) -> Failure | None:
+        files.refresh(self.path)
+        try:
+            return Failure(**json.loads((self.path / "failure.json").read_bytes()))
+        except (FileNotFoundError, ValueError):  # ValueError: it is being written just now
+            return None
+
+    def report(self, failure: Failure) -> bool:
+        """Record a failure unless another was first. That needs no clock that the nodes share."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with (self.path / "failure.json").open("x") as file:
+                json.dump(asdict(failure), file, indent=2)
+        except FileExistsError:
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: Path) -> Self:
+        folder = cls(path.absolute())
+        if not folder.status_file.exists():
+            raise InputError(f"{path} is not a run folder: it has no status.json.")
+        return folder
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def script(self) -> Path:
+        return self.path / "job.sbatch"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def status_file(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def scores(self) -> Path:
+        return self.path / "eval.json"
+
+    @property
+    def learning(self) -> Path:
+        """The settings and the data that the checkpoints were trained with."""
+        return self.path / "learning.json"
+
+    @property
+    def cancel_request(self) -> Path:
+        return self.path / "cancel"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def job_log(self) -> Path:
+        """The output of the batch script, srun and the supervisors."""
+        return self.logs / "job.log"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.pt"
+
+    def saved_steps(self) -> list[int]:
+        """Return the steps that have a checkpoint, oldest first."""
+        names = (re.fullmatch(r"step-(\d+)\.pt", file.name) for file in self.checkpoints.glob("*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def attempt(self, number: int) -> Attempt:
+        return Attempt(self.logs / f"attempt-{number:03d}")
+
+    def status(self) -> Status:
+        stored = files.read_json(self.status_file)
+        if stored is None:
+            return Status()
+        files.check_version(self.status_file, stored.get("format_version"), FORMAT_VERSION)
+        # A queued job runs its snapshot, which may be older than the code that wrote this.
+        return Status(**{f.name: stored[f.name] for f in fields(Status) if f.name in stored})
+
+    def write_status(self, status: Status) -> Status:
+        files.write_json(self.status_file, asdict(status))
+        return status
+
+    def update_status(self, **changes: Any) -> Status:
+        return self.write_status(replace(self.status(), **changes))
+
+    def recent_metrics(self) -> list[dict[str, Any]]:
+        lines = []
+        for line in files.tail(self.metrics).splitlines():
+            with contextlib.suppress(ValueError):  # the last may be half written
+                lines.append(json.loads(line))
+        return lines

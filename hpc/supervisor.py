@@ -1,0 +1,130 @@
+"""`hpc run`: one task of a job, on the host.
+
+Rank 0 opens an attempt in the run folder, and the others read there where to meet. Each then
+starts the program and watches it.
+"""
+
+import argparse
+import contextlib
+import logging
+import os
+import socket
+import time
+
+from hpc import (
+    catalog,
+    container,
+    files,
+    launch,
+    lifecycle,
+    logs,
+    network,
+    ownership,
+    recipe,
+    slurm,
+    stopping,
+)
+from hpc.config import Recipe
+from hpc.errors import DONE, STOPPED, Problem
+from hpc.launch import Launch
+from hpc.runfolder import RunFolder, Status
+from hpc.task import Task
+
+log = logging.getLogger(__name__)
+
+STOP_PATIENCE_S = 10
+"""How long a task that was told to stop still waits for rank 0, so that all can stop in order."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    launch.add_arguments(parser)
+    parser.add_argument("--force", action="store_true", help="accept changed learning settings")
+
+
+def main(args: argparse.Namespace) -> int:
+    start = launch.from_environment(os.environ)
+    first = start.place.rank == 0
+    logs.to_stderr(timed=True, quiet=not first)
+    settings, folder = launch.locate(args)
+    if lifecycle.is_finished(settings, folder):
+        log.info(f"{folder.path} is complete already.")
+        return DONE
+
+    with contextlib.ExitStack() as stack:
+        if first:
+            wanted = os.environ.get("MASTER_PORT", "")
+            port = stack.enter_context(network.reserve_port(int(wanted) if wanted.isdigit() else 0))
+            try:
+                status = _open_attempt(settings, folder, start, port, force=args.force)
+            except Problem:
+                _release_the_others(start)
+                raise
+        elif found := _await_attempt(settings, folder, start):
+            status = found
+        else:
+            return STOPPED
+        exit_status = Task(recipe.load(str(folder.path)), folder, start, status).run()
+
+    if first and start.owner and not start.owner.batch:  # No batch script will run `hpc finish`.
+        lifecycle.end_attempt(folder, max_restarts=None)
+    return exit_status
+
+
+def _open_attempt(
+    settings: Recipe, folder: RunFolder, start: Launch, port: socket.socket, *, force: bool
+) -> Status:
+    requeued = "SLURM_RESTART_COUNT" in os.environ or launch.FOLLOW_UP_VARIABLE in os.environ
+    filled = folder.code.resolve() == catalog.ROOT or (
+        requeued and folder.status_file.exists() and folder.status().job_id == start.job_id
+    )
+    if not filled:
+        container.check(settings.container)
+        if not settings.run.command:
+            settings.check_inputs(start.place.world_size)
+        lifecycle.check_folder(settings, folder, force=force)
+    if start.owner:
+        ownership.claim(folder, start.owner)
+    if not filled:
+        lifecycle.fill(container.with_local_image(settings), folder, force=force)
+        log.info(f"Run folder: {folder.path}")
+    elif folder.status().state == "running":  # Slurm restarted the job before `hpc finish` ran.
+        status = lifecycle.end_attempt(folder, max_restarts=settings.cluster.max_restarts)
+        if status.state != "pending":
+            raise Problem(status.reason)
+        log.warning(f"starting again after: {status.reason}")
+
+    peers = [host for host in dict.fromkeys(start.hosts) if host != launch.host_name(os.environ)]
+    address = network.LOOPBACK
+    if peers:
+        peers.append(os.environ.get("SLURM_SRUN_COMM_HOST", peers[0]))
+        address = os.environ.get("MASTER_ADDR") or network.address_for(peers)
+    master = f"{address}:{port.getsockname()[1]}"
+    return lifecycle.begin_attempt(folder, launch=start.name, master=master, job_id=start.job_id)
+
+
+def _release_the_others(start: Launch) -> None:
+    """Without --kill-on-bad-exit they would wait all of watchdog.startup_s for rank 0."""
+    if start.owner and start.owner.step and start.place.world_size > 1:
+        with contextlib.suppress(slurm.SlurmError):
+            slurm.call("scancel", "--signal=TERM", f"{start.job_id}.{start.owner.step}")
+
+
+def _await_attempt(settings: Recipe, folder: RunFolder, start: Launch) -> Status | None:
+    """Return the status once it names this launch, or None if told to stop first."""
+    limit_s = settings.watchdog.startup_s
+    deadline = time.monotonic() + limit_s
+    while time.monotonic() < deadline:
+        files.refresh(folder.path.parent)
+        files.refresh(folder.path)
+        with contextlib.suppress(OSError):  # On NFS, a file replaced under a reader is stale.
+            if (status := folder.status()).launch == start.name:
+                return status
+        if stopping.reason():
+            deadline = min(deadline, time.monotonic() + STOP_PATIENCE_S)
+        time.sleep(0.05 if start.place.world_size < 32 else 0.5)
+    if stopping.reason():
+        return None
+    raise Problem(
+        f"rank 0 did not start on {start.hosts[0]}, in {limit_s:g} s.\n"
+        f"Either it is stuck, or {folder.path} is not on storage that the nodes share."
+    )
