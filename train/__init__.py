@@ -1,0 +1,1 @@
+"""Models, the loss, optimisers, the training loop, checkpoints and evaluation."""

@@ -1,0 +1,38 @@
+"""Collectives that mean the same on gloo and NCCL, for shares that may differ in length."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pipelines.plan import share
+
+
+def gather_rows(rows: torch.Tensor, total: int) -> torch.Tensor:
+    """Join every rank's `share` of `total` rows, in order of rank. Gradient flows back."""
+    gathered: torch.Tensor = _GatherRows.apply(rows, total)
+    return gathered
+
+
+def my_share(total: int) -> slice:
+    return share(total, dist.get_rank(), dist.get_world_size())
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor, total: int) -> torch.Tensor:
+        world_size = dist.get_world_size()
+        shares = [share(total, rank, world_size) for rank in range(world_size)]
+        lengths = [part.stop - part.start for part in shares]
+        padded = rows.new_zeros((max(lengths), *rows.shape[1:]))
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in range(world_size)]
+        dist.all_gather(parts, padded)
+        return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        # Every rank's loss depends on this rank's rows, so their gradient is the sum over ranks.
+        summed = gradients[0].clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(summed)
+        return summed[my_share(len(summed))], None

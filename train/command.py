@@ -1,0 +1,112 @@
+"""`hpc train`: one rank of the trainer, under a supervisor, under torchrun, or alone."""
+
+import argparse
+import importlib.metadata
+import logging
+import os
+import platform
+import secrets
+import time
+from pathlib import Path
+
+from hpc import causes, files, heartbeat, launch, lifecycle, logs, ownership, recipe, stopping
+from hpc.errors import STOPPED, InputError
+from hpc.ranks import Place
+from hpc.runfolder import Attempt, RunFolder
+from hpc.task import ECHO_DELAY_S
+from train import device, process, world
+from train.config import TrainingRecipe
+from train.data import Data
+from train.loop import Training
+from train.world import World
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    recipe.add_arguments(parser)
+    process.add_rendezvous(parser)
+    parser.add_argument("--force", action="store_true", help="accept changed learning settings")
+
+
+def main(args: argparse.Namespace) -> int:
+    heartbeat.start(world.collectives)
+    place = world.find_place()
+    logs.to_stderr(timed=True, quiet=place.rank != 0)
+    settings = process.load_recipe(args.recipe, args.overrides)
+    attempt = process.supervised_attempt()
+    books = None if attempt else _Books(place)
+    if books and place.rank == 0:
+        settings, attempt = books.open(settings, force=args.force)
+
+    with process.exit_on_failure(books.fail) if books else process.exit_on_failure():
+        bound = device.bind(settings, place)
+        data = Data.open(settings, scoring=settings.eval.enabled)
+        same = settings.shared_settings() | data.identity()
+        with world.join(
+            settings, place, bound, same=same, attempt=attempt, rendezvous=args.rendezvous
+        ) as ranks:
+            attempt = Attempt(Path(str(ranks.cards[0].attempt)))
+            if books:
+                books.attempt = attempt
+            _introduce(data, ranks, attempt)
+            folder = RunFolder(settings.run.dir or attempt.run)
+            exit_status = Training(settings, data, folder, ranks).run()
+            if books and place.rank == 0:
+                lifecycle.record_exit(folder, exit_status, stopping.reason())
+                if exit_status == STOPPED:
+                    log.info(f"To go on, run this again with run.dir={folder.path}")
+    return exit_status
+
+
+def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
+    settings = data.recipe
+    precision = device.choose_precision(settings.train.precision, ranks.bound)
+    log.info(
+        f"Training {settings.model.backbone} on {len(data.train):,} images ({settings.data.path}), "
+        f"batch {settings.train.batch_size}: {ranks.size} x {ranks.bound.name}, "
+        f"{str(precision).removeprefix('torch.')}, views by {data.backend}."
+    )
+    if settings.eval.enabled and data.val is None:
+        log.info("Skipping evaluation, because data.val_path is not set.")
+    if ranks.rank == 0:
+        packages = {each.name: each.version for each in importlib.metadata.distributions()}
+        versions = {"python": platform.python_version(), **dict(sorted(packages.items()))}
+        files.write_json(attempt.path / "versions.json", versions, durable=False)
+
+
+class _Books:
+    """Without a supervisor, the trainer keeps the run folder itself."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self.attempt: Attempt | None = None
+
+    def open(self, settings: TrainingRecipe, *, force: bool) -> tuple[TrainingRecipe, Attempt]:
+        if settings.run.command:
+            raise InputError("run.command is started by hpc submit or hpc run, not by hpc train.")
+        settings.check_inputs(self._place.world_size)
+        folder = RunFolder(
+            settings.run.dir or lifecycle.unused_folder(settings.run.name, reserve=True)
+        )
+        settings = settings.in_folder(folder.path)
+        lifecycle.check_folder(settings, folder, force=force)
+        ownership.claim(folder, ownership.Owner.this_process())
+        lifecycle.fill(settings, folder, force=force)
+        status = lifecycle.begin_attempt(
+            folder, launch=secrets.token_hex(4), master=None, job_id=None
+        )
+        self.attempt = folder.attempt(status.attempt)
+        logs.also_to(self.attempt.log(0))
+        log.info(f"Run folder: {folder.path}")
+        return settings, self.attempt
+
+    def fail(self, output: str, exit_status: int) -> None:
+        if self.attempt is None or not self.attempt.path.is_dir():  # The machines share no disk.
+            return
+        cause = causes.diagnose(output, exit_status)
+        time.sleep(ECHO_DELAY_S if cause.kind == "echo" and not self.attempt.failure() else 0)
+        host = launch.host_name(os.environ)
+        self.attempt.report(cause.failure(self._place.rank, host, trained_before=False))
+        if self._place.rank == 0:
+            lifecycle.end_attempt(RunFolder(self.attempt.run), max_restarts=None)

@@ -1,0 +1,135 @@
+"""Binding a rank to its device. Each decision is a pure function, so it is tested without a GPU."""
+
+import contextlib
+import ctypes
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from hpc import ranks
+from hpc.config import Recipe
+from hpc.errors import InputError, Problem
+from hpc.ranks import Place
+
+LEAST_DRIVER = {12: 525, 13: 580}
+"""For each major version of CUDA."""
+
+_KERNEL_EXEC_TIMEOUT = 17  # of CUdevice_attribute, in cuda.h
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bound:
+    device: torch.device
+    name: str = "the CPU"
+    uuid: str | None = None
+    has_time_limit: bool = False
+    native_bf16: bool = False
+
+
+def wants_gpu(recipe: Recipe, env: Mapping[str, str], *, has_driver: bool) -> bool:
+    if recipe.device != "auto":
+        return recipe.device == "cuda"
+    if recipe.cluster.gpus_per_node is not None:
+        return recipe.cluster.gpus_per_node > 0
+    given = ranks.given_gpus(env)
+    if given is not None:
+        return bool(given)
+    # A job that was given no GPU must leave the node's alone.
+    return has_driver and "SLURM_JOB_ID" not in env
+
+
+def bind(recipe: Recipe, place: Place) -> Bound:
+    """Call this before any CUDA call: otherwise every rank opens a context on GPU 0."""
+    driver = _driver_version()
+    # device_count asks NVML, which does not start CUDA.
+    if not wants_gpu(recipe, os.environ, has_driver=bool(driver or torch.cuda.device_count())):
+        return Bound(device=torch.device("cpu"))
+    if not torch.cuda.device_count():
+        raise Problem(no_gpu_message(torch.version.cuda, driver, ""))
+    binding = ranks.choose_gpu(place, os.environ, torch.cuda.device_count())
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(binding.visible)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        if not torch.cuda.is_available():
+            detail = str(said[0].message).partition("\n")[0] if said else ""
+            raise Problem(no_gpu_message(torch.version.cuda, driver, detail))
+
+    torch.cuda.set_device(binding.ordinal)
+    gpu = torch.cuda.get_device_properties(binding.ordinal)
+    check_architecture(gpu.name, (gpu.major, gpu.minor), torch.cuda.get_arch_list())
+    entry = binding.visible[binding.ordinal]
+    return Bound(
+        device=torch.device("cuda", binding.ordinal),
+        name=gpu.name,
+        uuid=entry if entry.startswith("MIG-") else str(gpu.uuid),
+        has_time_limit=_has_time_limit(binding.ordinal),
+        native_bf16=gpu.major >= 8,
+    )
+
+
+def no_gpu_message(torch_cuda: str | None, driver: int | None, detail: str) -> str:
+    major = int(torch_cuda.partition(".")[0]) if torch_cuda else None
+    if major is None:
+        why = "this torch was built without CUDA."
+    elif driver is None:
+        why = "this machine has no NVIDIA driver."
+    elif driver < LEAST_DRIVER.get(major, 0):
+        why = f"torch's CUDA {major} needs driver {LEAST_DRIVER[major]}, and this one is {driver}."
+        why += " Use the image of `hpc image --cuda 12`." * (driver >= LEAST_DRIVER[12])
+    else:
+        why = detail or "CUDA sees none."
+    return (
+        f"a GPU was asked for, but no GPU is usable: {why}\n"
+        "To train without one, pass train.device=cpu."
+    )
+
+
+def check_architecture(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> None:
+    """Machine code runs on later GPUs of its generation, and PTX on any later GPU."""
+    targets = [match for arch in built_for if (match := re.match(r"(sm|compute)_(\d+)(\d)", arch))]
+    built = [(match[1], (int(match[2]), int(match[3]))) for match in targets]
+    for kind, version in built:
+        if version <= capability and (kind == "compute" or version[0] == capability[0]):
+            return
+    cuda = 12 if all(capability < version for _, version in built) else 13
+    raise InputError(
+        f"{name} has compute capability {capability[0]}.{capability[1]}, and this torch was built "
+        f"for {' '.join(built_for)}.\nUse the image of `hpc image --cuda {cuda}`."
+    )
+
+
+def choose_precision(wanted: str, bound: Bound) -> torch.dtype:
+    on_gpu = bound.device.type == "cuda"
+    if wanted == "auto":
+        wanted = "bf16" if bound.native_bf16 else "fp16" if on_gpu else "fp32"
+    if wanted == "bf16" and on_gpu and not bound.native_bf16:
+        raise InputError(f"train.precision is bf16, which {bound.name} only emulates. Use fp16.")
+    dtypes = {"fp16": torch.float16, "bf16": torch.bfloat16}
+    return (dtypes | {"fp32": torch.float32, "fp64": torch.float64})[wanted]
+
+
+def set_determinism(deterministic: bool) -> None:
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def _driver_version() -> int | None:
+    with contextlib.suppress(OSError):
+        if found := re.search(r" (\d{3})\.\d+", Path("/proc/driver/nvidia/version").read_text()):
+            return int(found[1])
+    return None
+
+
+def _has_time_limit(ordinal: int) -> bool:
+    """Whether a display server ends this GPU's long kernels. torch doesn't show the attribute."""
+    cuda, handle, limited = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    cuda.cuDeviceGet(ctypes.byref(handle), ordinal)
+    cuda.cuDeviceGetAttribute(ctypes.byref(limited), _KERNEL_EXEC_TIMEOUT, handle)
+    return bool(limited.value)

@@ -1,0 +1,45 @@
+"""How many GPUs a batch needs, for when it has not fitted."""
+
+import math
+
+import torch
+
+from train.config import TrainingRecipe
+from train.models import Model
+
+HEADROOM = 0.8
+"""The share of a GPU's memory left by its context, DALI, cuDNN and fragmentation."""
+
+COPIES_OF_WEIGHTS = 4
+"""The weights, their gradients, and up to two tensors of the optimiser's."""
+
+
+def advice(recipe: TrainingRecipe, precision: torch.dtype, gpus: int, capacity: int) -> str:
+    model = Model(recipe.model)
+    fixed = COPIES_OF_WEIGHTS * sum(weight.nbytes for weight in model.parameters())
+    per_image = 2 * activations_per_view(model, recipe.views.size) * precision.itemsize
+    images = int((capacity * HEADROOM - fixed) // per_image)
+    batch_size = recipe.train.batch_size
+    problem = f"a batch of {batch_size} does not fit on {gpus} GPUs of {capacity / 2**30:.0f} GiB."
+    if images < 1 or gpus >= batch_size:
+        return f"{problem}\nUse a smaller model.backbone or views.size."
+    needed = max(gpus + 1, math.ceil(batch_size / images))
+    return (
+        f"{problem}\nBy estimate it needs {needed} GPUs. Ask for more, or lower train.batch_size."
+    )
+
+
+def activations_per_view(model: Model, size: int) -> int:
+    """Count the values that a forward pass keeps for the backward pass, for each more view."""
+
+    def kept(views: int) -> int:
+        saved: dict[int, torch.Tensor] = {}
+
+        def note(tensor: torch.Tensor) -> None:
+            saved[tensor.data_ptr()] = tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+            model(torch.zeros(views, 3, size, size))
+        return sum(tensor.numel() for tensor in saved.values())
+
+    return kept(3) - kept(2)

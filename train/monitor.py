@@ -1,0 +1,165 @@
+"""Keeping the record of a run: metrics.jsonl, the step in status.json, and lines in the log."""
+
+import contextlib
+import json
+import logging
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hpc import files, heartbeat, logs
+from hpc.errors import Problem
+from hpc.runfolder import FORMAT_VERSION, RunFolder
+from pipelines.plan import Plan
+from train.config import LogConfig
+from train.world import World
+
+log = logging.getLogger(__name__)
+
+STATUS_EVERY_S = 1.0
+PRINT_EVERY_S = 5.0
+PRINTS_IN_A_RUN = 1000
+SLOW_EVERY_STEPS = 200
+SLOW_SHARE = 0.25
+"""A rank is named when it waits for data by this share of the step more than the typical rank."""
+
+
+class Monitor:
+    def __init__(
+        self, config: LogConfig, folder: RunFolder, plan: Plan, world: World, step: int, total: int
+    ) -> None:
+        self._config = config
+        self._folder = folder
+        self._plan = plan
+        self._world = world
+        self._total = total
+        self._writes = world.rank == 0
+        self._logged_step = step
+        self._waited_s = 0.0
+        self._logged_at = self._status_at = self._printed_at = time.monotonic()
+        self._slow = _SlowRanks(world)
+
+        kept = _rewind(folder, step) if self._writes else []
+        scored = [line for line in kept if "knn_top1" in line]
+        self.scores: dict[int, dict[str, Any]] = world.from_rank_zero(
+            {s["step"]: s for s in scored}
+        )
+        """The evaluations so far, by step."""
+        self.write_status(step)
+
+    def timed(self, batches: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
+        while True:
+            began = time.monotonic()
+            batch = next(batches, None)
+            self._waited_s += time.monotonic() - began
+            if batch is None:
+                return
+            yield batch
+
+    def record(self, step: int, own_loss: torch.Tensor, lr: float) -> None:
+        """Note a finished step. Only one that is logged reads a value from the GPU."""
+        heartbeat.beat(f"after step {step}")
+        if step % self._config.every_steps == 0 or step in (1, self._total):
+            self._log(step, own_loss, lr)
+        if time.monotonic() - self._status_at >= STATUS_EVERY_S:
+            with contextlib.suppress(OSError):  # It is only for show, and the next may work.
+                self.write_status(step)
+
+    def record_scores(self, step: int, scores: dict[str, Any], took_s: float) -> None:
+        self._logged_at += took_s
+        self.scores[step] = {"step": step, **scores}
+        if self._writes:
+            files.write_json(self._folder.scores, score_record(step, scores))
+            self._append(self.scores[step])
+
+    def write_status(self, step: int) -> None:
+        self._status_at = time.monotonic()
+        if self._writes:
+            self._folder.update_status(step=step, total_steps=self._total)
+
+    def _log(self, step: int, own_loss: torch.Tensor, lr: float) -> None:
+        dist.all_reduce(own_loss)
+        loss = own_loss.item()
+        if not math.isfinite(loss):
+            raise Problem(
+                f"the loss is {loss} at step {step}.\n"
+                "Lower optim.lr, or use a higher train.precision."
+            )
+        now, steps = time.monotonic(), step - self._logged_step
+        took_s = now - self._logged_at
+        line = {
+            "step": step,
+            "epoch": self._plan.epoch(step - 1) + 1,
+            "loss": loss,
+            "lr": lr,
+            "images_per_s": round(steps * self._plan.batch_size / took_s, 1),
+            "step_s": round(took_s / steps, 5),
+            "data_wait_fraction": round(min(1.0, self._waited_s / took_s), 4),
+            "world_size": self._world.size,
+        }
+        self._slow.add(steps, took_s, self._waited_s)
+        self._logged_step, self._logged_at, self._waited_s = step, now, 0.0
+        if self._writes:
+            self._append(line)
+        interval_s = max(PRINT_EVERY_S, self._total * line["step_s"] / PRINTS_IN_A_RUN)
+        if now - self._printed_at >= interval_s or step in (1, self._total):
+            self._printed_at = now
+            left = logs.duration((self._total - step) * line["step_s"])
+            pace = f", {line['images_per_s']:,.0f} images/s, {left} left" if step > 1 else ""
+            log.info(f"step {step}/{self._total} loss {loss:.4f}{pace}")
+
+    def _append(self, line: dict[str, Any]) -> None:
+        with self._folder.metrics.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+
+def score_record(step: int, scores: dict[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "step": step, **scores}
+
+
+def _rewind(folder: RunFolder, step: int) -> list[dict[str, Any]]:
+    """Drop the lines after the checkpoint that the run starts from, so each step is there once."""
+    kept = []
+    if step and folder.metrics.exists():
+        for text in folder.metrics.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # A crash can tear the last line.
+                if (line := json.loads(text))["step"] <= step:
+                    kept.append(line)
+    files.write_text(folder.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+    return kept
+
+
+class _SlowRanks:
+    """Names a rank that the others keep waiting for, once."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._named: set[int] = set()
+        self._steps, self._took_s, self._busy_s = 0, 0.0, 0.0
+
+    def add(self, steps: int, took_s: float, busy_s: float) -> None:
+        self._steps += steps
+        self._took_s += took_s
+        self._busy_s += busy_s
+        if self._steps < SLOW_EVERY_STEPS:
+            return
+        shares = torch.zeros(self._world.size)
+        shares[self._world.rank] = self._busy_s / self._took_s
+        dist.all_reduce(shares, group=self._world.control)
+        self._steps, self._took_s, self._busy_s = 0, 0.0, 0.0
+        for rank in set(slow_ranks(shares.tolist())) - self._named if self._world.rank == 0 else ():
+            self._named.add(rank)
+            log.warning(
+                f"rank {rank} on {self._world.cards[rank].host} is slow: it waits for data "
+                f"{shares[rank]:.0%} of the time, and holds the others up."
+            )
+
+
+def slow_ranks(shares: Sequence[float]) -> list[int]:
+    typical = statistics.median_low(shares)
+    return [rank for rank, share in enumerate(shares) if share - typical > SLOW_SHARE]
