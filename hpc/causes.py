@@ -15,11 +15,15 @@ unless the run has trained before."""
 
 KNOWN: list[tuple[str, Kind, str]] = [
     (r"never arrived|could not reach rank 0|rank 0 did not start|no GPU is usable", "startup", ""),
-    (r"CUDA out of memory|can't allocate memory|\bMemoryError|CUDA_ERROR_OUT_OF_MEMORY", "repeats",
+    (r"CUDA out of memory|can't allocate memory|\bMemoryError|CUDA_ERROR_OUT_OF_MEMORY"
+     r"|(CUDA error|Cuda failure).*out of memory|Can't allocate \d+ bytes on device", "repeats",
      "Use more GPUs, or a smaller train.batch_size."),
+    (r"shared memory segment", "repeats", "/dev/shm is full, or too small for NCCL."),
+    (r"any NET plugin", "repeats", "NCCL_NET names a plug-in that can't be loaded here."),
     (r"No space left on device|Disk quota exceeded", "repeats", "Free some space."),
     (r"uncorrectable ECC|fallen off the bus|uncorrectable NVLink|unspecified launch failure"
-     r"|busy or unavailable|CUDA unknown error", "machine", "The GPU is faulty. Tell the admins."),
+     r"|busy or unavailable|CUDA (error: )?unknown error", "machine",
+     "The GPU is faulty. Tell the admins."),
     (r"launch timed out", "repeats", "A display limits this GPU's kernels. Use another GPU."),
     (r"no kernel image is available|driver.*(too old|insufficient)", "repeats",
      "The image's CUDA does not suit this GPU or driver. See --cuda in `hpc image --help`."),
@@ -91,6 +95,8 @@ def diagnose(output: str, returncode: int, *, out_of_memory: bool = False) -> Ca
     for pattern, kind, fix in KNOWN:
         if line := next((line for line in lines if re.search(pattern, line)), None):
             return Cause(f"{line.strip()[:300]}\n{fix}".strip(), kind)
+    if nccl := re.search(r"Last error:\n(.+)", "\n".join(lines)):
+        return Cause(f"NCCL failed: {nccl[1][:300]}\nSee nccl-*.log in the attempt's logs.")
     if killer:
         return Cause(f"it crashed with {killer.name}.", "machine")
     raised = [

@@ -29,9 +29,9 @@ PASSED_IN = (
 )
 """The beginnings of the host's variables that go in. Nothing else does."""
 
-SITE_FILES = ("/etc/nccl.conf", "/opt/microsoft", "/dev/infiniband", "/dev/shm")
-"""Bound where they exist. Some sites give a container a /dev of its own, and without a shared
-/dev/shm NCCL sends between the GPUs of one node over the network."""
+SITE_FILES = ("/etc/nccl.conf", "/opt/microsoft")
+"""Bound where they exist. Nothing under /dev belongs here: it is shared already, and a bind of it
+is mounted nodev, which would lock NCCL out of /dev/infiniband."""
 
 _LINK_SEARCH_FOLDERS = 20
 _LINK_SEARCH_ENTRIES = 2000
@@ -118,7 +118,7 @@ def mounts(config: ContainerConfig, paths: Iterable[Path], env: Mapping[str, str
     site: list[str | Path] = [*SITE_FILES, Path.home() / ".nccl.conf"]
     site += [env[name] for name in ("NCCL_CONF_FILE", "NCCL_TOPO_FILE") if env.get(name)]
     wanted = {
-        Path(os.path.normpath(name))
+        _tidy(name)
         for path in (*paths, *map(Path, site))
         if path.exists()
         for name in (path.absolute(), path.resolve())
@@ -148,7 +148,7 @@ def link_targets(folder: Path) -> set[Path]:
         for entry in entries:
             if entry.is_symlink() and entry.exists():
                 for target in (here.resolve() / entry.readlink(), entry.resolve()):
-                    targets.add(target if target.is_dir() else target.parent)
+                    targets.add(_tidy(target if target.is_dir() else target.parent))
             if entry.is_dir():
                 queue.append(entry)
     # A subset made of links points into many class folders, some of which were not seen.
@@ -156,10 +156,15 @@ def link_targets(folder: Path) -> set[Path]:
     return {t.parent if parents.count(t.parent) > 1 and len(t.parts) > 3 else t for t in targets}
 
 
+def _tidy(path: Path) -> Path:
+    return Path(os.path.normpath(path))
+
+
 def command(
     runtime: str, image: Path, program: Sequence[str], shown: Iterable[Mount], *, gpu: bool
 ) -> list[str]:
-    # --no-eval: or else a shell expands each value once more. Never --contain: see SITE_FILES.
+    # --no-eval: or else a shell expands each value once more.
+    # Never --contain: without a shared /dev/shm, NCCL sends within a node over the network.
     line = [runtime, "exec", "--cleanenv", "--no-eval", "--pwd", str(Path.cwd())]
     if gpu:
         line.append("--nv")

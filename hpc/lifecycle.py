@@ -169,10 +169,12 @@ def verdict(
     progress = saved_step > status.fault_step
     status = replace(status, faults=0 if progress else status.faults, fault_step=saved_step)
     if failure is None:
+        if status.total_steps is None:  # Of a user's own program, a save is all that we hear.
+            status, progress = replace(status, faults=0), True
         if max_restarts is None:
             return replace(status, state="stopped", exit_status=STOPPED)
         # A preemption is nobody's fault. A limit too short to save anything would repeat for ever.
-        if progress or status.reason != stopping.TIME_LIMIT or status.total_steps is None:
+        if progress or status.reason != stopping.TIME_LIMIT:
             return replace(status, state="pending", launch=None, exit_status=None)
         cause = "the time limit came before any progress. Raise cluster.time."
         failure = Failure(cause=cause, transient=True)

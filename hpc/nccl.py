@@ -58,8 +58,7 @@ def inspect_node(interface: str | None, root: Path = Path("/")) -> Node:
         elif "ACTIVE" in _read(port / "state"):
             ports.get(_read(port / "link_layer"), []).append(f"{device.name}:{port.name}")
     speed = _read(sys / "net" / (interface or "") / "speed")
-    # Azure's images link the one that fits the machine at the top, or carry only that one.
-    topologies = [*root.glob("opt/microsoft/topo.xml")] or [*root.glob("opt/microsoft/*/topo.xml")]
+    topologies = list(root.glob("opt/microsoft/*/topo.xml"))
     on_azure = _read(sys / "dmi/id/sys_vendor") == "Microsoft Corporation" and len(topologies) == 1
     return Node(
         interface=interface,
@@ -103,8 +102,8 @@ def _efa(node: Node) -> list[Setting]:
 
 
 def _slingshot(node: Node) -> list[Setting]:
+    # Not NCCL_NET: in an image without the plug-in, that would fail even a job on one GPU.
     return [
-        Setting("NCCL_NET", "AWS Libfabric", "fail if the plug-in is missing, and not use TCP"),
         Setting("NCCL_NET_GDR_LEVEL", "PHB", "use GPUDirect when GPU and NIC share a NUMA node"),
         Setting("NCCL_CROSS_NIC", "1", "every NIC is on the same fabric"),
         Setting("FI_CXI_DISABLE_HOST_REGISTER", "1", "registering host buffers can deadlock"),
@@ -189,7 +188,7 @@ def logging_to(file: Path, already: Mapping[str, str]) -> dict[str, str]:
 
 def transports(log: str) -> list[str]:
     """Return the ways by which a rank sends to its peers, from its log after a collective."""
-    routes = re.findall(r" via (P2P|SHM|NET/[^/\n]+)(\S*)", log)
+    routes = re.findall(r"(?<!\[receive\]) via (P2P|SHM|NET/[^/\n]+)(\S*)", log)
     return sorted({kind + (" with GPUDirect" if "GDRDMA" in rest else "") for kind, rest in routes})
 
 
@@ -199,7 +198,9 @@ def slow_transport_warning(used: list[str], node: Node) -> str | None:
     if node.efa or node.slingshot:
         fix = "Put libfabric and the aws-ofi-nccl plug-in in the image, or bind the site's."
     else:
-        fix = "The image needs libibverbs and its providers, and NCCL_IB_DISABLE must be unset."
+        fix = (
+            "The container needs libibverbs and /dev/infiniband, and NCCL_IB_DISABLE must be unset."
+        )
     return f"NCCL IS USING TCP although this node has RDMA, which is many times slower.\n{fix}"
 
 

@@ -62,7 +62,8 @@ def dump(recipe: Recipe) -> str:
         key: _escape(value, schema.type_of(type(recipe), key))
         for key, value in schema.flatten(recipe).items()
     }
-    return yaml.dump(_nest(escaped), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=999)
+    text = yaml.dump(_nest(escaped), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=999)
+    return text.replace("\xa0", "\\xA0")
 
 
 class _Dumper(yaml.SafeDumper):

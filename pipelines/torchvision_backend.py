@@ -37,7 +37,7 @@ def _view(image: Image.Image, size: int, views: Views, at: tuple[int, int]) -> t
     offset = view.mean((1, 2)) @ torch.tensor(views.lift[at])
     view = (torch.tensordot(torch.tensor(views.color[at]), view, dims=1) + offset).clamp(0, 255)
     if views.blur_window[at] > 1:
-        view = F.gaussian_blur(view, [int(views.blur_window[at])], [float(views.blur_sigma[at])])
+        view = F.gaussian_blur(view, int(views.blur_window[at]), float(views.blur_sigma[at]))
     if views.flip[at]:
         view = F.horizontal_flip(view)
     view = F.normalize(view, MEAN, STD)

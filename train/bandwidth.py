@@ -87,7 +87,8 @@ def _interfaces() -> set[str]:
 def _trial(variables: dict[str, str], ranks: World) -> float | None:
     with network.reserve_port() as reservation:
         port = ranks.from_rank_zero(reservation.getsockname()[1])
-        env = os.environ | variables | {"MASTER_PORT": str(port)}
+        # NCCL's log would overwrite this rank's, or mix with the result.
+        env = os.environ | variables | {"MASTER_PORT": str(port), "NCCL_DEBUG_FILE": os.devnull}
         speed = None
         with contextlib.suppress(subprocess.SubprocessError):
             command = [sys.executable, "-P", "-m", __name__, str(ranks.device)]

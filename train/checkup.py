@@ -114,7 +114,8 @@ def _network(settings: TrainingRecipe, node: nccl.Node, ranks: World) -> Iterato
 def _trial(variables: dict[str, str], speed: float | None) -> Finding:
     tried = " ".join(f"{name}={value}" for name, value in variables.items()) or "the defaults"
     if speed is None:
-        return Finding("tuning", "warning", f"{tried}: did not work", "Leave this one out.")
+        fix = "Leave this one out." if variables else "The GPUs may allow only one process each."
+        return Finding("tuning", "warning", f"{tried}: did not work", fix)
     return Finding("tuning", "ok", f"{tried}: {speed:.2f} GB/s")
 
 

@@ -56,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
                 lifecycle.record_exit(folder, exit_status, stopping.reason())
                 if exit_status == STOPPED:
                     log.info(f"To go on, run this again with run.dir={folder.path}")
-    return exit_status
+    return process.leave(exit_status)
 
 
 def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from hpc import ranks
+from hpc import layout, ranks
 from hpc.config import Recipe
 from hpc.errors import InputError, Problem
 from hpc.ranks import Place
@@ -46,12 +46,14 @@ def wants_gpu(recipe: Recipe, env: Mapping[str, str], *, has_driver: bool) -> bo
 def bind(recipe: Recipe, place: Place) -> Bound:
     """Call this before any CUDA call: otherwise every rank opens a context on GPU 0."""
     driver = _driver_version()
-    # device_count asks NVML, which does not start CUDA.
-    if not wants_gpu(recipe, os.environ, has_driver=bool(driver or torch.cuda.device_count())):
+    # With the variable unset, device_count asks NVML. With MIG entries in it, it would start CUDA.
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count() if given is None else len(layout.visible_gpus(given))
+    if not wants_gpu(recipe, os.environ, has_driver=bool(driver or count)):
         return Bound(device=torch.device("cpu"))
-    if not torch.cuda.device_count():
+    if not count:
         raise Problem(no_gpu_message(torch.version.cuda, driver, ""))
-    binding = ranks.choose_gpu(place, os.environ, torch.cuda.device_count())
+    binding = ranks.choose_gpu(place, os.environ, count)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(binding.visible)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")

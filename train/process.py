@@ -29,6 +29,14 @@ def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
     return loaded
 
 
+def leave(exit_status: int) -> int:
+    """Under a supervisor, skip the seconds that torch takes to unload: a grace period is short."""
+    if supervised_attempt():
+        sys.stdout.flush()
+        os._exit(exit_status)
+    return exit_status
+
+
 def supervised_attempt() -> Attempt | None:
     path = os.environ.get(launch.ATTEMPT_VARIABLE)
     return Attempt(Path(path)) if path else None

@@ -1,0 +1,133 @@
+"""Whatever is wrong before training is said in one line, and soon."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.driver import TINY, altered_code, hpc, photo_folder, run, status
+
+pytestmark = pytest.mark.cluster
+TWO_NODES = [*TINY, "cluster.nodes=2", "watchdog.startup_s=10", "run.dir=run"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("cluster.partition=hihg", "Did you mean high?"),
+        ("cluster.gpus_per_node=8", 'nodes in partition "low" have 2 GPUs'),
+        ("cluster.nodes=3", "has 2 such nodes"),
+        ("cluster={partition: high, time: 2:00:00}", "It would fit in: low"),
+        ("cluster.constraint=a100", "Invalid feature"),
+    ],
+)
+def test_what_the_cluster_lacks_is_found_before_the_queue(cluster, override, message):
+    assert message in hpc("submit", "simclr.yaml", override, expect=2)
+    assert not Path("runs").exists()
+
+
+def test_a_controller_that_does_not_answer_never_means_training_here(cluster):
+    config = Path(cluster.env["SLURM_CONF"]).read_text()
+    Path("slurm.conf").write_text(f"{config}\nSlurmctldPort=6999\nMessageTimeout=2\n")
+    output = hpc("submit", "simclr.yaml", env={"SLURM_CONF": "slurm.conf"}, expect=1)
+    assert "controller does not answer" in output
+    assert not Path("runs").exists()
+
+
+def failure(*words, env=None, expect=1):
+    hpc("submit", *words, "--wait", env=env, expect=expect, timeout=120)
+    found = status("run")
+    assert (found["state"], found["restarts"]) == ("failed", 0)
+    return found["reason"]
+
+
+def test_gpus_that_are_not_usable_stop_the_run(cluster, image):
+    reason = failure(
+        "simclr.yaml",
+        "run.dir=run",
+        f"container.image={image}",
+        "cluster.setup=export CUDA_DEVICE_ORDER=PCI_BUS_ID",
+    )
+    assert "no GPU is usable" in reason
+    assert "train.device=cpu" in reason
+
+
+def test_a_python_that_the_nodes_lack_is_named(cluster):
+    assert "/no/python" in failure(*TINY, "run.dir=run", "cluster.python=/no/python")
+
+
+@pytest.mark.parametrize(
+    ("rank", "message"), [(1, "rank 1 ({1}) never arrived"), (0, "rank 0 did not start on {0}")]
+)
+def test_a_rank_that_never_starts_is_named_with_its_host(cluster, rank, message):
+    Path("python").write_text(
+        f'#!/bin/sh\n[ "$SLURM_PROCID $4" = "{rank} run" ] && exec sleep 300\nexec python "$@"\n'
+    )
+    Path("python").chmod(0o755)
+    reason = failure(*TWO_NODES, f"cluster.python={Path('python').absolute()}")
+    assert message.format(*cluster.nodes) in reason
+
+
+def test_a_blocked_port_is_named(cluster):
+    rule = f"ip saddr {cluster.addresses[1]} tcp dport 29500 drop;"
+    table = f"table ip wall {{ chain in {{ type filter hook input priority 0; {rule} }}; }}"
+    cluster.do("on", cluster.nodes[0], "nft", table)
+    try:
+        reason = failure(*TWO_NODES, env={"MASTER_PORT": "29500"})
+    finally:
+        cluster.do("on", cluster.nodes[0], "nft", "delete table ip wall")
+    assert (
+        f"rank 1 on {cluster.nodes[1]}: could not reach rank 0 at {cluster.addresses[0]}" in reason
+    )
+    assert "port 29500" in reason
+    assert "the port gave no answer" in reason
+
+
+@pytest.mark.parametrize(
+    ("host", "message"), [("nowhere", "does not resolve"), ("10.231.9.9", "no route")]
+)
+def test_a_bad_name_is_told_from_a_bad_route(cluster, host, message):
+    """The nodes have no name server and no route beyond their bridge, so nothing is sent."""
+    ask = f"from hpc import network; network.wait_for_port({host!r}, 29500, 0)"
+    assert message in run(cluster.command("on", cluster.nodes[1], "python", "-c", ask), expect=1)
+
+
+def test_different_torch_versions_are_named(cluster):
+    older = "import torch\nif os.environ['RANK'] == '1': torch.__version__ = '2.11.0'"
+    reason = failure(*TWO_NODES, env=altered_code("code", older), expect=2)
+    assert re.search(rf"differ in torch: .* rank 1 on {cluster.nodes[1]} has 2.11.0", reason)
+
+
+def test_different_data_on_two_nodes_is_named(cluster):
+    photo_folder("photos", 8)
+    photo_folder("fewer", 7)
+    Path("python").write_text(
+        '#!/bin/sh\n[ "$SLURM_PROCID" = 1 ] || exec python "$@"\n'
+        'exec unshare --mount sh -c \'mount --bind fewer photos; exec python "$@"\' sh "$@"\n'
+    )
+    Path("python").chmod(0o755)
+    words = [
+        "data.path=photos",
+        "train.batch_size=4",
+        f"cluster.python={Path('python').absolute()}",
+    ]
+    reason = failure(*TWO_NODES, *words, expect=2)
+    assert re.search(r"differ in the list of images: .* has 8 files .* has 7 files", reason)
+
+
+def test_the_doctor_measures_and_tunes(cluster, image):
+    words = ["cluster.nodes=2", "train.device=cpu", f"container.image={image}", "--tune"]
+    output = hpc("doctor", *words, env={"NCCL_P2P_DISABLE": "1"})
+    assert float(re.search(r"all-reduce +ok +([\d.]+) GB/s", output)[1]) > 0
+    assert re.search(rf"reads on {cluster.nodes[1]} +ok", output)
+    assert re.search(r"NCCL_SOCKET_IFNAME +set +=eth0 +it reaches rank 0", output)
+    assert re.search(r"warning +NCCL_P2P_DISABLE=1.* Unset it", output)
+    assert re.search(r"tuning +ok .*GLOO_SOCKET_IFNAME=eth0: [\d.]+ GB/s", output)
+    assert "nccl:\n  env:" in output
+
+
+def test_the_doctor_puts_a_fix_beside_a_failure(cluster):
+    assert re.search(
+        r"login node +FAILED .* Its partitions", hpc("doctor", "cluster.partition=x", expect=1)
+    )
+    assert re.search(r"job +FAILED .*no GPU is usable.* train.device=cpu", hpc("doctor", expect=1))

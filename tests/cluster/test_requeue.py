@@ -1,0 +1,137 @@
+"""What a cluster does to a run, for real."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.driver import (
+    ROOT,
+    TINY,
+    TINY_STEPS,
+    Brake,
+    assert_same_run,
+    command,
+    hpc,
+    losses,
+    run,
+    status,
+    wait_for_step,
+    wait_until,
+)
+
+pytestmark = pytest.mark.cluster
+TWO_NODES = [*TINY, "cluster.nodes=2", "cluster.gpus_per_node=1", "run.dir=run"]
+EACH_STEP_ONCE = list(range(1, TINY_STEPS + 1))
+
+
+def preempt():
+    run(["sbatch", "--partition=high", "--nodes=2", "--gpus-per-node=2", "--wrap=true"])
+
+
+def wait_for_attempt_to_train(number):
+    wait_until(lambda: status("run")["attempt"] == number and status("run")["ranks"], timeout=180)
+    wait_until(lambda: "Going on" in Path(f"run/logs/attempt-{number:03d}/rank-0.log").read_text())
+    wait_for_step("run", len(losses("run")) + 1)
+
+
+@pytest.mark.parametrize("cluster", ["cgroup", "linuxproc"], indirect=True)
+def test_after_a_time_limit_and_a_preemption_no_step_is_done_twice(
+    cluster, image, start, unbroken_run
+):
+    brake = Brake()
+    words = [*TWO_NODES, f"container.image={image}", "cluster.time=1", "cluster.warn_s=5"]
+    waiting = start(command("submit", *words, "--wait"), brake.env)
+    wait_for_step("run", 6)
+    wait_for_attempt_to_train(2)
+    preempt()
+    wait_until(lambda: status("run")["state"] != "running")
+    brake.release()
+    output = waiting.communicate(timeout=180)[0]
+    assert waiting.returncode == 0, output
+    assert "the time limit was near" in Path("run/logs/job.log").read_text()
+    assert_same_run("run", unbroken_run)
+    assert (brake.steps_done(), status("run")["restarts"]) == (EACH_STEP_ONCE, 2)
+
+
+@pytest.mark.parametrize("cluster", ["cgroup", "linuxproc"], indirect=True)
+def test_a_killed_rank_and_a_dead_node_cost_nothing_but_time(cluster, start, unbroken_run):
+    brake = Brake()
+    waiting = start(command("submit", *TWO_NODES, "--wait"), brake.env)
+    wait_for_step("run", 6)
+    os.kill(status("run")["ranks"][1]["pid"], signal.SIGKILL)
+    wait_for_attempt_to_train(2)
+    try:
+        cluster.do("crash", cluster.nodes[0])  # The batch script dies with it.
+        brake.release()
+        wait_until(lambda: status("run")["state"] == "pending")
+        wait_until(lambda: "down" in run(["sinfo", "--noheader", "--format=%T"]))
+    finally:
+        cluster.do("boot", cluster.nodes[0])
+    output = waiting.communicate(timeout=240)[0]
+    assert waiting.returncode == 0, output
+    assert f"rank 1 on {cluster.nodes[1]}: it was killed by SIGKILL" in output
+    assert_same_run("run", unbroken_run)
+
+
+CONTRACT = """
+import os, pathlib, sys, time
+run = pathlib.Path(os.environ["SIMCLR_HPC_RUN_DIR"])
+if (run / "saved").exists():
+    sys.exit()
+(run / "started").touch()
+while not os.path.exists(os.environ["SIMCLR_HPC_STOP"]):
+    pathlib.Path(os.environ["SIMCLR_HPC_HEARTBEAT"]).touch()
+    time.sleep(0.1)
+time.sleep(1)
+(run / "saved").touch()
+sys.exit(75)
+"""
+
+
+def managed(source=CONTRACT):
+    Path("mine.py").write_text(source)
+    return ["simclr.yaml", "run.command=[python, mine.py]", "run.managed=true"]
+
+
+def started_run():
+    return wait_until(lambda: next(Path("runs").glob("*/started"), None)).parent
+
+
+@pytest.mark.parametrize("options", [[], ["--no-requeue"]], ids=["requeue", "follow-up"])
+def test_a_hand_written_script_comes_back_after_the_warning(cluster, options):
+    job = run(
+        ["sbatch", "--parsable", *options, ROOT / "slurm/multi-node.sbatch", *managed()]
+    ).strip()
+    folder = started_run()
+    run(["scancel", "--signal=USR2", job])
+    hpc("status", folder, "--follow")
+    found = status(folder)
+    assert (found["restarts"], found["job_id"] != job) == (1, bool(options))
+    assert list(Path("runs").iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("how", ["scancel", "hpc cancel"])
+def test_a_cancelled_run_saves_and_stays_cancelled(cluster, how):
+    hpc("submit", *managed())
+    folder = started_run()
+    assert "is in use by job" in hpc("submit", folder, expect=2)
+    run(["scancel", status(folder)["job_id"]]) if how == "scancel" else hpc("cancel", folder)
+    hpc("status", folder, "--follow", expect=1)
+    assert (status(folder)["state"], run(["squeue", "--noheader"])) == ("cancelled", "")
+    assert (folder / "saved").exists()
+
+
+def test_a_waiting_run_says_why_and_can_be_cancelled(cluster):
+    hpc("submit", *managed(), "run.dir=run", "cluster.sbatch.begin=now+1hour")
+    wait_until(lambda: "BeginTime" in status("run")["reason"])
+    run(["scancel", status("run")["job_id"]])
+    assert status("run")["state"] == "cancelled"
+
+
+def test_a_node_that_fails_twice_is_excluded(cluster):
+    source = f"import os\nif os.uname().nodename == {cluster.nodes[0]!r}: os.kill(os.getpid(), 9)"
+    hpc("submit", *managed(source), "run.dir=run", "--wait")
+    found = status("run")
+    assert (found["restarts"], found["failed_hosts"]) == (2, [cluster.nodes[0]] * 2)

@@ -1,0 +1,78 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.driver import EXACT, TINY, hpc
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _plain_environment():
+    """Tests must not depend on the shell that starts them, nor use a real cluster."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("SLURM", "SBATCH", "SIMCLR_HPC", "NCCL", "MASTER_", "PYTHONPATH")):
+                patch.delenv(name)
+        patch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+        patch.setenv("OMP_NUM_THREADS", "1")  # The order of sums depends on it.
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def start():
+    """Start a process in the background. It is ended with the test."""
+    started = []
+
+    def start(words, env=None):
+        process = subprocess.Popen(
+            list(map(str, words)),
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+def _local_run(factory, settings, ranks):
+    folder = factory.mktemp("reference") / "run"
+    where = ["cluster.launcher=local", "train.device=cpu", f"cluster.tasks_per_node={ranks}"]
+    hpc("submit", *settings, *where, f"run.dir={folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def exact_run(tmp_path_factory):
+    return _local_run(tmp_path_factory, EXACT, ranks=1)
+
+
+@pytest.fixture(scope="session")
+def unbroken_run(tmp_path_factory):
+    return _local_run(tmp_path_factory, TINY, ranks=2)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")

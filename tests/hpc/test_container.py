@@ -1,0 +1,61 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from hpc import container, image, recipe
+from hpc.config import ContainerConfig
+from hpc.errors import InputError
+
+
+def test_only_the_jobs_variables_go_in():
+    host = {"LD_PRELOAD": "x.so", "CC": "icc", "NCCL_NET": "AWS Libfabric", "SLURM_PROCID": "1"}
+    for runtime, prefix in (
+        ("/a/apptainer", "APPTAINERENV_"),
+        ("/a/singularity", "SINGULARITYENV_"),
+    ):
+        env = container.environment(runtime, host, {"RANK": "1"})
+        inside = {name.removeprefix(prefix) for name in env if name.startswith(prefix)}
+        assert inside == {"NCCL_NET", "SLURM_PROCID", "RANK", "PYTHONNOUSERSITE"}
+        assert "LD_PRELOAD" not in env
+
+
+def test_a_symlinked_folder_is_shown_under_both_names(tmp_path):
+    (tmp_path / "real/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real")
+    shown = container.mounts(ContainerConfig(), [tmp_path / "link", tmp_path / "real/inner"], {})
+    ours = {(m.source.name, m.destination.name) for m in shown if tmp_path in m.source.parents}
+    assert not [mount for mount in shown if mount.destination.is_relative_to("/dev")]
+    assert ours == {("real", "real"), ("real", "link")}
+
+
+def test_links_inside_the_data_lead_to_more_folders(tmp_path):
+    for name in ("all/cat", "all/dog", "subset/cat", "subset/dog", "far/bird"):
+        (tmp_path / name).mkdir(parents=True)
+    for name in ("cat", "dog"):
+        (tmp_path / f"all/{name}/1.jpg").touch()
+        (tmp_path / f"subset/{name}/1.jpg").symlink_to(f"../../all/{name}/1.jpg")
+    (tmp_path / "subset/bird").symlink_to(tmp_path / "far/bird")
+    found = {path.resolve() for path in container.link_targets(tmp_path / "subset")}
+    assert found == {tmp_path / "all", tmp_path / "far/bird"}
+
+
+def test_an_address_is_pulled_once(tmp_path, monkeypatch):
+    runtime = tmp_path / "apptainer"  # A stand-in, since no registry can be reached.
+    runtime.write_text('#!/bin/sh\necho "$3" >>pulls\necho image >"$2"\n')
+    runtime.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("APPTAINER_CACHEDIR", str(tmp_path / "cache"))
+    settings = recipe.load("simclr.yaml", ["container.image=docker://lab/simclr:1"])
+    first, second = (container.with_local_image(settings).container.image for _ in range(2))
+    assert first == second
+    assert (first.read_text(), Path("pulls").read_text()) == ("image\n", "docker://lab/simclr:1\n")
+
+
+def test_the_build_keeps_torch_and_dali_on_one_cuda():
+    for cuda, build in (("12", "cu126"), ("13", "cu130")):
+        arguments = image.build_arguments("docker://debian:bookworm-slim", cuda, None)
+        assert (arguments["BOOTSTRAP"], arguments["BASE"]) == ("docker", "debian:bookworm-slim")
+        assert (arguments["CUDA"], arguments["TORCH_INDEX"][-5:]) == (cuda, build)
+    with pytest.raises(InputError, match="neither a file"):
+        image.build_arguments("debian", "12", None)
