@@ -43,11 +43,14 @@ def is_watched() -> bool:
     return _descriptor is not None
 
 
-def beat(phase: str) -> None:
-    """Say that this rank has moved on, and what it does next. It costs one small write."""
+def beat(phase: str, *, alone: bool = False) -> None:
+    """Say that this rank has moved on, and what it does next. It costs one small write.
+
+    Beats are counted, to tell which rank is ahead. `alone` marks one that the others don't make.
+    """
     global _count
     if _descriptor is not None:
-        _count += 1
+        _count += not alone
         record = f"{os.getpid()} {_count} {phase}".encode()
         os.pwrite(_descriptor, record.ljust(_RECORD_BYTES)[:_RECORD_BYTES], 0)
 
@@ -88,5 +91,5 @@ def start(collectives: Callable[[], Any]) -> None:
 
 def _notice_breakpoint(event: str, _: object) -> None:
     if event == "pdb.Pdb":
-        beat(DEBUGGING)
+        beat(DEBUGGING, alone=True)
         log.warning(DEBUGGING)

@@ -109,7 +109,7 @@ def _write_in_pieces(file: IO[bytes], content: memoryview, piece: int = 2**24) -
     for start in range(0, len(content), piece):
         file.write(content[start : start + piece])
         if start:  # A slow save is not a stall.
-            heartbeat.beat("saving")
+            heartbeat.beat("saving", alone=True)
 
 
 def load(folder: RunFolder, world: World, step: int | None = None) -> dict[str, Any] | None:

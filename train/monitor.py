@@ -54,11 +54,13 @@ class Monitor:
 
     def timed(self, batches: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
         while True:
+            heartbeat.beat("waiting for a batch")
             began = time.monotonic()
             batch = next(batches, None)
             self._waited_s += time.monotonic() - began
             if batch is None:
                 return
+            heartbeat.beat("training")
             yield batch
 
     def record(self, step: int, own_loss: torch.Tensor, lr: float) -> None:

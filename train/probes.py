@@ -16,7 +16,7 @@ def knn(bank: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> torc
     bank, classes = F.normalize(bank), int(labels.max()) + 1
     predictions = []
     for chunk in F.normalize(queries).split(KNN_CHUNK):
-        heartbeat.beat("scoring by kNN")
+        heartbeat.beat("scoring by kNN", alone=True)
         similarity, nearest = (chunk @ bank.T).topk(min(KNN_NEIGHBOURS, len(bank)))
         votes = chunk.new_zeros(len(chunk), classes)
         votes.scatter_add_(1, labels[nearest], (similarity / KNN_TEMPERATURE).exp())
@@ -38,7 +38,7 @@ def linear(bank: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> t
     )
 
     def objective() -> torch.Tensor:
-        heartbeat.beat("fitting the linear probe")
+        heartbeat.beat("fitting the linear probe", alone=True)
         solver.zero_grad()
         penalty = weight.square().sum() / (2 * len(bank))
         loss = F.cross_entropy(F.linear(bank, weight, bias), labels) + penalty

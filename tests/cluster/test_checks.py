@@ -46,7 +46,6 @@ def test_gpus_that_are_not_usable_stop_the_run(cluster, image):
         "simclr.yaml",
         "run.dir=run",
         f"container.image={image}",
-        "cluster.setup=export CUDA_DEVICE_ORDER=PCI_BUS_ID",
     )
     assert "no GPU is usable" in reason
     assert "train.device=cpu" in reason

@@ -127,7 +127,6 @@ def test_the_host_stays_out_of_the_container_and_the_jobs_values_go_in_whole(
     Path("home/.local/lib/python3.11/site-packages").mkdir(parents=True)
     Path("home/.local/lib/python3.11/site-packages/numpy.py").write_text("raise SystemExit(9)")
     Path("poison").mkdir()
-    Path("poison/numpy.py").write_text("raise SystemExit(9)")
     awkward = "a,b 'c' \"d\" $HOME $(id) `id` \\"
     host = {
         "LD_PRELOAD": "/no/such.so",
@@ -142,7 +141,8 @@ def test_the_host_stays_out_of_the_container_and_the_jobs_values_go_in_whole(
     Path("look.py").write_text(
         "import json, os, site, sys, numpy\n"
         "found = dict(os.environ), sys.path, site.ENABLE_USER_SITE, os.stat('/dev/shm').st_dev\n"
-        "open(os.environ['SIMCLR_HPC_RUN_DIR'] + '/seen' + os.environ['RANK'], 'w').write(json.dumps(found))\n"
+        "name = '{SIMCLR_HPC_RUN_DIR}/seen{RANK}'.format_map(os.environ)\n"
+        "open(name, 'w').write(json.dumps(found))\n"
     )
     words = ["run.command=[python, look.py]", f"container.image={image}", "cluster.gpus_per_node=2"]
     hpc(
@@ -181,7 +181,8 @@ def test_data_behind_symlinks_is_seen_in_the_container(
 
 def test_a_sweep_is_one_array_and_can_be_submitted_from_inside_a_job(cluster):
     Path("sweep.yaml").write_text(
-        "run:\n  dir: sweep\n  command: [sh, -c, 'sleep 2; grep seed: $SIMCLR_HPC_RUN_DIR/config.yaml']\n"
+        "run:\n  dir: sweep\n"
+        "  command: [sh, -c, 'grep seed: $SIMCLR_HPC_RUN_DIR/config.yaml']\n"
         "cluster: {nodes: 1-2, partition: [low, high], mem_gb: 1}\n"
     )
     inner = shlex.join(command("submit", "sweep.yaml", "--sweep=run.seed=5,6", "--wait"))

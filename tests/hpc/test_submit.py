@@ -187,7 +187,9 @@ def test_a_program_that_stops_beating_is_ended_only_if_it_opts_in():
 
 
 def test_a_local_sweep_has_a_folder_for_each_value():
-    source = "print('seed', 'seed: 2' in Path(os.environ['SIMCLR_HPC_RUN_DIR'], 'config.yaml').read_text())"
+    source = (
+        "print('seed', 'seed: 2' in open(os.environ['SIMCLR_HPC_RUN_DIR'] + '/config.yaml').read())"
+    )
     output = hpc("submit", *program(source), "--sweep", "run.seed=1,2")
     assert [line for line in output.splitlines() if line.startswith("seed")] == [
         "seed False",

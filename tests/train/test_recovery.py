@@ -72,22 +72,17 @@ def test_ctrl_c_at_start_up_and_in_evaluation_loses_nothing(start, unbroken_run)
     interrupt = """
 import signal
 from train import scoring
-def _score(*arguments, score=scoring.score):
-    if os.path.exists("run/checkpoints/step-00000020.pt") and os.environ["RANK"] == "1":
+def _score(network, *arguments, score=scoring.score):
+    if network.model.encoder[1].num_batches_tracked == 20 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGINT)
-    return score(*arguments)
+    return score(network, *arguments)
 scoring.score = _score
 """
     scored = [
         "eval.enabled=true",
         "eval.every_epochs=1",
         "eval.bank_size=200",
-        "checkpoint.every_steps=1",
     ]
-    interrupt = interrupt.replace(
-        'os.path.exists("run/checkpoints/step-00000020.pt")',
-        "arguments[0].model.encoder[1].num_batches_tracked",
-    )
     hpc("submit", "run", *scored, env=altered_code("code", interrupt), expect=75)
     assert status("run")["step"] == 20
     hpc("submit", "run")
@@ -135,7 +130,7 @@ def test_a_frozen_rank_is_named_and_the_run_goes_on(start, unbroken_run):
     brake = Brake()
     launcher = start(command("submit", *WATCHED), brake.env)
     wait_for_step("run", 6)
-    assert hpc("status", "run", "--stacks").count("train/loop.py") == 2
+    assert hpc("status", "run", "--stacks").count(" in _train\n") == 2
     pids = [rank["pid"] for rank in status("run")["ranks"]]
     os.kill(pids[0], signal.SIGSTOP)
     brake.release()
@@ -175,4 +170,4 @@ def test_the_rank_behind_a_hang_is_named(fault, finding):
     reason = status("run")["reason"]
     assert reason.startswith("rank 1 on")
     assert finding in reason
-    assert hpc("status", "run", "--stacks").count("train/loop.py") == 2
+    assert hpc("status", "run", "--stacks").count(" in _train\n") == 2
