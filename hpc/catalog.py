@@ -16,7 +16,7 @@ RECIPE_CLASS = "train.config:TrainingRecipe"
 BUNDLED_RECIPES = ROOT / "train" / "recipes"
 
 COMMANDS = {
-    "submit": ("hpc.submit", "Check a recipe and submit it, or go on with a run."),
+    "submit": ("hpc.submission", "Check a recipe and submit it, or go on with a run."),
     "status": ("hpc.status", "Show a run's state and progress, or why it waits or failed."),
     "cancel": ("hpc.cancel", "Save and stop a run for good."),
     "evaluate": ("train.evaluate", "Score a checkpoint by kNN and a linear probe."),

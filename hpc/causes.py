@@ -62,6 +62,7 @@ class Cause:
             host=host,
             transient=trained_before if self.kind == "startup" else self.kind != "repeats",
             blames_host=self.kind == "machine",
+            echo=self.kind == "echo",
             exit_status=self.exit_status,
         )
 

@@ -11,7 +11,7 @@ from typing import Literal
 from rich.console import Console
 from rich.table import Table
 
-from hpc import files, launch, lifecycle, recipe, submit
+from hpc import files, launch, lifecycle, recipe, submission
 from hpc.config import Recipe
 from hpc.errors import DONE, FAILED, Problem
 from hpc.runfolder import RunFolder
@@ -64,7 +64,7 @@ def _examine(job: Recipe, folder: RunFolder) -> Iterator[Finding]:
         job.check_inputs(1)
         # The job's failure goes in the table, and is not said twice.
         with contextlib.redirect_stderr(io.StringIO()):
-            exit_status = submit.submit([job], [""], wait=True)
+            exit_status = submission.submit([job], [""], wait=True)
     except Problem as problem:
         yield Finding("login node", "FAILED", *str(problem).split("\n", 1))
         return

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Literal
 
-from hpc import batch, launch, lifecycle, logs, partitions, recipe, slurm
+from hpc import batch, launch, lifecycle, logs, ownership, partitions, recipe, slurm
 from hpc.errors import DONE, FAILED, STOPPED, InputError
 from hpc.runfolder import RunFolder, Status
 
@@ -39,7 +39,8 @@ def main(args: argparse.Namespace) -> int:
     if job_id is None:
         raise InputError("hpc finish belongs in a batch script, after srun.")
     _, folder = launch.locate(args)
-    if not folder.status_file.exists() or folder.status().job_id not in (job_id, None):
+    owner = ownership.current(folder)
+    if owner is None or owner.job_id != job_id or not folder.config.exists():
         return int(args.exit_status or DONE)  # This job never had the folder, and srun said why.
     logs.to_stderr(timed=True)
     settings = recipe.load(str(folder.path))

@@ -91,5 +91,6 @@ def start(collectives: Callable[[], Any]) -> None:
 
 def _notice_breakpoint(event: str, _: object) -> None:
     if event == "pdb.Pdb":
-        beat(DEBUGGING, alone=True)
         log.warning(DEBUGGING)
+    if event in ("pdb.Pdb", "builtins.input"):  # At each prompt, since stepping may make a beat.
+        beat(DEBUGGING, alone=True)

@@ -8,15 +8,14 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from hpc import causes, files, logs, ownership, recipe, snapshot, stopping
+from hpc import files, ownership, postmortem, recipe, snapshot, stopping
 from hpc.config import Recipe
-from hpc.errors import BAD_INPUT, DONE, FAILED, STOPPED, InputError
+from hpc.errors import DONE, FAILED, STOPPED, InputError
 from hpc.runfolder import FORMAT_VERSION, Failure, RunFolder, Status
 
 RUNS = Path("runs")
 CANCELLED = "cancelled by hpc cancel"
 SCANCELLED = "cancelled in Slurm"
-_LOG_DIVIDER = "-" * 80 + "\n"
 
 
 def folder_name(*parts: object) -> str:
@@ -93,7 +92,7 @@ def fill(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
     snapshot.take(settings, folder)
     files.write_text(folder.config, recipe.dump(settings))
     folder.cancel_request.unlink(missing_ok=True)
-    _divide_job_log(folder)
+    postmortem.divide_job_log(folder)
     if force:
         folder.learning.unlink(missing_ok=True)
     step = max(folder.saved_steps(), default=0)
@@ -130,33 +129,6 @@ def begin_attempt(
         launch=launch,
         master=master,
     )
-
-
-def failure_of(folder: RunFolder, status: Status, exit_status: int | None = None) -> Failure:
-    """Return what ended an attempt that neither completed nor stopped."""
-    if status.launch and (failure := folder.attempt(status.attempt).failure()):
-        return failure
-    output = files.tail(folder.job_log, 8000).rpartition(_LOG_DIVIDER)[2]
-    if lost := re.search(r"Node failure on (\S+)", output):
-        return Failure(cause=f"{lost[1]} failed.", host=lost[1], transient=True, blames_host=True)
-    if re.search(r"oom[-_]kill event", output):
-        return Failure(cause="the job ran out of memory.\nRaise cluster.mem_gb.")
-    if message := causes.own_error(output):
-        transient = exit_status != BAD_INPUT and bool(folder.saved_steps())
-        code = BAD_INPUT if exit_status == BAD_INPUT else FAILED
-        return Failure(cause=message, transient=transient, exit_status=code)
-    cause = "the processes ended without a word." if status.launch else "the tasks did not start."
-    lines = [line for line in output.splitlines() if line and not logs.TIMED_LINE.match(line)]
-    if lines := [line for line in lines if not line.startswith("srun: ")] or lines:
-        cause += f"\nThe job's log ends with: {lines[-1]}"
-    return Failure(cause=cause, transient=exit_status != BAD_INPUT)
-
-
-def _divide_job_log(folder: RunFolder) -> None:
-    """Keep one attempt's errors from being taken for the next one's."""
-    if folder.job_log.exists():
-        with folder.job_log.open("a") as file:
-            file.write(_LOG_DIVIDER)
 
 
 def verdict(
@@ -206,9 +178,11 @@ def end_attempt(
         return status
     if folder.cancel_request.exists():
         return cancelled(folder, CANCELLED)
-    failure = None if status.state == "stopped" else failure_of(folder, status, exit_status)
+    failure = (
+        None if status.state == "stopped" else postmortem.failure_of(folder, status, exit_status)
+    )
     saved_step = max(folder.saved_steps(), default=0)
-    _divide_job_log(folder)
+    postmortem.divide_job_log(folder)
     return folder.write_status(
         verdict(status, failure, saved_step=saved_step, max_restarts=max_restarts)
     )

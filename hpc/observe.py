@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from hpc import files, lifecycle, ownership, slurm
+from hpc import files, lifecycle, ownership, postmortem, slurm
 from hpc.errors import FAILED
 from hpc.runfolder import RunFolder, Status
 
@@ -36,15 +36,25 @@ def observe(folder: RunFolder) -> tuple[Status, bool]:
             status = replace(status, state=state, reason=str(failure))
         return status, alive
 
-    never_started = status.job_id and status.state == "pending" and not folder.job_log.exists()
-    if folder.cancel_request.exists() or never_started or (job and job.state == "CANCELLED"):
-        reason = lifecycle.CANCELLED if folder.cancel_request.exists() else lifecycle.SCANCELLED
-        return replace(status, state="cancelled", reason=reason, exit_status=FAILED), alive
+    if why := _why_cancelled(folder, status, job):
+        return replace(status, state="cancelled", reason=why, exit_status=FAILED), alive
     if status.state == "stopped":
         return status, alive
-    failure = lifecycle.failure_of(folder, status)
+    failure = postmortem.failure_of(folder, status)
     reason = str(failure) + (f"\nSlurm says: {job.state}." if job and job.state != "FAILED" else "")
     return replace(status, state="failed", reason=reason, exit_status=failure.exit_status), alive
+
+
+def _why_cancelled(folder: RunFolder, status: Status, job: slurm.Job | None) -> str | None:
+    if folder.cancel_request.exists():
+        return lifecycle.CANCELLED
+    if job:
+        return lifecycle.SCANCELLED if job.state == "CANCELLED" else None
+    # Slurm has forgotten the job. Only a cancel takes one out of the queue without a trace.
+    was_queued = status.job_id and status.state == "pending"
+    if was_queued and (status.reason or not folder.job_log.exists()):
+        return "it left the queue without starting"
+    return None
 
 
 def ranks(folder: RunFolder, status: Status) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Why Slurm won't take a job, in the recipe's own words."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -31,6 +32,12 @@ def check(script: str, cluster: ClusterConfig, layout: Layout) -> None:
         ):
             return  # They may come back, and the job can wait for them.
         raise InputError(reason or f"Slurm would not take the job: {error}") from None
+    # Slurm takes a job that is over the partition's time, and never starts it. A QOS may allow it.
+    if cluster.time and not cluster.qos:
+        everything = nodes()
+        wanted = [node for node in everything if node.partition in _wanted(everything, cluster)]
+        if wanted and all(_too_long(cluster, node) for node in wanted):
+            raise InputError(explain(everything, cluster, layout))
 
 
 def nodes() -> list[Node]:
@@ -58,8 +65,7 @@ def parse(sinfo: str) -> list[Node]:
 
 def explain(everything: list[Node], cluster: ClusterConfig, layout: Layout) -> str | None:
     known = list(dict.fromkeys(node.partition for node in everything))
-    default = next((node.partition for node in everything if node.default), "")
-    wanted = [name for name in (cluster.partition or default).split(",") if name]
+    wanted = _wanted(everything, cluster)
     for name in wanted:
         if name not in known:
             return (
@@ -73,6 +79,17 @@ def explain(everything: list[Node], cluster: ClusterConfig, layout: Layout) -> s
     reason = next(filter(None, map(misfit, wanted)), None)
     fitting = [name for name in known if misfit(name) is None]
     return f"{reason}\nIt would fit in: {', '.join(fitting)}." if reason and fitting else reason
+
+
+def _wanted(everything: list[Node], cluster: ClusterConfig) -> list[str]:
+    if cluster.partition:
+        return cluster.partition.split(",")
+    return [node.partition for node in everything if node.default][:1]
+
+
+def _too_long(cluster: ClusterConfig, node: Node) -> bool:
+    limit_s = slurm_seconds(node.time_limit) if node.time_limit[:1].isdigit() else None
+    return bool(cluster.time and limit_s and (cluster.time_s or math.inf) > limit_s)
 
 
 def _misfit(partition: list[Node], cluster: ClusterConfig, layout: Layout) -> str | None:
@@ -91,11 +108,9 @@ def _misfit(partition: list[Node], cluster: ClusterConfig, layout: Layout) -> st
         able = [node for node in able if getattr(node, field) >= amount]
     if len(able) < cluster.min_nodes:
         return f"cluster.nodes is {cluster.nodes}, but {where} has {len(able)} such nodes."
-    limit = partition[0].time_limit
-    limit_s = slurm_seconds(limit) if limit[:1].isdigit() else None
-    if cluster.time and limit_s and (cluster.time_s or limit_s + 1) > limit_s:
+    if _too_long(cluster, partition[0]):
         return (
-            f"cluster.time is {cluster.time}, but {where} allows {limit}. "
+            f"cluster.time is {cluster.time}, but {where} allows {partition[0].time_limit}. "
             "Ask for that: a longer run requeues itself."
         )
     return None

@@ -56,6 +56,9 @@ class Failure:
     """Whether it is a fault of the machine, which a restart may cure."""
 
     blames_host: bool = False
+    echo: bool = False
+    """Whether it only says that some other rank was lost."""
+
     exit_status: int = FAILED
 
     def __str__(self) -> str:
@@ -79,6 +82,14 @@ class Attempt:
     @property
     def ranks(self) -> Path:
         return self.path / "ranks.json"
+
+    def witness(self, rank: int) -> None:
+        """Note that a rank's supervisor was alive when the attempt began to end."""
+        (self.path / "witnesses").mkdir(exist_ok=True)
+        (self.path / "witnesses" / str(rank)).touch()
+
+    def witnesses(self) -> set[int]:
+        return {int(file.name) for file in self.path.glob("witnesses/*")}
 
     def failure(self) -> Failure | None:
         files.refresh(self.path)

@@ -87,6 +87,7 @@ class Task:
         copier.start()
         try:
             failure = self._watch(child)
+            self._attempt.witness(self._place.rank)
         finally:
             children.kill(child)
             copier.join(5)
@@ -117,6 +118,7 @@ class Task:
             if not told and self._stop_reason():
                 told = True
                 self._stop_file.touch()
+                self._attempt.witness(self._place.rank)
                 if not self._recipe.managed:
                     os.killpg(child.pid, signal.SIGTERM)
             if failure := self._attempt.failure():

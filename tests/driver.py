@@ -47,11 +47,11 @@ def run(words, expect=0, env=None, timeout=300):
     return done.stdout
 
 
-def wait_until(condition, timeout=120):
+def wait_until(condition, timeout=120, every=0.05):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+        time.sleep(every)
     return result
 
 

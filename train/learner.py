@@ -1,8 +1,10 @@
 """What learns: the model, its optimiser and its precision. Its state is all a checkpoint needs."""
 
+import contextlib
 import copy
 import inspect
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,6 +39,15 @@ class Network:
         with torch.autocast(self.device.type, self.precision if mixed else None, enabled=mixed):
             output: torch.Tensor = module(views.to(self.device, self.dtype))
         return output
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train()
 
     def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
         try:

@@ -13,6 +13,7 @@ from train.config import TrainingRecipe
 from train.data import Data
 from train.learner import Learner
 from train.monitor import Monitor
+from train.stragglers import Stragglers
 from train.world import World
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ class Training:
             self._train()
         except _Stop:
             self.saver.save_now()
-            log.info(f"Saved and stopped at step {self.learner.step}.")
+            if self.learner.step:
+                log.info(f"Saved step {self.learner.step}.")
             return STOPPED
         finally:
             self.monitor.write_status(self.learner.step)
@@ -64,14 +66,17 @@ class Training:
         learner, world = self.learner, self.world
         steps = range(learner.step, self.total_steps)
         loader = self.data.loader(self.data.train, world)
+        batches = loader.training(self.plan, steps, world.rank, world.size)
+        stragglers = Stragglers(learner.network, world)
 
         self._stop_if_asked()
         self._score_if_due()
-        for views in self.monitor.timed(loader.training(self.plan, steps, world.rank, world.size)):
+        for views, waited_s in self.monitor.timed(batches):
             lr = self.learning_rate(learner.step)
             loss = learner.backward(views)
             learner.update(lr)
             self.monitor.record(learner.step, loss, lr)
+            stragglers.note_step(views, waited_s)
             if learner.step < self.total_steps:
                 self.saver.save_if_due()
                 self._stop_if_asked()
@@ -80,7 +85,7 @@ class Training:
         self._score_if_due()
 
     def _stop_if_asked(self) -> None:
-        if self.world.any(stopping.reason() is not None):
+        if self.world.any(stopping.reason() is not None or self.monitor.cancelled):
             raise _Stop
 
     def _score_if_due(self) -> None:

@@ -4,9 +4,9 @@ import contextlib
 import json
 import logging
 import math
-import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -24,9 +24,6 @@ log = logging.getLogger(__name__)
 STATUS_EVERY_S = 1.0
 PRINT_EVERY_S = 5.0
 PRINTS_IN_A_RUN = 1000
-SLOW_EVERY_STEPS = 200
-SLOW_SHARE = 0.25
-"""A rank is named when it waits for data by this share of the step more than the typical rank."""
 
 
 class Monitor:
@@ -42,7 +39,10 @@ class Monitor:
         self._logged_step = step
         self._waited_s = 0.0
         self._logged_at = self._status_at = self._printed_at = time.monotonic()
-        self._slow = _SlowRanks(world)
+        self.cancelled = False
+        """Whether `hpc cancel` has been called. Under torchrun, nothing else would notice."""
+        self._status_writer = ThreadPoolExecutor(1)
+        self._status_write = self._status_writer.submit(self._write_status, step)
 
         kept = _rewind(folder, step) if self._writes else []
         scored = [line for line in kept if "knn_top1" in line]
@@ -50,27 +50,28 @@ class Monitor:
             {s["step"]: s for s in scored}
         )
         """The evaluations so far, by step."""
-        self.write_status(step)
 
-    def timed(self, batches: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
+    def timed(self, batches: Iterator[torch.Tensor]) -> Iterator[tuple[torch.Tensor, float]]:
+        """Yield each batch with the seconds spent waiting for it."""
         while True:
             heartbeat.beat("waiting for a batch")
             began = time.monotonic()
             batch = next(batches, None)
-            self._waited_s += time.monotonic() - began
+            waited_s = time.monotonic() - began
+            self._waited_s += waited_s
             if batch is None:
                 return
             heartbeat.beat("training")
-            yield batch
+            yield batch, waited_s
 
     def record(self, step: int, own_loss: torch.Tensor, lr: float) -> None:
         """Note a finished step. Only one that is logged reads a value from the GPU."""
         heartbeat.beat(f"after step {step}")
         if step % self._config.every_steps == 0 or step in (1, self._total):
             self._log(step, own_loss, lr)
-        if time.monotonic() - self._status_at >= STATUS_EVERY_S:
-            with contextlib.suppress(OSError):  # It is only for show, and the next may work.
-                self.write_status(step)
+        if time.monotonic() - self._status_at >= STATUS_EVERY_S and self._status_write.done():
+            # Off this thread: a synced write to a file server would hold up every rank.
+            self._status_write = self._status_writer.submit(self._write_status, step)
 
     def record_scores(self, step: int, scores: dict[str, Any], took_s: float) -> None:
         self._logged_at += took_s
@@ -80,8 +81,12 @@ class Monitor:
             self._append(self.scores[step])
 
     def write_status(self, step: int) -> None:
+        self._status_writer.submit(self._write_status, step).result()
+
+    def _write_status(self, step: int) -> None:
         self._status_at = time.monotonic()
         if self._writes:
+            self.cancelled = self._folder.cancel_request.exists()
             self._folder.update_status(step=step, total_steps=self._total)
 
     def _log(self, step: int, own_loss: torch.Tensor, lr: float) -> None:
@@ -104,7 +109,6 @@ class Monitor:
             "data_wait_fraction": round(min(1.0, self._waited_s / took_s), 4),
             "world_size": self._world.size,
         }
-        self._slow.add(steps, took_s, self._waited_s)
         self._logged_step, self._logged_at, self._waited_s = step, now, 0.0
         if self._writes:
             self._append(line)
@@ -134,34 +138,3 @@ def _rewind(folder: RunFolder, step: int) -> list[dict[str, Any]]:
                     kept.append(line)
     files.write_text(folder.metrics, "".join(json.dumps(line) + "\n" for line in kept))
     return kept
-
-
-class _SlowRanks:
-    """Names a rank that the others keep waiting for, once."""
-
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._named: set[int] = set()
-        self._steps, self._took_s, self._busy_s = 0, 0.0, 0.0
-
-    def add(self, steps: int, took_s: float, busy_s: float) -> None:
-        self._steps += steps
-        self._took_s += took_s
-        self._busy_s += busy_s
-        if self._steps < SLOW_EVERY_STEPS:
-            return
-        shares = torch.zeros(self._world.size)
-        shares[self._world.rank] = self._busy_s / self._took_s
-        dist.all_reduce(shares, group=self._world.control)
-        self._steps, self._took_s, self._busy_s = 0, 0.0, 0.0
-        for rank in set(slow_ranks(shares.tolist())) - self._named if self._world.rank == 0 else ():
-            self._named.add(rank)
-            log.warning(
-                f"rank {rank} on {self._world.cards[rank].host} is slow: it waits for data "
-                f"{shares[rank]:.0%} of the time, and holds the others up."
-            )
-
-
-def slow_ranks(shares: Sequence[float]) -> list[int]:
-    typical = statistics.median_low(shares)
-    return [rank for rank, share in enumerate(shares) if share - typical > SLOW_SHARE]

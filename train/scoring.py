@@ -37,13 +37,9 @@ def score(
                 rows.append(network.run(network.model.encoder, views).float())
         return gather_rows(torch.cat(rows), len(indices))
 
-    network.model.eval()
-    try:
-        with torch.no_grad():
-            bank = features(data.loader(data.train, world), in_bank)
-            queries = features(data.loader(data.val, world), np.arange(len(data.val)))
-    finally:
-        network.model.train()
+    with network.frozen():
+        bank = features(data.loader(data.train, world), in_bank)
+        queries = features(data.loader(data.val, world), np.arange(len(data.val)))
 
     scores: dict[str, Any] = {}
     if world.rank == 0:

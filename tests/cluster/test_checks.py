@@ -82,13 +82,19 @@ def test_a_blocked_port_is_named(cluster):
     assert "the port gave no answer" in reason
 
 
-@pytest.mark.parametrize(
-    ("host", "message"), [("nowhere", "does not resolve"), ("10.231.9.9", "no route")]
-)
-def test_a_bad_name_is_told_from_a_bad_route(cluster, host, message):
-    """The nodes have no name server and no route beyond their bridge, so nothing is sent."""
-    ask = f"from hpc import network; network.wait_for_port({host!r}, 29500, 0)"
-    assert message in run(cluster.command("on", cluster.nodes[1], "python", "-c", ask), expect=1)
+def test_a_bad_name_is_told_from_a_bad_route(cluster):
+    def ask(host):
+        code = f"from hpc import network; network.wait_for_port({host!r}, 29500, 0)"
+        return run(cluster.command("on", cluster.nodes[1], "python", "-c", code), expect=1)
+
+    assert "the name does not resolve" in ask("nowhere")  # The nodes have no name server.
+    cluster.do("on", cluster.nodes[1], "ip", "route", "add", "unreachable", cluster.addresses[0])
+    try:
+        assert "there is no route" in ask(cluster.nodes[0])
+    finally:
+        cluster.do(
+            "on", cluster.nodes[1], "ip", "route", "del", "unreachable", cluster.addresses[0]
+        )
 
 
 def test_different_torch_versions_are_named(cluster):

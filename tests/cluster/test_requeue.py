@@ -31,8 +31,8 @@ def preempt():
 
 
 def wait_for_attempt_to_train(number):
-    wait_until(lambda: status("run")["attempt"] == number and status("run")["ranks"], timeout=180)
-    wait_until(lambda: "Going on" in Path(f"run/logs/attempt-{number:03d}/rank-0.log").read_text())
+    log = Path(f"run/logs/attempt-{number:03d}/rank-0.log")
+    wait_until(lambda: log.exists() and "Going on" in log.read_text(), timeout=180)
     wait_for_step("run", len(losses("run")) + 1)
 
 
@@ -72,6 +72,7 @@ def test_a_killed_rank_and_a_dead_node_cost_nothing_but_time(cluster, start, unb
     output = waiting.communicate(timeout=240)[0]
     assert waiting.returncode == 0, output
     assert f"rank 1 on {cluster.nodes[1]}: it was killed by SIGKILL" in output
+    assert f"rank 0 on {cluster.nodes[0]}: it vanished" in Path("run/logs/job.log").read_text()
     assert_same_run("run", unbroken_run)
 
 

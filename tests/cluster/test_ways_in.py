@@ -42,9 +42,18 @@ def test_the_main_job_runs_on_two_nodes_in_the_image(cluster, image, exact_run):
     assert json.loads((folder / "code/snapshot.json").read_text())["image"]["path"] == image
 
 
+def sbatch(script, *arguments):
+    """Not with --wait, which looks only every half minute."""
+    job = run(["sbatch", "--parsable", ROOT / f"slurm/{script}.sbatch", *arguments]).strip()
+    wait_until(lambda: not run(["squeue", "--noheader"]), every=0.5)
+    assert "ExitCode=0:0" in run(["scontrol", "show", "job", job]), Path(
+        f"slurm-{job}.out"
+    ).read_text()
+
+
 @pytest.mark.parametrize(("script", "ranks"), [("one-node", 2), ("multi-node", 4)])
 def test_a_hand_written_script(cluster, exact_run, script, ranks):
-    run(["sbatch", "--wait", ROOT / f"slurm/{script}.sbatch", *ON_CPUS])
+    sbatch(script, *ON_CPUS)
     (folder,) = Path("runs").iterdir()
     assert_same_losses(folder, exact_run)
     assert (status(folder)["state"], metrics(folder)[0]["world_size"]) == ("completed", ranks)
@@ -52,7 +61,7 @@ def test_a_hand_written_script(cluster, exact_run, script, ranks):
 
 def test_the_evaluation_script_scores_as_one_process_does(cluster, exact_run):
     shutil.copytree(exact_run, "run")
-    run(["sbatch", "--wait", ROOT / "slurm/evaluate.sbatch", "run"])
+    sbatch("evaluate", "run")
     hpc("evaluate", "run", "--out=alone.json")
     assert Path("run/eval.json").read_text() == Path("alone.json").read_text()
     assert status("run")["state"] == "completed"

@@ -41,10 +41,10 @@ def test_a_dry_run_needs_neither_torch_nor_dali_and_writes_nothing(tmp_path):
 
 
 def test_a_users_own_train_py_is_never_taken_for_ours():
-    for name in ("train", "pipelines", "omegaconf"):
+    for name in ("train", "pipelines", "secrets"):
         Path(f"{name}.py").write_text("raise SystemExit('the wrong one')")
-    assert "#SBATCH" in hpc("submit", "simclr.yaml", "--dry-run")
-    Path("omegaconf.py").unlink()
+    assert "#SBATCH" in run([sys.executable, "-m", "hpc.submit", "simclr.yaml", "--dry-run"])
+    Path("secrets.py").unlink()
     assert "#SBATCH" in hpc("submit", "simclr.yaml", "--dry-run", env={"PYTHONPATH": "."})
 
 

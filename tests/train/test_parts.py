@@ -13,7 +13,7 @@ from hpc import recipe
 from hpc.errors import InputError
 from pipelines.sources import open_source
 from tests.driver import photo_folder
-from train import bandwidth, memory, monitor, optim, probes
+from train import bandwidth, memory, optim, probes, stragglers
 from train.config import ModelConfig, OptimConfig
 from train.data import Data
 from train.models import Model
@@ -126,8 +126,8 @@ def test_a_batch_that_does_not_fit_gets_a_number_of_gpus():
 
 
 def test_only_a_rank_that_stands_out_is_slow():
-    assert monitor.slow_ranks([0.01, 0.02, 0.6, 0.01]) == [2]
-    assert monitor.slow_ranks([0.6, 0.7, 0.6, 0.65]) == []
+    assert stragglers.slow_ranks([0.4, 0.45, 0.9, 0.4], step_s=1) == {2}
+    assert stragglers.slow_ranks([0.8, 0.9, 0.8, 0.85], step_s=1) == set()
 
 
 def test_tuning_keeps_the_best_of_each_kind_that_clearly_wins():

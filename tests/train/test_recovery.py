@@ -171,3 +171,25 @@ def test_the_rank_behind_a_hang_is_named(fault, finding):
     assert reason.startswith("rank 1 on")
     assert finding in reason
     assert hpc("status", "run", "--stacks").count(" in _train\n") == 2
+
+
+SLOW_DEVICE = """
+from train import stragglers
+from train.learner import Network
+stragglers.EVERY_STEPS = 3
+def _run(self, *arguments, run=Network.run):
+    time.sleep(0.2 * (os.environ["RANK"] == "1"))
+    return run(self, *arguments)
+Network.run = _run
+"""
+
+
+def test_under_torchrun_a_slow_rank_is_named_and_cancel_saves(start, unbroken_run):
+    torchrun = ["torchrun", "--standalone", "--nproc-per-node=2", "-m", "hpc", "train"]
+    launcher = start([*torchrun, *TINY, *LOCAL], altered_code("code", SLOW_DEVICE))
+    wait_for_step("run", 7)
+    output = hpc("cancel", "run")
+    done = len(losses("run"))
+    assert f"Cancelled, saved at step {done}." in output
+    assert losses("run") == losses(unbroken_run)[:done]
+    assert f"rank 1 on {os.uname().nodename} is slow" in launcher.communicate(timeout=60)[0]

@@ -1,0 +1,55 @@
+"""Write docs/reference.md from the recipe's dataclasses: python docs/make_reference.py"""
+
+import ast
+import inspect
+import json
+from itertools import pairwise
+from pathlib import Path
+
+from hpc import schema
+from train.config import TrainingRecipe
+
+PAGE = Path(__file__).with_name("reference.md")
+HEADING = """\
+# Recipe keys
+
+Generated from the dataclasses by `python docs/make_reference.py`. These are the defaults, which
+suit ResNet-50 on photographs. The bundled `simclr.yaml` changes some for the demo set.
+[Recipes](recipes.md) explains how to set them.
+"""
+
+
+def field_docs(section: type) -> dict[str, str]:
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    return {
+        field.target.id: " ".join(doc.value.value.split())
+        for field, doc in pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
+    }
+
+
+def page() -> str:
+    lines = [HEADING]
+    for name, section in schema.field_types(TrainingRecipe).items():
+        if schema.is_section(section):
+            lines += [
+                f"## {name}\n",
+                "| key | default | takes | meaning |",
+                "| --- | --- | --- | --- |",
+            ]
+            docs, kinds = field_docs(section), schema.field_types(section)
+            for key, value in schema.flatten(section()).items():
+                default = (
+                    "unset"
+                    if value in (None, [], {})
+                    else f"`{json.dumps(value)}`".replace('"', "")
+                )
+                lines.append(
+                    f"| `{name}.{key}` | {default} | {schema.describe(kinds[key])} | {docs[key]} |"
+                )
+            lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

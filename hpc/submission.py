@@ -1,0 +1,173 @@
+"""`hpc submit`: check a recipe, fill its run folder, and start it under Slurm or right here."""
+
+import argparse
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpc import (
+    batch,
+    container,
+    files,
+    follow,
+    layout,
+    lifecycle,
+    local,
+    ownership,
+    partitions,
+    recipe,
+    slurm,
+    snapshot,
+)
+from hpc.config import Recipe
+from hpc.errors import DONE, FAILED, InputError, Problem
+from hpc.layout import Layout
+from hpc.runfolder import RunFolder
+
+log = logging.getLogger(__name__)
+
+MAX_SWEEP = 1000
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Recipe
+    folder: RunFolder
+
+    @classmethod
+    def at(cls, settings: Recipe, path: Path) -> "Run":
+        return cls(settings.in_folder(path), RunFolder(path))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    recipe.add_arguments(parser)
+    add = parser.add_argument
+    add("--dry-run", action="store_true", help="print the recipe and the script; write nothing")
+    add("--wait", action="store_true", help="follow the run to its end, and exit with its result")
+    add("--force", action="store_true", help="go on with changed learning settings or data")
+    add("--sweep", action="append", default=[], metavar="key=a,b", help="one run for each value")
+
+
+def main(args: argparse.Namespace) -> int:
+    sweep = recipe.expand_sweep(args.sweep)
+    if len(sweep) > MAX_SWEEP:
+        raise InputError(f"--sweep makes {len(sweep)} runs, and the most is {MAX_SWEEP}.")
+    if args.sweep and Path(args.recipe).is_dir():
+        raise InputError("--sweep takes a recipe, and not a run folder.")
+    recipes = [recipe.load(args.recipe, [*args.overrides, *overrides]) for overrides in sweep]
+    names = (
+        [lifecycle.folder_name(i, *each) for i, each in enumerate(sweep)] if args.sweep else [""]
+    )
+    if args.dry_run:
+        return _dry_run(_placed(recipes, names, reserve=False), force=args.force)
+    return submit(recipes, names, wait=args.wait, force=args.force)
+
+
+def submit(
+    recipes: Sequence[Recipe], names: Sequence[str], *, wait: bool, force: bool = False
+) -> int:
+    """Start runs, each in its named part of the run folder. Return the exit status."""
+    on_slurm = slurm.is_wanted(recipes[0].cluster)
+    if on_slurm:
+        slurm.check_controller()
+    runs = _placed(recipes, names, reserve=False)
+    ranks = _check(runs, on_slurm=on_slurm, force=force)
+    if on_slurm:
+        script = batch.script(runs[0].settings, ranks, [run.folder for run in runs])
+        partitions.check(script, runs[0].settings.cluster, ranks)
+
+    recipes = [container.with_local_image(settings) for settings in recipes]
+    runs = _placed(recipes, names, reserve=True)
+    for run in [run for run in runs if lifecycle.is_finished(run.settings, run.folder)]:
+        print(f"{run.folder.path} is complete already.")
+        runs.remove(run)
+    for run in runs:
+        ownership.claim(run.folder, ownership.Owner.this_process())
+    for run in runs:
+        lifecycle.fill(run.settings, run.folder, force=force)
+        print(f"Run folder: {run.folder.path}", flush=True)
+
+    if not runs:
+        return DONE
+    if on_slurm:
+        _queue(runs, ranks)
+        results = [
+            follow.follow(run.folder, relay_all=not run.settings.runs_own_code)
+            for run in runs
+            if wait
+        ]
+    else:
+        print(f"Starting {_in_words(ranks)} on this machine.", flush=True)
+        results = local.run_each([(run.settings, run.folder) for run in runs], ranks)
+    return FAILED if FAILED in results else max(results, default=DONE)
+
+
+def _placed(recipes: Sequence[Recipe], names: Sequence[str], *, reserve: bool) -> list[Run]:
+    first = recipes[0].run
+    top = first.dir or lifecycle.unused_folder(first.name, reserve=reserve)
+    return [Run.at(settings, top / name) for settings, name in zip(recipes, names, strict=True)]
+
+
+def _check(runs: Sequence[Run], *, on_slurm: bool, force: bool) -> Layout:
+    """Check all that can be checked without asking the cluster, and return the layout."""
+    layouts = {layout.of(run.settings, on_slurm=on_slurm) for run in runs}
+    if len(layouts) > 1:
+        raise InputError("--sweep can't vary the device: the runs share one batch script.")
+    (ranks,) = layouts
+    for run in runs:
+        container.check(run.settings.container)
+        if run.settings.container.image and not on_slurm:
+            container.find_runtime()
+        snapshot.user_files(run.settings)
+        if not run.settings.run.command:
+            run.settings.check_inputs(ranks.world_size)
+        lifecycle.check_folder(run.settings, run.folder, force=force)
+    return ranks
+
+
+def _dry_run(runs: Sequence[Run], *, force: bool) -> int:
+    """Show the script also where there is no Slurm: recipes are often written on a laptop."""
+    settings = runs[0].settings
+    with_script = settings.cluster.launcher != "local"
+    ranks = _check(runs, on_slurm=with_script, force=force)
+    script = batch.script(settings, ranks, [run.folder for run in runs]) if with_script else ""
+    for run in runs:
+        print(f"# {run.folder.config}\n{recipe.dump(run.settings)}")
+    print(script, end="")
+    if not slurm.is_wanted(settings.cluster):
+        try:
+            here = f"it would start {_in_words(layout.of(settings, on_slurm=False))}."
+        except InputError as error:
+            here = str(error).partition("\n")[0]
+        log.info(f"On this machine, without Slurm, {here}")
+    return DONE
+
+
+def _queue(runs: Sequence[Run], ranks: Layout) -> None:
+    script = batch.script(runs[0].settings, ranks, [run.folder for run in runs])
+    for run in runs:
+        files.write_text(run.folder.script, script)
+    try:
+        job_id = batch.queue(runs[0].folder.script)
+    except slurm.SlurmError as error:
+        reason = f"Slurm did not take the job: {error}"
+        for run in runs:
+            run.folder.update_status(state="failed", reason=reason, exit_status=FAILED)
+        raise Problem(reason) from None
+    for index, run in enumerate(runs):
+        lifecycle.queued_as(run.folder, f"{job_id}_{index}" if len(runs) > 1 else job_id)
+    shown = runs[0].folder.path if len(runs) == 1 else runs[0].folder.path.parent
+    print(f"Submitted job {job_id}: {_in_words(ranks)}.")
+    print(
+        f"To see how it goes: python -m hpc status {shlex.quote(os.path.relpath(shown))}",
+        flush=True,
+    )
+
+
+def _in_words(ranks: Layout) -> str:
+    count = f"{ranks.world_size} rank{'s' * (ranks.world_size > 1)}"
+    nodes = f" over {ranks.nodes} nodes" if ranks.nodes > 1 else ""
+    return f"{count}{nodes} {'with a GPU each' if ranks.gpus_per_node else 'without GPUs'}"
