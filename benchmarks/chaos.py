@@ -66,7 +66,7 @@ class Run:
 
     def trainers(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
-            return [each for task in self.launcher.children() for each in task.children()]
+            return [each for each in self.launcher.children(True) if "train" in each.cmdline()]
         return []
 
     def is_training(self) -> bool:
@@ -135,7 +135,7 @@ def time_to_save(scratch: Path, repeats: int = 5) -> None:
         run.wait(run.is_training)
         time.sleep(3 + random.random())
         before, sent = run.folder.saved_steps(), time.monotonic()
-        run.launcher.children()[-1].send_signal(signal.SIGTERM)
+        run.trainers()[-1].parent().send_signal(signal.SIGTERM)
         run.wait(lambda before=before: run.folder.saved_steps()[-1:] != before[-1:])
         times.append(time.monotonic() - sent)
         run.launcher.wait()

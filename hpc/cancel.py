@@ -39,8 +39,9 @@ def main(args: argparse.Namespace) -> int:
         if not _ends_within(folder, args.timeout):
             log.warning(f"it has not stopped in {args.timeout:g} s. Ending it without a save.")
     owner = ownership.current(folder)
-    if owner and ownership.is_alive(folder, owner):
-        _end(owner, gently=status.state != "running")
+    # A launcher whose run has not started may be busy with another of the sweep, and will skip it.
+    if owner and ownership.is_alive(folder, owner) and (owner.job_id or status.state == "running"):
+        _end(owner)
         if not _ends_within(folder, KILL_S):
             raise Problem(f"{owner} has not ended yet. It will not restart.")
 
@@ -54,12 +55,12 @@ def main(args: argparse.Namespace) -> int:
     return DONE
 
 
-def _end(owner: ownership.Owner, *, gently: bool) -> None:
+def _end(owner: ownership.Owner) -> None:
     if owner.job_id:
         slurm.call("scancel", owner.job_id if owner.batch else f"{owner.job_id}.{owner.step}")
     elif owner.pid and owner.host == socket.gethostname():
         with contextlib.suppress(ProcessLookupError):
-            os.kill(owner.pid, signal.SIGTERM if gently else signal.SIGKILL)
+            os.kill(owner.pid, signal.SIGKILL)
 
 
 def _ends_within(folder: RunFolder, limit_s: float) -> bool:

@@ -39,12 +39,13 @@ KNOWN: list[tuple[str, Kind, str]] = [
      "DALI could not decode an image that PIL can. Try data.backend=torchvision."),
     (r"FATAL:.*(loop device|Transport endpoint)", "machine", "The image could not be mounted."),
     (r"^FATAL: ", "repeats", "Check container.image and container.binds."),
-    (r"Stale file handle|Input/output error|Transport endpoint is not connected", "shared",
-     "The storage failed."),
+    (r"Stale file handle|Input/output error|Transport endpoint is not connected"
+     r"|transport endpoint shutdown|Remote I/O error", "shared", "The storage failed."),
     (r"Connection (reset|closed) by (remote )?peer|remote process exited|ncclRemoteError"
      r"|Broken pipe|DistNetworkError|DistStoreError|Watchdog caught collective"
      r"|Timed out waiting \d+ms|Gloo connectFullMesh failed", "echo", "It lost the other ranks."),
-    (r"ncclSystemError|Got completion .* with (error|status)", "shared", "The network failed."),
+    (r"ncclSystemError|Got completion .* with (error|status)|No route to host|Connection timed out"
+     r"|Network is unreachable", "shared", "The network failed."),
 ]  # fmt: skip
 """A pattern, its kind and the fix. The first that matches wins."""
 

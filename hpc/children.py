@@ -1,43 +1,40 @@
-"""Starting and ending child processes so that none outlives its parent."""
+"""Running a child process so that nothing of it outlives its parent."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hpc.errors import InputError
 
-_PR_SET_PDEATHSIG = 1
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_GUARD = "trap '' HUP INT TERM USR2; read -r _; kill -s KILL -- \"-$1\""
+"""Reads a pipe from the parent, which closes however the parent dies, and then kills the group."""
 
 
-def start(
+@contextlib.contextmanager
+def running(
     command: Sequence[str], env: Mapping[str, str], **streams: Any
-) -> subprocess.Popen[bytes]:
-    """Start a child in its own session: Ctrl-C then reaches only us, to make of it a stop."""
-    parent = os.getpid()
-
-    def die_with_parent() -> None:
-        if _libc:
-            _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-
+) -> Iterator[subprocess.Popen[bytes]]:
+    """The child gets its own session: Ctrl-C then reaches only us, to make of it a stop."""
     try:
-        return subprocess.Popen(
-            command, env=env, start_new_session=True, preexec_fn=die_with_parent, **streams
-        )
+        child = subprocess.Popen(command, env=env, start_new_session=True, **streams)
     except OSError as error:
         raise InputError(f"{command[0]} can't be started: {error.strerror}.") from None
-
-
-def kill(child: subprocess.Popen[bytes]) -> None:
-    """End a child and whatever it started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)
-    with contextlib.suppress(subprocess.TimeoutExpired):  # Stuck in the kernel: Slurm's problem.
-        child.wait(10)
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _GUARD, "guard", str(child.pid)],
+        env={},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as guard:
+        try:
+            yield child
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+            guard.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # It is stuck in the kernel.
+                child.wait(10)

@@ -1,6 +1,7 @@
 """The front door: `python -m hpc COMMAND`."""
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from hpc.errors import BAD_INPUT, DONE, FAILED, InputError, Problem, error_text,
 
 def main(argv: Sequence[str] | None = None) -> int:
     _put_working_folder_last()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logs.to_stderr()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))

@@ -1,6 +1,7 @@
 """Writing files so that a reader, or a crash, never meets half of one."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -11,6 +12,7 @@ from typing import IO, Any
 from hpc.errors import InputError
 
 PARTIAL = ".partial"
+_STALE_TRIES = 5
 
 
 @contextlib.contextmanager
@@ -51,11 +53,23 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
 def read_json(path: Path) -> Any:
     """Return the file's value, or None if there is no such file."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(_read_fresh(path))
     except FileNotFoundError:
         return None
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Remove it and try again.") from None
+
+
+def _read_fresh(path: Path) -> bytes:
+    """On NFS, a file that another host replaces under its reader is stale."""
+    for _ in range(_STALE_TRIES):
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            refresh(path.parent)
+    return path.read_bytes()
 
 
 def check_version(path: Path, found: object, known: int) -> None:

@@ -4,14 +4,14 @@ This happens after srun has returned. Requeueing from a rank would kill the othe
 """
 
 import argparse
+import contextlib
 import logging
 import os
-import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Literal
 
-from hpc import batch, launch, lifecycle, logs, ownership, partitions, recipe, slurm
+from hpc import batch, launch, lifecycle, logs, ownership, partitions, recipe, slurm, stopping
 from hpc.errors import DONE, FAILED, STOPPED, InputError
 from hpc.runfolder import RunFolder, Status
 
@@ -38,25 +38,26 @@ def main(args: argparse.Namespace) -> int:
     job_id = slurm.job_id(os.environ)
     if job_id is None:
         raise InputError("hpc finish belongs in a batch script, after srun.")
-    _, folder = launch.locate(args)
+    _, folder = launch.locate(args, begun=True)
     owner = ownership.current(folder)
     if owner is None or owner.job_id != job_id or not folder.config.exists():
         return int(args.exit_status or DONE)  # This job never had the folder, and srun said why.
     logs.to_stderr(timed=True)
     settings = recipe.load(str(folder.path))
     job = slurm.job_fields(job_id)
-    fate = slurm_verdict(job, int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+    if job.get("Reason") == "TimeLimit" and folder.status().state == "stopped":
+        folder.update_status(reason=stopping.TIME_LIMIT)
 
-    if fate == "cancelled" and folder.status().state not in ("completed", "cancelled"):
-        asked = folder.cancel_request.exists()
-        lifecycle.cancelled(folder, lifecycle.CANCELLED if asked else lifecycle.SCANCELLED)
-    max_restarts = settings.cluster.max_restarts if settings.managed else None
-    status = lifecycle.end_attempt(folder, max_restarts=max_restarts, exit_status=args.exit_status)
+    if not _was_cancelled(folder, job):
+        max_restarts = settings.cluster.max_restarts if settings.managed else None
+        lifecycle.end_attempt(folder, max_restarts=max_restarts, exit_status=args.exit_status)
+    status = folder.status()
     log.info(f"The run is {status.state}" + (f": {status.reason}" if status.reason else "."))
     if status.state != "pending":
+        launch.forget(args)
         return status.exit_status or DONE
     try:
-        _start_again(folder, status, job_id, job, requeued=fate == "requeued")
+        _start_again(folder, status, job_id)
     except slurm.SlurmError as error:
         reason = f"{status.reason}, and Slurm would not queue it again: {error}"
         folder.update_status(state="stopped", reason=reason, exit_status=STOPPED)
@@ -65,28 +66,53 @@ def main(args: argparse.Namespace) -> int:
     return STOPPED
 
 
-def slurm_verdict(
-    job: Mapping[str, str], restarts: int
-) -> Literal["ours", "requeued", "cancelled"]:
+Fate = Literal["ours", "requeued", "cancelled"]
+
+
+def slurm_verdict(job: Mapping[str, str], restarts: int, *, preemption_cancels: bool) -> Fate:
     """Tell from `scontrol show job` what Slurm has already decided about a job that is ending.
 
     A cancel, a requeue and the time limit all send SIGTERM and show as COMPLETING.
     """
     if int(job.get("Restarts", 0)) > restarts:
         return "requeued"
-    preempted = job.get("PreemptTime", "None") != "None"
-    if job["JobState"] in ("RUNNING", "TIMEOUT") or job.get("Reason") == "TimeLimit" or preempted:
+    if job["JobState"] in ("RUNNING", "TIMEOUT") or job.get("Reason") in ("TimeLimit", "NodeDown"):
         return "ours"
-    return "ours" if job.get("Reason") == "NodeDown" else "cancelled"
+    preempted = _is_preempted(job) and preemption_cancels and job["JobState"] != "CANCELLED"
+    return "ours" if preempted else "cancelled"
 
 
-def _start_again(
-    folder: RunFolder, status: Status, job_id: str, job: Mapping[str, str], *, requeued: bool
-) -> None:
+def _is_preempted(job: Mapping[str, str]) -> bool:
+    return job.get("PreemptTime", "None") != "None"
+
+
+def _fate(job: Mapping[str, str]) -> Fate:
+    cancels = _is_preempted(job) and (
+        job.get("Requeue") == "0"
+        or "PreemptMode=REQUEUE"
+        not in slurm.insist("scontrol", "show", "partition", job["Partition"].partition(",")[0])
+    )
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    return slurm_verdict(job, restarts, preemption_cancels=cancels)
+
+
+def _was_cancelled(folder: RunFolder, job: Mapping[str, str]) -> bool:
+    """If so, record it: requeueing a job that is being cancelled would bring it back."""
+    if _fate(job) != "cancelled" or folder.status().state == "completed":
+        return False
+    asked = folder.cancel_request.exists()
+    lifecycle.cancelled(folder, lifecycle.CANCELLED if asked else lifecycle.SCANCELLED)
+    return True
+
+
+def _start_again(folder: RunFolder, status: Status, job_id: str) -> None:
+    job = slurm.job_fields(job_id)  # Again, as late as can be.
+    if _was_cancelled(folder, job):
+        return
     exclude = _nodes_to_exclude(status, job)
-    if not requeued:
+    if _fate(job) != "requeued":
         try:
-            slurm.call("scontrol", "requeue", job_id)
+            slurm.insist("scontrol", "requeue", job_id)
         except slurm.SlurmError as error:
             log.info(f"Slurm would not requeue the job ({error}), so a new one follows it.")
             _follow_up(folder, job_id, job, exclude)
@@ -104,7 +130,9 @@ def _nodes_to_exclude(status: Status, job: Mapping[str, str]) -> str | None:
     if not suspects:
         return None
     partition = job["Partition"].split(",")
-    left = {node.name for node in partitions.nodes() if node.partition in partition} - suspects
+    left: set[str] = set()
+    with contextlib.suppress(slurm.SlurmError):
+        left = {node.name for node in partitions.nodes() if node.partition in partition} - suspects
     names = ",".join(sorted(suspects))
     if len(left) < int(job["NumNodes"].partition("-")[0]):
         log.warning(f"{names} keeps failing, but the job could not start without it.")
@@ -129,7 +157,7 @@ def _follow_up(folder: RunFolder, job_id: str, job: Mapping[str, str], exclude: 
     env = {launch.FOLLOW_UP_VARIABLE: str(folder.path)}
     new_id = batch.queue(script, options, env, arguments=[str(folder.path)])
     lifecycle.queued_as(folder, f"{new_id}_{task}" if task else new_id)
-    print(f"Submitted job {new_id}.", file=sys.stderr)
+    log.info(f"Submitted job {new_id}.")
 
 
 def _command_line_options(job: Mapping[str, str]) -> list[str]:

@@ -1,6 +1,7 @@
 """How this task was started, by srun, by the local launcher or by hand, and for which run."""
 
 import argparse
+import contextlib
 import hashlib
 import os
 import secrets
@@ -105,14 +106,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def locate(args: argparse.Namespace) -> tuple[Recipe, RunFolder]:
-    """Return the recipe and its folder. Every task of a job finds the same, after a requeue too."""
-    if follow_up := os.environ.get(FOLLOW_UP_VARIABLE):
-        return recipe.load(follow_up), RunFolder(Path(follow_up))
+def locate(args: argparse.Namespace, *, begun: bool) -> tuple[Recipe, RunFolder]:
+    """Return the recipe and its folder. Every task of a job finds the same.
+
+    Once the job has `begun` a run, the recipe's file is not read again: it may have been edited.
+    """
+    known = os.environ.get(FOLLOW_UP_VARIABLE)
+    if not known and begun and _pointer(args).exists():
+        known = str(_pointer(args).readlink())
+    if known and not args.evaluate:
+        return recipe.load(known), RunFolder(Path(known))
     settings = recipe.load(args.recipe, args.overrides)
-    job = slurm.job_id(os.environ)
-    words = os.fsencode("\0".join([args.recipe, *args.overrides]))
-    unique = f"{job}-{hashlib.sha256(words).hexdigest()[:6]}" if job else None
+    unique = _unique_name(args)
 
     if args.evaluate:
         run = RunFolder.existing(Path(args.recipe)).path
@@ -127,6 +132,28 @@ def locate(args: argparse.Namespace) -> tuple[Recipe, RunFolder]:
     else:
         path = lifecycle.unused_folder(settings.run.name, reserve=False)
     return settings.in_folder(path), RunFolder(path.absolute())
+
+
+def remember(args: argparse.Namespace, folder: RunFolder) -> None:
+    """Leave a hand-written script a link to its run, for `locate`."""
+    forget(args)
+    with contextlib.suppress(OSError):
+        _pointer(args).symlink_to(folder.path)
+
+
+def forget(args: argparse.Namespace) -> None:
+    with contextlib.suppress(OSError):
+        _pointer(args).unlink()
+
+
+def _pointer(args: argparse.Namespace) -> Path:
+    return Path(f".simclr-hpc-{_unique_name(args)}")
+
+
+def _unique_name(args: argparse.Namespace) -> str | None:
+    job = slurm.job_id(os.environ)
+    words = os.fsencode("\0".join([args.recipe, *args.overrides]))
+    return f"{job}-{hashlib.sha256(words).hexdigest()[:6]}" if job else None
 
 
 def side_job(settings: Recipe, *arguments: str) -> Recipe:

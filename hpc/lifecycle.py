@@ -108,9 +108,8 @@ def fill(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
 
 
 def queued_as(folder: RunFolder, job_id: str) -> None:
+    folder.update_status(job_id=job_id)  # First: the job writes nothing until it has the folder.
     ownership.hand_over(folder, job_id)
-    if folder.status().state == "pending":
-        folder.update_status(job_id=job_id)
 
 
 def begin_attempt(
@@ -155,10 +154,8 @@ def verdict(
     if not failure.transient or max_restarts is None:
         return failed
     if status.faults >= max_restarts:
-        ending = (
-            f"\nGave up after {status.faults} restarts without progress (cluster.max_restarts)."
-        )
-        return replace(failed, reason=f"{failure}{ending}")
+        ending = f"Gave up after {status.faults} restarts without progress (cluster.max_restarts)."
+        return replace(failed, reason=f"{failure}\n{ending}")
     return replace(
         failed,
         state="pending",

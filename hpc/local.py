@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpc import children, launch, layout, lifecycle, stopping
+from hpc import children, launch, layout, lifecycle, ownership, stopping
 from hpc.config import Recipe
 from hpc.errors import DONE, STOPPED
 from hpc.follow import Display
@@ -43,6 +43,7 @@ def _run(recipe: Recipe, folder: RunFolder, ranks: Layout) -> int:
                 exit_status=exit_status,
             )
             display.update(status)
+    ownership.release(folder)  # This process may live on, for the rest of a sweep.
     return display.conclude(status)
 
 
@@ -60,15 +61,14 @@ def _attempt(folder: RunFolder, ranks: Layout, display: Display) -> int:
         tasks = []
         for rank in range(size):
             place = Place(rank=rank, world_size=size, local_rank=rank, tasks_on_node=size)
-            task = children.start(
+            task = children.running(
                 [sys.executable, "-P", "-m", "hpc", "run", str(folder.path)],
                 env | place.variables(),
                 stdin=subprocess.DEVNULL if rank else None,  # Rank 0 can be debugged.
                 stdout=output,
                 stderr=output,
             )
-            stack.callback(children.kill, task)
-            tasks.append(task)
+            tasks.append(stack.enter_context(task))
         return _wait(tasks, folder, display)
 
 

@@ -51,8 +51,7 @@ def _why_cancelled(folder: RunFolder, status: Status, job: slurm.Job | None) -> 
     if job:
         return lifecycle.SCANCELLED if job.state == "CANCELLED" else None
     # Slurm has forgotten the job. Only a cancel takes one out of the queue without a trace.
-    was_queued = status.job_id and status.state == "pending"
-    if was_queued and (status.reason or not folder.job_log.exists()):
+    if status.job_id and status.state == "pending" and not postmortem.last_words(folder):
         return "it left the queue without starting"
     return None
 

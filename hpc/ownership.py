@@ -22,8 +22,9 @@ SILENCE_S = 900
 """An owner that can't be asked counts as dead once status.json is this old. It is long enough
 for unequal clocks not to matter."""
 
-HANDOVER_S = 5
-"""A job may start before the `submit` that queued it has handed the folder over."""
+FORGOTTEN_S = 60
+"""Slurm remembers a job for minutes. One that it doesn't know, but that wrote status.json within
+this time, runs on another cluster that shares the file system."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,19 +65,25 @@ def is_alive(folder: RunFolder, owner: Owner | None) -> bool:
                 return slurm.step_is_alive(owner.job_id, owner.step)
             job = slurm.job(owner.job_id)
         except slurm.SlurmError:
-            return _looks_alive(folder)
-        return job is not None and job.alive
+            # Between a stop and its requeue, and in the queue, a live job writes nothing.
+            waits = slurm.is_configured() and owner.batch
+            if waits and folder.status().state == "pending":
+                return True
+            return _written_lately(folder, SILENCE_S, "running", *["stopped"] * waits)
+        return job.alive if job else _written_lately(folder, FORGOTTEN_S, "running")
     if owner.host == socket.gethostname() and owner.pid and owner.started is not None:
         started = _started(owner.pid)
         return started is not None and abs(started - owner.started) < 1
-    return _looks_alive(folder)
+    return bool(owner.host) and _written_lately(folder, SILENCE_S, "pending", "running")
 
 
-def claim(folder: RunFolder, owner: Owner, *, successor_of: Owner | None = None) -> None:
+def claim(
+    folder: RunFolder, owner: Owner, *, successor_of: Owner | None = None, patience_s: float = 0
+) -> None:
     """Take the folder, unless a live owner has it who is not `successor_of`."""
     _claims(folder).mkdir(parents=True, exist_ok=True)
     owner = replace(owner, folder=str(folder.path.resolve()))
-    deadline = time.monotonic() + (HANDOVER_S if owner.step else 0)
+    deadline = time.monotonic() + patience_s
     while True:
         number, holder = _newest_claim(folder)
         if holder and _blocks(folder, holder, owner, successor_of):
@@ -95,11 +102,13 @@ def claim(folder: RunFolder, owner: Owner, *, successor_of: Owner | None = None)
         return
 
 
+def release(folder: RunFolder) -> None:
+    claim(folder, Owner(), successor_of=current(folder))
+
+
 def hand_over(folder: RunFolder, job_id: str) -> None:
-    """Give the folder to the job that its owner has just queued, unless that job has it already."""
-    holder = current(folder)
-    if holder is None or holder.job_id != job_id:
-        claim(folder, Owner(job_id=job_id, batch=True), successor_of=holder)
+    """Give the folder to the job that its owner has just queued."""
+    claim(folder, Owner(job_id=job_id, batch=True), successor_of=current(folder))
 
 
 def _blocks(folder: RunFolder, holder: Owner, owner: Owner, predecessor: Owner | None) -> bool:
@@ -136,9 +145,7 @@ def _started(pid: int) -> float | None:
         return None
 
 
-def _looks_alive(folder: RunFolder) -> bool:
-    if not folder.status_file.exists():
+def _written_lately(folder: RunFolder, within_s: float, *states: str) -> bool:
+    if not folder.status_file.exists() or folder.status().state not in states:
         return False
-    state, age_s = folder.status().state, time.time() - folder.status_file.stat().st_mtime
-    waiting_in_queue = state == "pending" and folder.status().job_id is not None
-    return waiting_in_queue or (state in ("pending", "running") and age_s < SILENCE_S)
+    return time.time() - folder.status_file.stat().st_mtime < within_s

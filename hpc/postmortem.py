@@ -11,7 +11,7 @@ _DIVIDER = "-" * 80 + "\n"
 
 def failure_of(folder: RunFolder, status: Status, exit_status: int | None = None) -> Failure:
     """Return what ended an attempt that neither completed nor stopped."""
-    output = files.tail(folder.job_log).rpartition(_DIVIDER)[2]
+    output = _job_output(folder)
     attempt = folder.attempt(status.attempt)
     reported = attempt.failure() if status.launch else None
     if reported and not reported.echo:
@@ -28,10 +28,22 @@ def failure_of(folder: RunFolder, status: Status, exit_status: int | None = None
     if not status.launch and folder.script.exists() and not folder.job_log.exists():
         return Failure(cause="the job left no log.\nIs run.dir on storage that the nodes share?")
     cause = "the processes ended without a word." if status.launch else "the tasks did not start."
-    lines = [line for line in output.splitlines() if line and not logs.TIMED_LINE.match(line)]
-    if lines := [line for line in lines if not line.startswith("srun: ")] or lines:
-        cause += f"\nThe job's log ends with: {lines[-1]}"
+    if line := last_words(folder):
+        cause += f"\nThe job's log ends with: {line}"
     return Failure(cause=cause, transient=True)
+
+
+def last_words(folder: RunFolder) -> str | None:
+    """Return the last line of this attempt's job log that is neither ours nor Slurm's routine."""
+    routine = re.compile(r"$|.*\*\*\* (JOB|STEP) .* CANCELLED")
+    lines = _job_output(folder).splitlines()
+    lines = [line for line in lines if not (logs.TIMED_LINE.match(line) or routine.match(line))]
+    lines = [line for line in lines if not line.startswith("srun: ")] or lines
+    return lines[-1] if lines else None
+
+
+def _job_output(folder: RunFolder) -> str:
+    return files.tail(folder.job_log).rpartition(_DIVIDER)[2]
 
 
 def _vanished(attempt: Attempt) -> Failure | None:

@@ -85,8 +85,9 @@ class Attempt:
 
     def witness(self, rank: int) -> None:
         """Note that a rank's supervisor was alive when the attempt began to end."""
-        (self.path / "witnesses").mkdir(exist_ok=True)
-        (self.path / "witnesses" / str(rank)).touch()
+        with contextlib.suppress(OSError):
+            (self.path / "witnesses").mkdir(exist_ok=True)
+            (self.path / "witnesses" / str(rank)).touch()
 
     def witnesses(self) -> set[int]:
         return {int(file.name) for file in self.path.glob("witnesses/*")}

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,18 @@ def call(*command: str, env: Mapping[str, str] | None = None) -> str:
         said = re.sub(r"(?m)^\w+: (error|fatal): ", "", done.stderr or done.stdout)
         raise SlurmError("; ".join(said.strip().splitlines()))
     return done.stdout
+
+
+def insist(*command: str) -> str:
+    """Like `call`, but wait out a controller that is busy, as it is in a wave of preemptions."""
+    for pause_s in (1, 2, 4, 8):
+        try:
+            return call(*command)
+        except SlurmError as error:
+            if not re.search(r"timed out|Unable to contact|no answer|Zero Bytes", str(error)):
+                raise
+            time.sleep(pause_s)
+    return call(*command)
 
 
 def is_wanted(cluster: ClusterConfig) -> bool:
@@ -124,7 +137,7 @@ def _queue(id: str, *options: str) -> list[str]:
 
 def job_fields(id: str) -> dict[str, str]:
     """Return what `scontrol show job` says. A value with spaces in it is cut at the first."""
-    pairs = re.findall(r"(\S+?)=(\S*)", call("scontrol", "--oneliner", "show", "job", id))
+    pairs = re.findall(r"(\S+?)=(\S*)", insist("scontrol", "--oneliner", "show", "job", id))
     return dict(reversed(pairs))
 
 

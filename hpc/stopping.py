@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 STOP_VARIABLE = "SIMCLR_HPC_STOP"
@@ -16,22 +17,41 @@ REASONS = {
     signal.SIGHUP: "its terminal closed",
 }
 
-_received: list[signal.Signals] = []
+LAST_CALL_S, LAST_CHANCE_S = 30, 5
+
+_received: list[tuple[signal.Signals, float]] = []
 
 
 def listen() -> None:
+    def note(number: int, _: object) -> None:
+        _received.append((signal.Signals(number), time.monotonic()))
+
     for number in REASONS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, lambda number, _: _received.append(signal.Signals(number)))
+            signal.signal(number, note)
 
 
 def received() -> list[signal.Signals]:
-    return list(_received)
+    return [number for number, _ in _received]
 
 
 def reason() -> str | None:
     """Return why this process should stop, or None if it should go on."""
     if _received:
-        return REASONS[_received[0]]
+        return REASONS[received()[0]]
     file = os.environ.get(STOP_VARIABLE)
     return "the supervisor asked" if file and Path(file).exists() else None
+
+
+def is_overdue() -> bool:
+    """Whether to give up on a save, so that the batch script can still requeue the job.
+
+    A SIGTERM long after the first request means that the warning time or the grace is over, and
+    that Slurm's SIGKILL is next.
+    """
+    return any(
+        number == signal.SIGTERM
+        and at - _received[0][1] >= LAST_CALL_S
+        and time.monotonic() - at >= LAST_CHANCE_S
+        for number, at in _received
+    )

@@ -32,6 +32,9 @@ from hpc.task import Task
 
 log = logging.getLogger(__name__)
 
+HANDOVER_S = 120
+"""A job may start before the `submit` that queued it has handed the folder over."""
+
 STOP_PATIENCE_S = 10
 """How long a task that was told to stop still waits for rank 0, so that all can stop in order."""
 
@@ -45,7 +48,7 @@ def main(args: argparse.Namespace) -> int:
     start = launch.from_environment(os.environ)
     first = start.place.rank == 0
     logs.to_stderr(timed=True, quiet=not first)
-    settings, folder = launch.locate(args)
+    settings, folder = launch.locate(args, begun="SLURM_RESTART_COUNT" in os.environ)
     if lifecycle.is_finished(settings, folder):
         log.info(f"{folder.path} is complete already.")
         return DONE
@@ -55,7 +58,7 @@ def main(args: argparse.Namespace) -> int:
             wanted = os.environ.get("MASTER_PORT", "")
             port = stack.enter_context(network.reserve_port(int(wanted) if wanted.isdigit() else 0))
             try:
-                status = _open_attempt(settings, folder, start, port, force=args.force)
+                status = _open_attempt(args, settings, folder, start, port)
             except Problem:
                 _release_the_others(start)
                 raise
@@ -71,21 +74,28 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _open_attempt(
-    settings: Recipe, folder: RunFolder, start: Launch, port: socket.socket, *, force: bool
+    args: argparse.Namespace,
+    settings: Recipe,
+    folder: RunFolder,
+    start: Launch,
+    port: socket.socket,
 ) -> Status:
     requeued = "SLURM_RESTART_COUNT" in os.environ or launch.FOLLOW_UP_VARIABLE in os.environ
-    filled = folder.code.resolve() == catalog.ROOT or (
+    submitted = folder.code.resolve() == catalog.ROOT
+    filled = submitted or (
         requeued and folder.status_file.exists() and folder.status().job_id == start.job_id
     )
     if not filled:
         container.check(settings.container)
         if not settings.run.command:
             settings.check_inputs(start.place.world_size)
-        lifecycle.check_folder(settings, folder, force=force)
+        lifecycle.check_folder(settings, folder, force=args.force)
     if start.owner:
-        ownership.claim(folder, start.owner)
+        ownership.claim(folder, start.owner, patience_s=HANDOVER_S * submitted)
+        if start.owner.batch and not (submitted or args.evaluate):
+            launch.remember(args, folder)
     if not filled:
-        lifecycle.fill(container.with_local_image(settings), folder, force=force)
+        lifecycle.fill(container.with_local_image(settings), folder, force=args.force)
         log.info(f"Run folder: {folder.path}")
     elif folder.status().state == "running":  # Slurm restarted the job before `hpc finish` ran.
         status = lifecycle.end_attempt(folder, max_restarts=settings.cluster.max_restarts)
@@ -116,9 +126,8 @@ def _await_attempt(settings: Recipe, folder: RunFolder, start: Launch) -> Status
     while time.monotonic() < deadline:
         files.refresh(folder.path.parent)
         files.refresh(folder.path)
-        with contextlib.suppress(OSError):  # On NFS, a file replaced under a reader is stale.
-            if (status := folder.status()).launch == start.name:
-                return status
+        if (status := folder.status()).launch == start.name:
+            return status
         if stopping.reason():
             deadline = min(deadline, time.monotonic() + STOP_PATIENCE_S)
         time.sleep(0.05 if start.place.world_size < 32 else 0.5)

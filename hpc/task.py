@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -49,6 +50,7 @@ class Task:
         self._attempt = folder.attempt(status.attempt)
         self._log = self._attempt.log(start.place.rank)
         self._poll_s = stacks.poll_interval_s(start.place.world_size)
+        self._roll_call_at = time.monotonic() + recipe.watchdog.startup_s
         self._scratch = tempfile.TemporaryDirectory(prefix="simclr-hpc-")
         self._heartbeat = Path(self._scratch.name) / "heartbeat"
         self._stop_file = Path(self._scratch.name) / "stop"
@@ -80,17 +82,13 @@ class Task:
             self._recipe, self._folder, self._place, self._master, extra, self._heartbeat.parent
         )
         oom_kills = cgroups.oom_kills()
-        child = children.start(
-            ready.command, ready.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
-        copier = threading.Thread(target=_copy_output, args=(child, log_file), daemon=True)
-        copier.start()
-        try:
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with children.running(ready.command, ready.env, **output) as child:
+            copier = threading.Thread(target=_copy_output, args=(child, log_file), daemon=True)
+            copier.start()
             failure = self._watch(child)
             self._attempt.witness(self._place.rank)
-        finally:
-            children.kill(child)
-            copier.join(5)
+        copier.join(5)
 
         if failure:
             return failure
@@ -109,32 +107,36 @@ class Task:
 
     def _watch(self, child: subprocess.Popen[bytes]) -> Failure | None:
         """Return once the program has ended, or with the failure for which it must."""
-        roll_call_at = time.monotonic() + self._recipe.watchdog.startup_s
-        told = False
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(self._poll_s)
                 return None
-            if not told and self._stop_reason():
-                told = True
-                self._stop_file.touch()
-                self._attempt.witness(self._place.rank)
-                if not self._recipe.managed:
-                    os.killpg(child.pid, signal.SIGTERM)
-            if failure := self._attempt.failure():
-                return failure
-            self._answer()
-            if self._place.rank == 0 and time.monotonic() > roll_call_at:
-                roll_call_at = float("inf")
-                if failure := self._roll_call():
+            # A full disk, or a hiccup of the file server, is no reason to end the program.
+            with contextlib.suppress(OSError):
+                if not self._stop_file.exists() and self._stop_reason():
+                    self._stop_file.touch()
+                    if not self._recipe.managed:
+                        os.killpg(child.pid, signal.SIGTERM)
+                    self._attempt.witness(self._place.rank)
+                if failure := self._look_for_failure():
                     return failure
-            if self._recipe.managed and self._watchdog.has_stalled():
-                return self._stall()
+
+    def _look_for_failure(self) -> Failure | None:
+        if failure := self._attempt.failure():
+            return failure
+        if self._recipe.managed and stopping.is_overdue():
+            return self._failure(causes.Cause("it did not stop in time to save.", "shared"))
+        self._answer()
+        if self._place.rank == 0 and time.monotonic() > self._roll_call_at:
+            self._roll_call_at = math.inf
+            if failure := self._roll_call():
+                return failure
+        return self._stall() if self._recipe.managed and self._watchdog.has_stalled() else None
 
     def _stop_reason(self) -> str | None:
-        if self._folder.cancel_request.exists():
-            return lifecycle.CANCELLED
-        return stopping.REASONS[stopping.received()[0]] if stopping.received() else None
+        if signals := stopping.received():
+            return stopping.REASONS[signals[0]]
+        return lifecycle.CANCELLED if self._folder.cancel_request.exists() else None
 
     def _answer(self) -> None:
         stacks.answer_requests(self._attempt, self._place.rank, self._host, self._heartbeat)
@@ -170,19 +172,12 @@ class Task:
         (exits / f"{self._place.rank}.{exit_status}").touch()
         if self._place.rank != 0 and exit_status == DONE:
             return DONE
-        roll_call_at = time.monotonic() + self._recipe.watchdog.startup_s
         while self._folder.status().state == "running":
             ended = [int(file.suffix[1:]) for file in exits.iterdir()]
             if self._place.rank == 0 and len(ended) == self._place.world_size:
                 lifecycle.record_exit(self._folder, max(ended), self._stop_reason())
                 return max(ended)
-            self._answer()
-            failure = self._attempt.failure()
-            if not failure and time.monotonic() > roll_call_at:
-                failure = self._roll_call()
-            if not failure and self._recipe.managed and self._watchdog.has_stalled():
-                failure = self._stall()
-            if failure:
+            if failure := self._look_for_failure():
                 return failure
             time.sleep(self._poll_s / 5)
         return exit_status

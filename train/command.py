@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from hpc import causes, files, heartbeat, launch, lifecycle, logs, ownership, recipe, stopping
-from hpc.errors import STOPPED, InputError
+from hpc.errors import STOPPED, InputError, Problem
 from hpc.ranks import Place
 from hpc.runfolder import Attempt, RunFolder
 from hpc.task import ECHO_DELAY_S
@@ -85,11 +85,16 @@ class _Books:
     def open(self, settings: TrainingRecipe, *, force: bool) -> tuple[TrainingRecipe, Attempt]:
         if settings.run.command:
             raise InputError("run.command is started by hpc submit or hpc run, not by hpc train.")
+        if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not settings.run.dir:
+            raise InputError("with --max-restarts, set run.dir, or each restart begins a new run.")
         settings.check_inputs(self._place.world_size)
         folder = RunFolder(
             settings.run.dir or lifecycle.unused_folder(settings.run.name, reserve=True)
         )
         settings = settings.in_folder(folder.path)
+        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if restarted and folder.cancel_request.exists():
+            raise Problem(f"{folder.path} was cancelled.")
         lifecycle.check_folder(settings, folder, force=force)
         ownership.claim(folder, ownership.Owner.this_process())
         lifecycle.fill(settings, folder, force=force)

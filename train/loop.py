@@ -51,11 +51,11 @@ class Training:
             self._train()
         except _Stop:
             self.saver.save_now()
+            self.monitor.close(self.learner.step)
             if self.learner.step:
                 log.info(f"Saved step {self.learner.step}.")
             return STOPPED
-        finally:
-            self.monitor.write_status(self.learner.step)
+        self.monitor.close(self.learner.step)
         first, last = (self.monitor.scores.get(step) for step in (0, self.learner.step))
         if first and last:
             gain = 100 * (last["linear_top1"] - first["linear_top1"])
@@ -85,6 +85,7 @@ class Training:
         self._score_if_due()
 
     def _stop_if_asked(self) -> None:
+        self.monitor.keep_status_fresh(self.learner.step)
         if self.world.any(stopping.reason() is not None or self.monitor.cancelled):
             raise _Stop
 

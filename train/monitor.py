@@ -38,6 +38,7 @@ class Monitor:
         self._writes = world.rank == 0
         self._logged_step = step
         self._waited_s = 0.0
+        self._unwritten = b""
         self._logged_at = self._status_at = self._printed_at = time.monotonic()
         self.cancelled = False
         """Whether `hpc cancel` has been called. Under torchrun, nothing else would notice."""
@@ -69,6 +70,8 @@ class Monitor:
         heartbeat.beat(f"after step {step}")
         if step % self._config.every_steps == 0 or step in (1, self._total):
             self._log(step, own_loss, lr)
+
+    def keep_status_fresh(self, step: int) -> None:
         if time.monotonic() - self._status_at >= STATUS_EVERY_S and self._status_write.done():
             # Off this thread: a synced write to a file server would hold up every rank.
             self._status_write = self._status_writer.submit(self._write_status, step)
@@ -80,7 +83,8 @@ class Monitor:
             files.write_json(self._folder.scores, score_record(step, scores))
             self._append(self.scores[step])
 
-    def write_status(self, step: int) -> None:
+    def close(self, step: int) -> None:
+        self.flush()
         self._status_writer.submit(self._write_status, step).result()
 
     def _write_status(self, step: int) -> None:
@@ -120,8 +124,16 @@ class Monitor:
             log.info(f"step {step}/{self._total} loss {loss:.4f}{pace}")
 
     def _append(self, line: dict[str, Any]) -> None:
-        with self._folder.metrics.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        """On a full disk the lines wait in memory, so that training can go on."""
+        self._unwritten += json.dumps(line).encode() + b"\n"
+        with contextlib.suppress(OSError):
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unwritten:
+            with self._folder.metrics.open("ab", buffering=0) as file:
+                while self._unwritten:
+                    self._unwritten = self._unwritten[file.write(self._unwritten) :]
 
 
 def score_record(step: int, scores: dict[str, Any]) -> dict[str, Any]:

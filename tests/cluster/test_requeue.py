@@ -102,10 +102,11 @@ def started_run():
 
 @pytest.mark.parametrize("options", [[], ["--no-requeue"]], ids=["requeue", "follow-up"])
 def test_a_hand_written_script_comes_back_after_the_warning(cluster, options):
-    job = run(
-        ["sbatch", "--parsable", *options, ROOT / "slurm/multi-node.sbatch", *managed()]
-    ).strip()
+    Path("mine.yaml").write_text("extends: simclr.yaml")
+    script = ROOT / "slurm/multi-node.sbatch"
+    job = run(["sbatch", "--parsable", *options, script, "mine.yaml", *managed()[1:]]).strip()
     folder = started_run()
+    Path("mine.yaml").write_text("edited: for the next experiment")
     run(["scancel", "--signal=USR2", job])
     hpc("status", folder, "--follow")
     found = status(folder)

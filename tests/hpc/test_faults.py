@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from dataclasses import replace
 
 import pytest
@@ -36,6 +37,7 @@ def traceback(last):
         ("", -signal.SIGKILL, "machine", "killed by SIGKILL"),
         ("", 128 + signal.SIGBUS, "machine", "killed by SIGBUS"),
         (traceback("DistBackendError: x\nLast error:\nNo luck"), 1, "repeats", "failed: No luck"),
+        (traceback("RuntimeError: Read error: No route to host"), 1, "shared", "network"),
         ("bye\n", 3, "repeats", "status 3. Its last line: bye"),
     ],
 )
@@ -89,7 +91,23 @@ def test_preemptions_never_end_a_run_but_a_limit_that_is_too_short_does():
     ],
 )
 def test_a_cancel_is_told_from_the_other_ways_that_a_job_ends(job, fate):
-    assert finish.slurm_verdict(job, restarts=1) == fate
+    assert finish.slurm_verdict(job, restarts=1, preemption_cancels=False) == fate
+
+
+def test_a_preempted_job_that_slurm_did_not_requeue_was_cancelled_only_if_slurm_would_have():
+    job = {"JobState": "COMPLETING", "PreemptTime": "2026-01-01T00:00:00"}
+    assert finish.slurm_verdict(job, 0, preemption_cancels=True) == "ours"
+    assert finish.slurm_verdict(job, 0, preemption_cancels=False) == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("ages", "overdue"), [((200, 9), True), ((200, 1), False), ((200, 199), False)]
+)
+def test_only_a_sigterm_long_after_the_warning_is_the_last_call(monkeypatch, ages, overdue):
+    times = [time.monotonic() - age for age in ages]
+    signals = list(zip([signal.SIGUSR2, signal.SIGTERM], times, strict=True))
+    monkeypatch.setattr(stopping, "_received", signals)
+    assert stopping.is_overdue() is overdue
 
 
 HOSTS = ["a", "a", "b", "b"]

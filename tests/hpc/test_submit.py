@@ -138,7 +138,9 @@ def test_a_killed_program_restarts_only_if_it_opts_in():
 
 
 def test_a_live_run_keeps_its_folder_and_a_dead_one_leaves_nothing_behind(start):
-    launcher = start(command("submit", *program(SLEEPER)))
+    launcher = start(
+        command("submit", *program(SLEEPER, "run.command=[sh, -c, 'python mine.py; true']"))
+    )
     pids = sleeper_pids()
     assert status("run")["state"] == "running"
     assert f"in use by process {launcher.pid}" in hpc("submit", "run", expect=2)
@@ -196,6 +198,21 @@ def test_a_local_sweep_has_a_folder_for_each_value():
         "seed True",
     ]
     assert sorted(path.name for path in Path("run").iterdir()) == ["0-run.seed=1", "1-run.seed=2"]
+
+
+def test_cancelling_one_run_of_a_local_sweep_leaves_the_others(start):
+    words = program(CONTRACT, "run.managed=true", "cluster.tasks_per_node=1")
+    launcher = start(command("submit", *words, "--sweep", "run.seed=0,1,2"))
+    wait_until(Path("started0").exists)
+    first, second, third = sorted(Path("run").iterdir())
+    hpc("cancel", second)
+    hpc("cancel", first)
+    wait_until(lambda: status(third)["state"] == "running")
+    launcher.send_signal(signal.SIGINT)
+    launcher.wait(60)
+    found = [status(folder) for folder in (first, second, third)]
+    assert [each["state"] for each in found] == ["cancelled", "cancelled", "stopped"]
+    assert found[1]["attempt"] == 0
 
 
 def test_a_users_program_can_be_debugged_at_a_terminal():
