@@ -14,6 +14,7 @@ from hpc import files, slurm
 from hpc.config import ClusterConfig, Recipe
 from hpc.errors import InputError, SettingError
 from hpc.layout import Layout
+from hpc.program import RUN_DIR_VARIABLE
 from hpc.runfolder import RunFolder
 from hpc.schema import BOOLEANS
 
@@ -39,6 +40,12 @@ OWN_KEYS = {
 
 _VARIABLES = {"time": ["TIMELIMIT"], "mem": ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"]}
 _VARIABLES |= {"output": ["OUTPUT", "ERROR"], "array": ["ARRAY_INX"]}
+
+_STOP_AT_A_FAILED_LINE = (
+    """trap '[[ $BASH_SOURCE != "$0" ]] || """
+    """{ echo "error: cluster.setup failed at: $BASH_COMMAND"; exit 2; }' ERR"""
+)
+"""Not `set -e`, which would also stop inside the files that the lines source."""
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -69,21 +76,25 @@ def script(recipe: Recipe, layout: Layout, folders: Sequence[RunFolder]) -> str:
     options = sbatch_options(recipe, layout)
     if len(folders) == 1:
         output = folders[0].job_log
-        lines = [f"run={shlex.quote(str(folders[0].path))}"]
+        setup = [f"export {RUN_DIR_VARIABLE}={shlex.quote(str(folders[0].path))}"]
     else:
         output = folders[0].path.parent / "array.log"
         options["array"] = f"0-{len(folders) - 1}"
-        lines = ["runs=(", *(f"    {shlex.quote(str(folder.path))}" for folder in folders), ")"]
-        lines += ["run=${runs[SLURM_ARRAY_TASK_ID]}", 'exec >>"$run/logs/job.log" 2>&1']
+        setup = ["runs=(", *(f"    {shlex.quote(str(folder.path))}" for folder in folders), ")"]
+        setup.append(f"export {RUN_DIR_VARIABLE}=${{runs[SLURM_ARRAY_TASK_ID]}}")
+        setup.append(f'exec >>"${RUN_DIR_VARIABLE}/logs/job.log" 2>&1')
     options["output"] = str(output).replace("%", "%%")
+    if cluster.setup:
+        setup += [_STOP_AT_A_FAILED_LINE, *cluster.setup, "trap - ERR"]
 
-    hpc = f"{shlex.quote(cluster.python or sys.executable)} -P -m hpc"
-    lines += [
+    hpc = f"{shlex.quote(cluster.interpreter)} -P -m hpc"
+    # Slurm 22.05 and 23.02 don't hand sbatch's --cpus-per-task on to srun.
+    tasks = f"--ntasks-per-node={layout.tasks_per_node} --cpus-per-task={cluster.cpus_per_task}"
+    lines = [
+        f"run=${RUN_DIR_VARIABLE} status=0",
         'export PYTHONPATH="$run/code${PYTHONPATH:+:$PYTHONPATH}" SLURM_EXPORT_ENV=ALL',
         "trap : TERM  # Outlive a preemption or a cancel, to record it.",
-        "status=0",
-        # Slurm 22.05 and 23.02 don't hand sbatch's --cpus-per-task on to srun.
-        f"srun --kill-on-bad-exit --unbuffered --cpus-per-task={cluster.cpus_per_task} \\",
+        f"srun --kill-on-bad-exit --unbuffered {tasks} \\",
         f'    {hpc} run "$run" || status=$?',
     ]
     executor = _Executor(output.parent)
@@ -92,7 +103,7 @@ def script(recipe: Recipe, layout: Layout, folders: Sequence[RunFolder]) -> str:
         additional_parameters=options,
         stderr_to_stdout=True,
         use_srun=False,
-        setup=list(cluster.setup) or None,
+        setup=setup,
         teardown=[f'{hpc} finish "$run" --exit-status "$status"'],
     )
     return executor.script("\n".join(lines)) + "\n"
@@ -116,6 +127,12 @@ def sbatch_options(recipe: Recipe, layout: Layout) -> dict[str, str | bool]:
         "signal": f"USR2@{warn_s(cluster)}" if recipe.managed else "CONT@1",
     }
     options: dict[str, str | bool] = {k: str(v) for k, v in given.items() if v not in (None, "")}
+    if cluster.min_nodes < cluster.max_nodes and layout.tasks_per_node == 1:
+        del options["ntasks-per-node"]  # With it, Slurm 22.05 grants only the least of a range.
+    if "mem" in options and (
+        clash := [name for name in extra if name.startswith("mem-per-") or name == "mem"]
+    ):
+        raise SettingError(f"cluster.sbatch.{clash[0]}", "can't be set beside cluster.mem_gb.")
     if not _asks_for_gpus(extra, recipe, layout) and layout.gpus_per_node:
         options["gpus-per-node"] = str(layout.gpus_per_node)
     if not extra.keys() & {"requeue", "no-requeue"}:

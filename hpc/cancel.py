@@ -19,25 +19,33 @@ KILL_S = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", type=Path, help="the run folder")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a sweep's")
     parser.add_argument(
         "--timeout", type=float, default=120, metavar="S", help="seconds to wait for the save (120)"
     )
 
 
 def main(args: argparse.Namespace) -> int:
-    folder = RunFolder.existing(args.run)
+    sweep = RunFolder.inside(args.run) if not (args.run / "status.json").exists() else []
+    # The waiting ones first, or they would start in place of those that end.
+    sweep.sort(key=lambda folder: folder.status().state != "pending")
+    for folder in sweep or [RunFolder.existing(args.run)]:
+        _cancel(folder, args.timeout)
+    return DONE
+
+
+def _cancel(folder: RunFolder, timeout_s: float) -> None:
     status, alive = observe.observe(folder)
     if not alive or status.state == "completed":
         print(f"{folder.path} is {status.state}, so there is nothing to cancel.")
-        return DONE
+        return
 
     # The ranks watch for this file, so it reaches them on any host, and no restart follows it.
     folder.cancel_request.touch()
     if status.state == "running":
         print("Asked the run to save and stop.", flush=True)
-        if not _ends_within(folder, args.timeout):
-            log.warning(f"it has not stopped in {args.timeout:g} s. Ending it without a save.")
+        if not _ends_within(folder, timeout_s):
+            log.warning(f"it has not stopped in {timeout_s:g} s. Ending it without a save.")
     owner = ownership.current(folder)
     # A launcher whose run has not started may be busy with another of the sweep, and will skip it.
     if owner and ownership.is_alive(folder, owner) and (owner.job_id or status.state == "running"):
@@ -52,7 +60,6 @@ def main(args: argparse.Namespace) -> int:
         f"{folder.status().state.capitalize()}"
         + (f", saved at step {saved[-1]}." if saved else ".")
     )
-    return DONE
 
 
 def _end(owner: ownership.Owner) -> None:

@@ -14,6 +14,7 @@ RECIPE_CLASS = "train.config:TrainingRecipe"
 """The dataclass whose fields are a recipe's sections."""
 
 BUNDLED_RECIPES = ROOT / "train" / "recipes"
+DEFAULT_RECIPE = "simclr.yaml"
 
 COMMANDS = {
     "submit": ("hpc.submission", "Check a recipe and submit it, or go on with a run."),

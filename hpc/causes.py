@@ -32,6 +32,8 @@ KNOWN: list[tuple[str, Kind, str]] = [
     (r"ibv_reg_mr|ibv_create_(qp|cq)", "repeats", "Run `ulimit -l unlimited` before you submit."),
     (r"no socket interface found|Unable to find address for", "repeats",
      "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME names no interface of this node."),
+    (r"connectFullMesh failed.*remote=\[127\.", "repeats",
+     "A rank gave the others a loopback address. Unset GLOO_SOCKET_IFNAME, or correct it."),
     (r"op\.preamble\.length|Detected mismatch between collectives", "repeats",
      "The ranks called different collectives. Each must call the same ones in the same order."),
     (r"Too many open files", "repeats", "Raise `ulimit -n` in cluster.setup."),

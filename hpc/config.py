@@ -1,6 +1,8 @@
 """The recipe sections that say where and how a run is started."""
 
+import os
 import re
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -90,7 +92,8 @@ class ClusterConfig:
     """How many machine faults in a row, with no new checkpoint between them, to restart after."""
 
     setup: tuple[Verbatim, ...] = ()
-    """Shell lines that the batch script runs first, such as `module load apptainer`."""
+    """Shell lines that the batch script runs first, such as `module load apptainer`. One that fails
+    ends the job."""
 
     python: str | None = None
     """The nodes' Python, where it differs from the one that submits. It is looked up after
@@ -126,6 +129,12 @@ class ClusterConfig:
         for key, text in texts.items():
             if "\n" in (text or ""):
                 raise SettingError(key, "must be on one line.")
+
+    @property
+    def interpreter(self) -> str:
+        return (
+            os.path.expanduser(os.path.expandvars(self.python)) if self.python else sys.executable
+        )
 
     @property
     def min_nodes(self) -> int:

@@ -67,6 +67,8 @@ def check(config: ContainerConfig) -> None:
             f"container.image is {config.image}, which does not exist.\n"
             "Build it with: python -m hpc image OUT.sif"
         )
+    if isinstance(config.image, Path) and config.image.suffix == ".def":
+        raise InputError(f"container.image is {config.image}, a definition. Build it first.")
     for mount in user_mounts(config) if config.image else ():
         if not mount.source.exists():
             raise InputError(f"container.binds has {mount.source}, which does not exist.")

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from hpc import files, launch, lifecycle, recipe, submission
 from hpc.config import Recipe
-from hpc.errors import DONE, FAILED, Problem
+from hpc.errors import BAD_INPUT, DONE, FAILED, Problem
 from hpc.runfolder import RunFolder
 
 FINDINGS_FILE = "doctor.json"
@@ -36,9 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    words: list[str] = args.words
-    if not words or "=" in words[0]:
-        words = ["simclr.yaml", *words]
+    words = recipe.named_or_default(args.words)
     settings = recipe.load(words[0], words[1:])
     path = lifecycle.unused_folder("doctor", reserve=False)
     folder = RunFolder(path)
@@ -48,6 +46,8 @@ def main(args: argparse.Namespace) -> int:
     if "best" in record:
         lines = "".join(f'\n    {name}: "{value}"' for name, value in record["best"].items())
         print(f"\n# For the site profile:\nnccl:\n  env:{lines or ' {}  # the defaults won'}")
+    if findings[0].result == "FAILED":  # on the login node, before any work
+        return BAD_INPUT
     return FAILED if any(finding.result == "FAILED" for finding in findings) else DONE
 
 
@@ -66,7 +66,8 @@ def _examine(job: Recipe, folder: RunFolder) -> Iterator[Finding]:
         with contextlib.redirect_stderr(io.StringIO()):
             exit_status = submission.submit([job], [""], wait=True)
     except Problem as problem:
-        yield Finding("login node", "FAILED", *str(problem).split("\n", 1))
+        detail, _, fix = str(problem).partition("\n")
+        yield Finding("login node", "FAILED", detail, fix or "Correct the recipe.")
         return
     yield Finding("login node", "ok", "recipe, data, image, run folder and resources")
     record = files.read_json(folder.path / FINDINGS_FILE) or {}

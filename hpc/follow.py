@@ -1,6 +1,7 @@
 """Following a run: rank 0's messages, with a progress bar on a terminal and plain lines off one."""
 
 import codecs
+import shlex
 import sys
 import time
 from types import TracebackType
@@ -33,7 +34,7 @@ def follow(folder: RunFolder, *, relay_all: bool) -> int:
                 status, alive = observe.observe(folder)
             display.update(status)
     except KeyboardInterrupt:
-        print(f"\nThe run goes on. To end it: python -m hpc cancel {folder.path}")
+        print(f"\nThe run goes on. To end it: python -m hpc cancel {shlex.quote(str(folder.path))}")
         raise
     return display.conclude(status)
 

@@ -116,11 +116,11 @@ def locate(args: argparse.Namespace, *, begun: bool) -> tuple[Recipe, RunFolder]
         known = str(_pointer(args).readlink())
     if known and not args.evaluate:
         return recipe.load(known), RunFolder(Path(known))
+    run = RunFolder.existing(Path(args.recipe)).path if args.evaluate else None
     settings = recipe.load(args.recipe, args.overrides)
     unique = _unique_name(args)
 
-    if args.evaluate:
-        run = RunFolder.existing(Path(args.recipe)).path
+    if run:
         path = run / "logs" / lifecycle.folder_name("evaluate", unique or secrets.token_hex(4))
         settings = side_job(settings, "evaluate", str(run), *args.overrides)
         binds = (*settings.container.binds, run)

@@ -40,10 +40,12 @@ def unused_folder(name: str, *, reserve: bool) -> Path:
 
 def check_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
     """Refuse a folder that can't be written, that isn't ours, or that holds another training."""
-    nearest = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+    nearest = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"run.dir is {folder.path}, but {nearest} is not a writable folder.")
     if not (folder.logs / "owners").exists() and not folder.status_file.exists():
+        if RunFolder.inside(folder.path):
+            raise InputError(f"run.dir is {folder.path}, which holds other runs. Name one run.")
         ours = (folder.config, folder.code, folder.metrics, folder.script, folder.checkpoints)
         if clash := next((path for path in ours if path.exists()), None):
             raise InputError(

@@ -87,7 +87,7 @@ def _wait(tasks: Sequence[subprocess.Popen[bytes]], folder: RunFolder, display: 
         last_logs = map(folder.attempt(status.attempt).log, range(len(tasks)))
         if not told and stopping.received() and status.launch and all(map(Path.exists, last_logs)):
             told = True
-            display.say("Saving and stopping. To end at once without saving, press Ctrl-\\.")
+            display.say("Stopping. To end at once, with no chance to save, press Ctrl-\\.")
             for task in tasks:
                 task.send_signal(stopping.received()[0])
         time.sleep(0.1)

@@ -164,16 +164,16 @@ def settings(config: NcclConfig, node: Node, already: Mapping[str, str]) -> list
     return [setting for setting in ours if setting.name not in already] + own
 
 
-def settings_here(config: NcclConfig, master: str, env: Mapping[str, str]) -> list[Setting]:
-    node = inspect_node(network.interface_towards(master))
+def settings_here(config: NcclConfig, master: str | None, env: Mapping[str, str]) -> list[Setting]:
+    node = inspect_node(network.interface_towards(master) if master else None)
     return settings(config, node, configured(env) | dict(env))
 
 
-def debugging_left_on(env: Mapping[str, str], chosen: list[Setting]) -> list[str]:
-    """Return the debugging variables that neither a profile nor the recipe chose."""
-    meant = {setting.name for setting in chosen}
+def debugging_warnings(env: Mapping[str, str], config: NcclConfig, node: Node) -> list[str]:
+    """Name the debugging variables that neither a profile nor the recipe chose."""
+    meant = {setting.name for setting in settings(config, node, {})}
     return [
-        f"{name}={value}"
+        f"{name}={value} is meant for debugging, and may slow the run.\nUnset it."
         for name, value in sorted(env.items())
         if DEBUGGING_VARIABLES.fullmatch(name) and name not in meant
     ]

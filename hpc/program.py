@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,13 +36,22 @@ def for_task(
         words, code = [python, "-P", "-m", *words], [folder.code]
     else:
         ranks.check_local_rank_is_the_device(place, os.environ)
-        words = [snapshot.in_snapshot(recipe, folder, word) for word in words]
+        words = [snapshot.in_snapshot(folder, word) for word in words]
         if words[0] in ("python", "python3") and not recipe.container.image:
             words = [sys.executable, *words[1:]]
         code = [snapshot.user_root(folder)] if recipe.run.code else []
         if "OMP_NUM_THREADS" not in os.environ:
             own["OMP_NUM_THREADS"] = os.environ.get("SLURM_CPUS_PER_TASK", "1")
     return wrap(recipe, words, own, code, shown=[folder.path, scratch], master=address)
+
+
+def warnings(recipe: Recipe, place: Place, env: Mapping[str, str]) -> Iterator[str]:
+    """Yield what is allowed but was probably not meant."""
+    gpus = len(ranks.given_gpus(env) or ())
+    if gpus > place.tasks_on_node and recipe.runs_own_code and recipe.device != "cpu":
+        yield f"{gpus} GPUs have only {place.tasks_on_node} tasks. Pass --ntasks-per-node={gpus}."
+    if not recipe.runs_own_code:  # Our own code says this itself, also under torchrun.
+        yield from nccl.debugging_warnings(env, recipe.nccl, nccl.inspect_node(None))
 
 
 def wrap(
@@ -52,14 +61,14 @@ def wrap(
     code: Sequence[Path],
     *,
     shown: Sequence[Path],
-    master: str,
+    master: str | None,
 ) -> Program:
     """Give a command the recipe's container, variables and NCCL settings, and `code` to import."""
     host = dict(os.environ)
     # The supervisor's own path starts with the snapshot, which a user's program must not see.
     inherited = [] if recipe.container.image else host.get("PYTHONPATH", "").split(os.pathsep)
     inherited = [
-        entry for entry in inherited if entry and not Path(entry, "snapshot.json").exists()
+        entry for entry in inherited if entry and not Path(entry, snapshot.RECORD).exists()
     ]
     variables = {**own, **recipe.container.env}
     if "SLURM_JOB_ID" in host:  # Slurm numbers GPUs in PCI order, and CUDA by speed.

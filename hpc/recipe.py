@@ -32,7 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "recipe", metavar="RECIPE", help="a YAML file, a bundled recipe's name, or a run folder"
     )
-    parser.add_argument("overrides", metavar="key=value", nargs="*", help="settings that win")
+    parser.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="settings that win"
+    )
+
+
+def named_or_default(words: list[str]) -> list[str]:
+    """For the commands whose RECIPE may be left out."""
+    named = words and ("=" not in words[0] or Path(words[0]).exists())
+    return words if named else [catalog.DEFAULT_RECIPE, *words]
 
 
 def load(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -75,7 +83,7 @@ class _Dumper(yaml.SafeDumper):
 
 def _find(name: str, beside: Path, origin: str, but_not: Path | None = None) -> Path:
     """Return the file that a name means: a path, or else a bundled recipe."""
-    path = beside / os.path.expanduser(name)  # noqa: PTH111 (leaves ~typo alone)
+    path = beside / os.path.expanduser(name)
     bundled = {file.name: file for file in sorted(catalog.BUNDLED_RECIPES.glob("*.yaml"))}
     known = bundled.get(name) or bundled.get(f"{name}.yaml")
     # A user's simclr.yaml that extends "simclr.yaml" means the bundled one.
@@ -87,7 +95,8 @@ def _find(name: str, beside: Path, origin: str, but_not: Path | None = None) -> 
         return known
     if path.is_dir():
         raise InputError(
-            f"{origin}{path} is a folder, and not a run folder: it has no config.yaml."
+            f"{origin}{path} is a folder, and not a run folder: it has no config.yaml.\n"
+            "To go on with a sweep, repeat its command with the same run.dir."
         )
     hint = suggest(name, [*bundled, *(file.name for file in beside.glob("*.y*ml"))])
     raise InputError(
@@ -118,7 +127,7 @@ def _site_layer(site: Entry, cls: type) -> Layer:
         for folder in (catalog.shipped("slurm") / "sites", own)
         for file in sorted(folder.glob("*.yaml"))
     }
-    path = Path(os.path.expanduser(os.path.expandvars(site.text)))  # noqa: PTH111
+    path = Path(os.path.expanduser(os.path.expandvars(site.text)))
     if not path.is_file():
         if site.text not in named:
             raise InputError(

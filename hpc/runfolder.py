@@ -118,8 +118,15 @@ class RunFolder:
     def existing(cls, path: Path) -> Self:
         folder = cls(path.absolute())
         if not folder.status_file.exists():
-            raise InputError(f"{path} is not a run folder: it has no status.json.")
+            inside = cls.inside(path)
+            hint = f" Name one of those in it, such as {inside[0].path}." if inside else ""
+            raise InputError(f"{path} is not a run folder: it has no status.json.{hint}")
         return folder
+
+    @classmethod
+    def inside(cls, path: Path) -> list[Self]:
+        """Return the runs in a folder of runs, such as a sweep's."""
+        return [cls(file.parent.absolute()) for file in sorted(path.glob("*/status.json"))]
 
     @property
     def config(self) -> Path:

@@ -172,7 +172,7 @@ def _parse_scalar(text: str, kind: Any) -> Any:
     if kind is Address:
         return Address(text)
     if kind is Path and text:
-        return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (leaves ~typo alone)
+        return Path(os.path.expanduser(text)).absolute()
     word = text.strip().lower()
     if typing.get_origin(kind) is Literal and word in typing.get_args(kind):
         return word

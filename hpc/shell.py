@@ -8,7 +8,17 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from hpc import batch, catalog, container, layout, network, observe, program, recipe, slurm
+from hpc import (
+    batch,
+    catalog,
+    container,
+    layout,
+    observe,
+    partitions,
+    program,
+    recipe,
+    slurm,
+)
 from hpc.config import Recipe
 from hpc.errors import InputError
 from hpc.runfolder import RunFolder
@@ -24,9 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    words = [str(args.attach.absolute()), *args.words] if args.attach else args.words
-    if not words:
-        raise InputError("name a RECIPE, or a run with --attach RUN.")
+    if args.attach:
+        words = [str(RunFolder.existing(args.attach).path), *args.words]
+    else:
+        words = recipe.named_or_default(args.words)
     settings = recipe.load(words[0], words[1:])
     container.check(settings.container)
     settings = container.with_local_image(settings)
@@ -50,7 +61,15 @@ def main(args: argparse.Namespace) -> int:
     slurm.check_controller()
     if "SLURM_JOB_ID" in os.environ:  # inside salloc
         _srun(settings, ["--overlap"], words, dict(os.environ))
-    _srun(settings, one_node_options(settings), words, dict(os.environ))
+    options = one_node_options(settings)
+    try:
+        slurm.call("srun", "--test-only", *options, "true")
+    except slurm.SlurmError as error:
+        ranks = layout.of(settings, on_slurm=True)
+        raise InputError(
+            partitions.explain(partitions.nodes(), settings.cluster, ranks) or error
+        ) from None
+    _srun(settings, options, words, dict(os.environ))
 
 
 def one_node_options(settings: Recipe) -> list[str]:
@@ -72,8 +91,9 @@ def _srun(settings: Recipe, options: list[str], words: list[str], env: dict[str,
         env["PYTHONPATH"] = os.pathsep.join(
             filter(None, [str(catalog.ROOT), env.get("PYTHONPATH")])
         )
-    again = [cluster.python or sys.executable, "-P", "-m", "hpc", "shell", "--here", *words]
-    lines = "\n".join([*cluster.setup, f"exec {shlex.join(again)}"])
+    again = [cluster.interpreter, "-P", "-m", "hpc", "shell", "--here", *words]
+    back = f"cd {shlex.quote(str(Path.cwd()))}"  # The words may hold relative paths.
+    lines = "\n".join([*cluster.setup, back, f"exec {shlex.join(again)}"])
     terminal = ["--pty"] if sys.stdin.isatty() else []
     command = ["srun", "--nodes=1", "--ntasks=1", *options, *terminal, "bash", "-c", lines]
     os.execvpe(command[0], command, env)
@@ -94,7 +114,5 @@ def _enter(settings: Recipe) -> NoReturn:
         *([folder.path] if folder else []),
     ]
     # No start-up file: the user's would bring the host's environment back.
-    ready = program.wrap(
-        settings, ["bash", "--norc"], own, [code], shown=shown, master=network.LOOPBACK
-    )
+    ready = program.wrap(settings, ["bash", "--norc"], own, [code], shown=shown, master=None)
     os.execvpe(ready.command[0], ready.command, ready.env)

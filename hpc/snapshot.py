@@ -20,28 +20,32 @@ log = logging.getLogger(__name__)
 
 MAX_USER_BYTES = 100_000_000
 USER_FOLDER = "user"
+RECORD = "snapshot.json"
 
 
 def take(recipe: Recipe, folder: RunFolder) -> None:
     """Copy the code to `code/`. An earlier snapshot is kept as `code.1`, `code.2` and so on."""
     fresh = folder.path / f".code{files.PARTIAL}"
     shutil.rmtree(fresh, ignore_errors=True)
+    home = _home_for(recipe, folder)
     copies = {
         file: file.relative_to(catalog.ROOT)
         for package in catalog.PACKAGES
         for file in _files_under(catalog.ROOT / package)
     }
-    for source, name in (copies | user_files(recipe)).items():
+    copies |= {file: _place_of(file, home) for file in user_files(recipe)}
+    for source, name in copies.items():
         (fresh / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, fresh / name)
     record = {
         "format_version": FORMAT_VERSION,
         "version": __version__,
         "git": _git_state(),
-        "working_folder": str(Path.cwd()),
+        "working_folder": str(home),
+        "command": list(recipe.run.command),
         "image": container.identity(recipe.container),
     }
-    files.write_json(fresh / "snapshot.json", record)
+    files.write_json(fresh / RECORD, record)
 
     if folder.code.exists():
         names = (folder.path / f"code.{number}" for number in itertools.count(1))
@@ -50,9 +54,9 @@ def take(recipe: Recipe, folder: RunFolder) -> None:
     fresh.rename(folder.code)
 
 
-def user_files(recipe: Recipe) -> dict[Path, Path]:
-    """Map each file of `run.code` to its place in the snapshot."""
-    copies: dict[Path, Path] = {}
+def user_files(recipe: Recipe) -> list[Path]:
+    """Return the files of `run.code`."""
+    found = []
     size = 0
     for path in recipe.run.code:
         if not path.exists():
@@ -64,15 +68,27 @@ def user_files(recipe: Recipe) -> dict[Path, Path]:
                     f"run.code comes to over {MAX_USER_BYTES // 10**6} MB, at {file}. "
                     "List only the code, and not data or weights."
                 )
-            copies[file] = _place_of(file)
-    return copies
+            found.append(file)
+    return found
 
 
-def in_snapshot(recipe: Recipe, folder: RunFolder, word: str) -> str:
-    """Point a word of `run.command` at the snapshot, if it names a file that `run.code` covers."""
-    copy = folder.code / _place_of(Path(word).absolute())
-    covered = any(Path(word).absolute().is_relative_to(path) for path in recipe.run.code)
-    return str(copy) if covered and os.path.isfile(copy) else word  # noqa: PTH113 (never raises)
+def working_folder(folder: RunFolder) -> Path:
+    """Return the folder at which the relative paths in `run.command` start."""
+    return Path(files.read_json(folder.code / RECORD)["working_folder"])
+
+
+def _home_for(recipe: Recipe, folder: RunFolder) -> Path:
+    """The same command, submitted again from another folder, still means the same files."""
+    before = files.read_json(folder.code / RECORD)
+    same = before and recipe.run.command and before["command"] == list(recipe.run.command)
+    return working_folder(folder) if same and working_folder(folder).is_dir() else Path.cwd()
+
+
+def in_snapshot(folder: RunFolder, word: str) -> str:
+    """Point a word of `run.command` at the snapshot, if it names a file of `run.code`."""
+    home = working_folder(folder)
+    copy = folder.code / _place_of(home / word, home)
+    return str(copy) if os.path.isfile(copy) else word  # noqa: PTH113 (takes words of any length)
 
 
 def user_root(folder: RunFolder) -> Path:
@@ -89,10 +105,10 @@ def fingerprint() -> str:
     return digest.hexdigest()[:12]
 
 
-def _place_of(file: Path) -> Path:
-    file, here = Path(os.path.normpath(file)), Path.cwd()
-    if file.is_relative_to(here):
-        return USER_FOLDER / file.relative_to(here)
+def _place_of(file: Path, home: Path) -> Path:
+    file = Path(os.path.normpath(file))
+    if file.is_relative_to(home):
+        return USER_FOLDER / file.relative_to(home)
     return "elsewhere" / file.relative_to(file.anchor)
 
 

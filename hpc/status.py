@@ -51,7 +51,7 @@ def _record(folder: RunFolder, status: Status) -> dict[str, object]:
 
 
 def _list(folders: list[RunFolder], *, as_json: bool) -> None:
-    runs = [(folder, observe.observe(folder)[0]) for folder in folders]
+    runs = [(folder, _status_or_why_not(folder)) for folder in folders]
     if as_json:
         print(json.dumps([_record(*run) for run in runs], indent=2))
         return
@@ -71,6 +71,13 @@ def _list(folders: list[RunFolder], *, as_json: bool) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _status_or_why_not(folder: RunFolder) -> Status:
+    try:
+        return observe.observe(folder)[0]
+    except InputError as error:
+        return Status(state="failed", reason=str(error))
 
 
 def _progress(status: Status) -> str:

@@ -5,7 +5,7 @@ import logging
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpc import (
@@ -58,9 +58,9 @@ def main(args: argparse.Namespace) -> int:
     if args.sweep and Path(args.recipe).is_dir():
         raise InputError("--sweep takes a recipe, and not a run folder.")
     recipes = [recipe.load(args.recipe, [*args.overrides, *overrides]) for overrides in sweep]
-    names = (
-        [lifecycle.folder_name(i, *each) for i, each in enumerate(sweep)] if args.sweep else [""]
-    )
+    names = [lifecycle.folder_name(*overrides) for overrides in sweep]
+    if len(set(names)) < len(names):
+        names = [f"{index}-{name}" for index, name in enumerate(names)]
     if args.dry_run:
         return _dry_run(_placed(recipes, names, reserve=False), force=args.force)
     return submit(recipes, names, wait=args.wait, force=args.force)
@@ -92,6 +92,7 @@ def submit(
 
     if not runs:
         return DONE
+    os.chdir(snapshot.working_folder(runs[0].folder))
     if on_slurm:
         _queue(runs, ranks)
         results = [
@@ -160,14 +161,16 @@ def _queue(runs: Sequence[Run], ranks: Layout) -> None:
     for index, run in enumerate(runs):
         lifecycle.queued_as(run.folder, f"{job_id}_{index}" if len(runs) > 1 else job_id)
     shown = runs[0].folder.path if len(runs) == 1 else runs[0].folder.path.parent
-    print(f"Submitted job {job_id}: {_in_words(ranks)}.")
+    print(f"Submitted job {job_id}: {_in_words(ranks, runs[0].settings.cluster.min_nodes)}.")
     print(
-        f"To see how it goes: python -m hpc status {shlex.quote(os.path.relpath(shown))}",
+        f"To see how it goes: python -m hpc status {shlex.quote(str(shown))}",
         flush=True,
     )
 
 
-def _in_words(ranks: Layout) -> str:
+def _in_words(ranks: Layout, min_nodes: int = 1) -> str:
+    if min_nodes < ranks.nodes:
+        return f"{min_nodes} to {ranks.nodes} nodes, each with {_in_words(replace(ranks, nodes=1))}"
     count = f"{ranks.world_size} rank{'s' * (ranks.world_size > 1)}"
     nodes = f" over {ranks.nodes} nodes" if ranks.nodes > 1 else ""
     return f"{count}{nodes} {'with a GPU each' if ranks.gpus_per_node else 'without GPUs'}"

@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import logging
 import os
-import socket
 import time
 
 from hpc import (
@@ -25,7 +24,7 @@ from hpc import (
     stopping,
 )
 from hpc.config import Recipe
-from hpc.errors import DONE, STOPPED, Problem
+from hpc.errors import DONE, FAILED, Problem
 from hpc.launch import Launch
 from hpc.runfolder import RunFolder, Status
 from hpc.task import Task
@@ -58,14 +57,14 @@ def main(args: argparse.Namespace) -> int:
             wanted = os.environ.get("MASTER_PORT", "")
             port = stack.enter_context(network.reserve_port(int(wanted) if wanted.isdigit() else 0))
             try:
-                status = _open_attempt(args, settings, folder, start, port)
+                status = _open_attempt(args, settings, folder, start, port.getsockname()[1])
             except Problem:
                 _release_the_others(start)
                 raise
         elif found := _await_attempt(settings, folder, start):
             status = found
         else:
-            return STOPPED
+            return FAILED  # Below 2, since srun returns the highest and rank 0 may have that.
         exit_status = Task(recipe.load(str(folder.path)), folder, start, status).run()
 
     if first and start.owner and not start.owner.batch:  # No batch script will run `hpc finish`.
@@ -74,11 +73,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _open_attempt(
-    args: argparse.Namespace,
-    settings: Recipe,
-    folder: RunFolder,
-    start: Launch,
-    port: socket.socket,
+    args: argparse.Namespace, settings: Recipe, folder: RunFolder, start: Launch, port: int
 ) -> Status:
     requeued = "SLURM_RESTART_COUNT" in os.environ or launch.FOLLOW_UP_VARIABLE in os.environ
     submitted = folder.code.resolve() == catalog.ROOT
@@ -108,7 +103,10 @@ def _open_attempt(
     if peers:
         peers.append(os.environ.get("SLURM_SRUN_COMM_HOST", peers[0]))
         address = os.environ.get("MASTER_ADDR") or network.address_for(peers)
-    master = f"{address}:{port.getsockname()[1]}"
+        if address == "localhost" or address.startswith("127."):
+            log.warning(f"the other nodes can't reach MASTER_ADDR={address}, so it is not used.")
+            address = network.address_for(peers)
+    master = f"{address}:{port}"
     return lifecycle.begin_attempt(folder, launch=start.name, master=master, job_id=start.job_id)
 
 

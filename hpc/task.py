@@ -22,6 +22,7 @@ from hpc import (
     heartbeat,
     launch,
     lifecycle,
+    logs,
     program,
     stacks,
     stopping,
@@ -59,6 +60,10 @@ class Task:
     def run(self) -> int:
         """Return the exit status for this task."""
         self._attempt.path.mkdir(parents=True, exist_ok=True)
+        logs.also_to(self._log)
+        if self._place.rank == 0:
+            for warning in program.warnings(self._recipe, self._place, os.environ):
+                log.warning(warning)
         with self._scratch, self._log.open("ab", buffering=0) as log_file:
             try:
                 outcome = self._run_program(log_file)
@@ -94,6 +99,8 @@ class Task:
             return failure
         if child.returncode == DONE or (child.returncode == STOPPED and self._recipe.managed):
             return child.returncode
+        if not self._recipe.managed and (reason := self._stop_reason()):
+            return Failure(cause=f"the program was ended, because {reason}.")
         out_of_memory = cgroups.oom_kills() > oom_kills
         cause = causes.diagnose(
             files.tail(self._log), child.returncode, out_of_memory=out_of_memory
@@ -125,7 +132,7 @@ class Task:
         if failure := self._attempt.failure():
             return failure
         if self._recipe.managed and stopping.is_overdue():
-            return self._failure(causes.Cause("it did not stop in time to save.", "shared"))
+            return Failure(cause="the ranks did not stop in time to save.", transient=True)
         self._answer()
         if self._place.rank == 0 and time.monotonic() > self._roll_call_at:
             self._roll_call_at = math.inf

@@ -17,5 +17,5 @@
 # MASTER_ADDR, MASTER_PORT and NCCL_ variables need no setting: `hpc run` works them out.
 
 trap : TERM # Outlive a preemption or a cancel, to record it.
-srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m hpc run "$@"
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run "$@"
 python -m hpc finish --exit-status $? "$@"

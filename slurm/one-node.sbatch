@@ -16,5 +16,5 @@
 # Load modules and activate your environment here.
 
 trap : TERM # Outlive a preemption or a cancel, to record it.
-srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m hpc run "$@"
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run "$@"
 python -m hpc finish --exit-status $? "$@"

@@ -27,6 +27,7 @@ class Bound:
     device: torch.device
     name: str = "the CPU"
     uuid: str | None = None
+    memory: int = 0
     has_time_limit: bool = False
     native_bf16: bool = False
 
@@ -69,6 +70,7 @@ def bind(recipe: Recipe, place: Place) -> Bound:
         device=torch.device("cuda", binding.ordinal),
         name=gpu.name,
         uuid=entry if entry.startswith("MIG-") else str(gpu.uuid),
+        memory=gpu.total_memory,
         has_time_limit=_has_time_limit(binding.ordinal),
         native_bf16=gpu.major >= 8,
     )

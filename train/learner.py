@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from hpc.errors import InputError, Problem
+from hpc.errors import InputError
 from train import batchnorm, memory, optim
 from train.collectives import my_share
 from train.config import TrainingRecipe
@@ -80,10 +80,12 @@ class Learner:
     def backward(self, views: torch.Tensor) -> torch.Tensor:
         """Set the gradients to the global batch's, and return this rank's part of the loss."""
         self._optimizer.zero_grad()
-        projections = self.network.run(self._ddp, views)  # both views in one pass
-        loss = nt_xent(projections, self._recipe.train.batch_size, self._recipe.train.temperature)
-        # DDP takes the mean of the ranks' gradients, and the parts of the loss need their sum.
-        self._scaler.scale(loss * self._world.size).backward()
+        config, world = self._recipe.train, self._world
+        with memory.explained(self._recipe, self.network.precision, world.size, world.bound.memory):
+            projections = self.network.run(self._ddp, views)  # both views in one pass
+            loss = nt_xent(projections, config.batch_size, config.temperature)
+            # DDP takes the mean of the ranks' gradients, and the parts of the loss need their sum.
+            self._scaler.scale(loss * world.size).backward()
         return loss.detach()
 
     def update(self, lr: float) -> None:
@@ -122,13 +124,6 @@ class Learner:
         """
         before = copy.deepcopy(self.network.model.state_dict())
         mine, size = my_share(self._recipe.train.batch_size), self._recipe.views.size
-        try:
-            noise = torch.randn(
-                2 * (mine.stop - mine.start), size, size, 3, device=self._world.device
-            )
-            self.backward(noise.permute(0, 3, 1, 2))
-        except torch.OutOfMemoryError:
-            capacity = torch.cuda.get_device_properties(self._world.device).total_memory
-            advice = memory.advice(self._recipe, self.network.precision, self._world.size, capacity)
-            raise Problem(advice) from None
+        shape = (2 * (mine.stop - mine.start), size, size, 3)
+        self.backward(torch.randn(shape, device=self._world.device).permute(0, 3, 1, 2))
         self.network.model.load_state_dict(before)

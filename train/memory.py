@@ -1,9 +1,12 @@
 """How many GPUs a batch needs, for when it has not fitted."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 
+from hpc.errors import Problem
 from train.config import TrainingRecipe
 from train.models import Model
 
@@ -14,7 +17,17 @@ COPIES_OF_WEIGHTS = 4
 """The weights, their gradients, and up to two tensors of the optimiser's."""
 
 
-def advice(recipe: TrainingRecipe, precision: torch.dtype, gpus: int, capacity: int) -> str:
+@contextlib.contextmanager
+def explained(
+    recipe: TrainingRecipe, precision: torch.dtype, gpus: int, capacity: int
+) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise Problem(_advice(recipe, precision, gpus, capacity)) from None
+
+
+def _advice(recipe: TrainingRecipe, precision: torch.dtype, gpus: int, capacity: int) -> str:
     model = Model(recipe.model)
     fixed = COPIES_OF_WEIGHTS * sum(weight.nbytes for weight in model.parameters())
     per_image = 2 * activations_per_view(model, recipe.views.size) * precision.itemsize

@@ -198,9 +198,7 @@ def _set_nccl_up(recipe: Recipe, node: nccl.Node) -> list[str]:
     """Set what a supervisor, if there is one, has not. Return any warning."""
     already = nccl.configured(os.environ) | dict(os.environ)
     os.environ.update({s.name: s.value for s in nccl.settings(recipe.nccl, node, already)})
-    if left_on := nccl.debugging_left_on(os.environ, nccl.settings(recipe.nccl, node, {})):
-        return [f"{' '.join(left_on)}: meant for debugging, and may slow the run.\nUnset it."]
-    return []
+    return nccl.debugging_warnings(os.environ, recipe.nccl, node)
 
 
 def _keep_nccl_log(attempt: Attempt, rank: int) -> Path | None:

@@ -51,6 +51,12 @@ def test_gpus_that_are_not_usable_stop_the_run(cluster, image):
     assert "train.device=cpu" in reason
 
 
+def test_a_set_up_line_that_fails_is_named(cluster):
+    Path("lenient.sh").write_text("false\ntrue\n")
+    setup = "cluster.setup=[source lenient.sh, no-such-module load x]"
+    assert "cluster.setup failed at: no-such-module load x" in failure(*TINY, "run.dir=run", setup)
+
+
 def test_a_python_that_the_nodes_lack_is_named(cluster):
     assert "/no/python" in failure(*TINY, "run.dir=run", "cluster.python=/no/python")
 
@@ -133,6 +139,6 @@ def test_the_doctor_measures_and_tunes(cluster, image):
 
 def test_the_doctor_puts_a_fix_beside_a_failure(cluster):
     assert re.search(
-        r"login node +FAILED .* Its partitions", hpc("doctor", "cluster.partition=x", expect=1)
+        r"login node +FAILED .* Its partitions", hpc("doctor", "cluster.partition=x", expect=2)
     )
     assert re.search(r"job +FAILED .*no GPU is usable.* train.device=cpu", hpc("doctor", expect=1))

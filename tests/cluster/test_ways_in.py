@@ -246,3 +246,10 @@ def test_one_rank_of_several_can_be_debugged(cluster, image):
     terminal.expect(pexpect.EOF)
     terminal.close()
     assert terminal.exitstatus == 0
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_range_of_nodes_takes_all_that_are_free(cluster, gpus):
+    words = ["cluster.nodes=1-8", f"cluster.gpus_per_node={gpus}", "cluster.sbatch.exclusive=true"]
+    output = hpc("submit", "simclr.yaml", *words, "run.command=[printenv, WORLD_SIZE]", "--wait")
+    assert f"\n{2 * gpus}\n" in output

@@ -81,9 +81,8 @@ def test_every_profile_can_be_named_in_a_recipe():
 
 def test_only_debugging_variables_that_nobody_chose_are_named():
     env = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_HCA": "mlx5", "NCCL_ALGO": "Ring"}
-    assert nccl.debugging_left_on(env, [nccl.Setting("NCCL_ALGO", "Ring", "")]) == [
-        "NCCL_P2P_DISABLE=1"
-    ]
+    (warning,) = nccl.debugging_warnings(env, NcclConfig(env={"NCCL_ALGO": "Ring"}), nccl.Node())
+    assert warning.startswith("NCCL_P2P_DISABLE=1")
 
 
 def test_tcp_on_a_node_with_rdma_is_warned_about():

@@ -106,10 +106,14 @@ def test_a_program_gets_the_standard_variables_and_runs_from_the_snapshot():
     assert status("run")["state"] == "completed"
 
 
-def test_submitting_again_keeps_the_old_snapshot():
+def test_submitting_again_from_anywhere_keeps_the_old_snapshot(monkeypatch):
     hpc("submit", *program("print('one')"))
     program("print('two')")
-    output = hpc("submit", "run")
+    Path("other").mkdir()
+    Path("other/mine.py").write_text("print('the wrong one')")
+    with monkeypatch.context() as patch:
+        patch.chdir("other")
+        output = hpc("submit", "../run")
     assert "two" in output
     assert "code.1" in output
     assert "one" in Path("run/code.1/user/mine.py").read_text()
@@ -197,7 +201,7 @@ def test_a_local_sweep_has_a_folder_for_each_value():
         "seed False",
         "seed True",
     ]
-    assert sorted(path.name for path in Path("run").iterdir()) == ["0-run.seed=1", "1-run.seed=2"]
+    assert sorted(path.name for path in Path("run").iterdir()) == ["run.seed=1", "run.seed=2"]
 
 
 def test_cancelling_one_run_of_a_local_sweep_leaves_the_others(start):
@@ -208,11 +212,11 @@ def test_cancelling_one_run_of_a_local_sweep_leaves_the_others(start):
     hpc("cancel", second)
     hpc("cancel", first)
     wait_until(lambda: status(third)["state"] == "running")
-    launcher.send_signal(signal.SIGINT)
+    hpc("cancel", "run")
     launcher.wait(60)
     found = [status(folder) for folder in (first, second, third)]
-    assert [each["state"] for each in found] == ["cancelled", "cancelled", "stopped"]
-    assert found[1]["attempt"] == 0
+    assert [each["state"] for each in found] == ["cancelled"] * 3
+    assert [each["attempt"] for each in found] == [1, 0, 1]
 
 
 def test_a_users_program_can_be_debugged_at_a_terminal():

@@ -15,15 +15,17 @@
 #SBATCH --time=12:00:00
 
 # setup
+export SIMCLR_HPC_RUN_DIR='/my run'
+trap '[[ $BASH_SOURCE != "$0" ]] || { echo "error: cluster.setup failed at: $BASH_COMMAND"; exit 2; }' ERR
 module load ${X}
+trap - ERR
 
 # command
 export SUBMITIT_EXECUTOR=slurm
-run='/my run'
+run=$SIMCLR_HPC_RUN_DIR status=0
 export PYTHONPATH="$run/code${PYTHONPATH:+:$PYTHONPATH}" SLURM_EXPORT_ENV=ALL
 trap : TERM  # Outlive a preemption or a cancel, to record it.
-status=0
-srun --kill-on-bad-exit --unbuffered --cpus-per-task=4 \
+srun --kill-on-bad-exit --unbuffered --ntasks-per-node=4 --cpus-per-task=4 \
     python3 -P -m hpc run "$run" || status=$?
 
 

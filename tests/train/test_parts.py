@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from hpc import recipe
-from hpc.errors import InputError
+from hpc.errors import InputError, Problem
 from pipelines.sources import open_source
 from tests.driver import photo_folder
 from train import bandwidth, memory, optim, probes, stragglers
@@ -119,8 +119,9 @@ def test_a_batch_that_does_not_fit_gets_a_number_of_gpus():
         "simclr.yaml", ["model.backbone=resnet18", "views.size=224", "train.batch_size=4096"]
     )
     bytes_per_image = 2 * 2 * memory.activations_per_view(Model(settings.model), 224)
-    advice = memory.advice(settings, torch.bfloat16, gpus=2, capacity=16 * 2**30)
-    needed = int(advice.split("it needs ")[1].split()[0])
+    with pytest.raises(Problem) as told, memory.explained(settings, torch.bfloat16, 2, 16 * 2**30):
+        raise torch.OutOfMemoryError
+    needed = int(str(told.value).split("it needs ")[1].split()[0])
     least = math.ceil(4096 * bytes_per_image / (16 * 2**30))
     assert 2 < least <= needed <= 1.5 * least
 
