@@ -2,17 +2,19 @@
 
 import contextlib
 import errno
+import inspect
 import json
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from hpc.errors import InputError
 
 PARTIAL = ".partial"
 _STALE_TRIES = 5
+_T = TypeVar("_T")
 
 
 @contextlib.contextmanager
@@ -70,6 +72,12 @@ def _read_fresh(path: Path) -> bytes:
                 raise
             refresh(path.parent)
     return path.read_bytes()
+
+
+def record(cls: type[_T], stored: dict[str, Any]) -> _T:
+    """Make a dataclass of the fields that it knows: a job's snapshot may be older than the file."""
+    known = inspect.signature(cls).parameters
+    return cls(**{name: value for name, value in stored.items() if name in known})
 
 
 def check_version(path: Path, found: object, known: int) -> None:

@@ -128,7 +128,7 @@ def _newest_claim(folder: RunFolder) -> tuple[int, Owner | None]:
     number = max((int(f.name) for f in _claims(folder).glob("*") if f.name.isdigit()), default=0)
     for _ in range(20 if number else 0):
         try:
-            return number, Owner(**files.read_json(_claims(folder) / str(number)))
+            return number, files.record(Owner, files.read_json(_claims(folder) / str(number)))
         except InputError:  # Empty: its writer is about to fill it, or died first.
             time.sleep(0.1)
     return number, None

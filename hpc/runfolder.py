@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -95,7 +95,7 @@ class Attempt:
     def failure(self) -> Failure | None:
         files.refresh(self.path)
         try:
-            return Failure(**json.loads((self.path / "failure.json").read_bytes()))
+            return files.record(Failure, json.loads((self.path / "failure.json").read_bytes()))
         except (FileNotFoundError, ValueError):  # ValueError: it is being written just now
             return None
 
@@ -190,8 +190,7 @@ class RunFolder:
         if stored is None:
             return Status()
         files.check_version(self.status_file, stored.get("format_version"), FORMAT_VERSION)
-        # A queued job runs its snapshot, which may be older than the code that wrote this.
-        return Status(**{f.name: stored[f.name] for f in fields(Status) if f.name in stored})
+        return files.record(Status, stored)
 
     def write_status(self, status: Status) -> Status:
         files.write_json(self.status_file, asdict(status))

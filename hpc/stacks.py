@@ -48,7 +48,7 @@ def ask(
 
 
 def answers(folder: Path) -> dict[int, Report]:
-    reports = (Report(**files.read_json(file)) for file in folder.glob("rank-*.json"))
+    reports = (files.record(Report, files.read_json(file)) for file in folder.glob("rank-*.json"))
     return {report.rank: report for report in reports}
 
 
