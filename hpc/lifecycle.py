@@ -95,8 +95,6 @@ def fill(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
     files.write_text(folder.config, recipe.dump(settings))
     folder.cancel_request.unlink(missing_ok=True)
     postmortem.divide_job_log(folder)
-    if force:
-        folder.learning.unlink(missing_ok=True)
     step = max(folder.saved_steps(), default=0)
     folder.write_status(
         Status(
@@ -107,6 +105,8 @@ def fill(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
             fault_step=step,
         )
     )
+    if force:
+        folder.learning.unlink(missing_ok=True)
 
 
 def queued_as(folder: RunFolder, job_id: str) -> None:

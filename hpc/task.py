@@ -177,7 +177,7 @@ class Task:
         exits = self._attempt.path / "exits"
         exits.mkdir(exist_ok=True)
         (exits / f"{self._place.rank}.{exit_status}").touch()
-        if self._place.rank != 0 and exit_status == DONE:
+        if self._place.rank != 0 and not self._recipe.managed:
             return DONE
         while self._folder.status().state == "running":
             ended = [int(file.suffix[1:]) for file in exits.iterdir()]

@@ -14,7 +14,7 @@ from hpc.errors import STOPPED, InputError, Problem
 from hpc.ranks import Place
 from hpc.runfolder import Attempt, RunFolder
 from hpc.task import ECHO_DELAY_S
-from train import device, process, world
+from train import device, flight_recorder, process, world
 from train.config import TrainingRecipe
 from train.data import Data
 from train.loop import Training
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    heartbeat.start(world.collectives)
+    heartbeat.start(flight_recorder.read)
     place = world.find_place()
     logs.to_stderr(timed=True, quiet=place.rank != 0)
     settings = process.load_recipe(args.recipe, args.overrides)

@@ -1,7 +1,6 @@
 """Joining the other ranks: meet, compare, set the network up, and start the process groups."""
 
 import contextlib
-import json
 import logging
 import os
 import socket
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -85,7 +84,7 @@ def join(
     """`same` holds more that the ranks must agree on. `attempt` is where rank 0 keeps records."""
     heartbeat.beat(f"{heartbeat.STARTING}: looking for rank 0")
     store, master = meeting.open_store(rendezvous, place, recipe.watchdog.startup_s)
-    card = _card(place, bound, master, attempt, {**versions(bound), **same})
+    card = _card(place, bound, master, attempt, {**_versions(bound), **same})
     cards = meeting.meet(store, card, place.world_size, recipe.watchdog.startup_s)
     warnings = meeting.check(cards)
     if place.rank == 0 and attempt:
@@ -98,7 +97,8 @@ def join(
         )
 
     threads = _threads(card, cards)
-    torch.set_num_threads(min(threads, int(os.environ.get("OMP_NUM_THREADS") or threads)))
+    limit = torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else threads
+    torch.set_num_threads(min(threads, limit))
     node = nccl.inspect_node(network.interface_towards(_peer_address(card, cards)))
     warnings += _set_nccl_up(recipe, node)
     # Without a supervisor only rank 0 has a place for its log.
@@ -124,7 +124,7 @@ def join(
     dist.destroy_process_group()
 
 
-def versions(bound: Bound) -> dict[str, str]:
+def _versions(bound: Bound) -> dict[str, str]:
     on_gpu = bound.device.type == "cuda"
     return {
         "torch": str(torch.__version__),
@@ -132,25 +132,6 @@ def versions(bound: Bound) -> dict[str, str]:
         "code": snapshot.fingerprint(),
         "device type": bound.device.type,
     }
-
-
-def collectives() -> dict[str, Any]:
-    """Return torch's flight recorder, and the oldest collective in it that has not ended."""
-    c10d = torch._C._distributed_c10d
-    dumps = [c10d._dump_fr_trace_json]  # type: ignore[attr-defined]
-    if torch.cuda.is_initialized():
-        dumps.append(c10d._dump_nccl_trace_json)  # type: ignore[attr-defined]
-    entries = [entry for dump in dumps for entry in json.loads(dump()).get("entries", [])]
-    return {"recorder": entries, "waiting_in": oldest_unfinished(entries)}
-
-
-def oldest_unfinished(entries: Sequence[Mapping[str, Any]]) -> str | None:
-    unfinished = [e for e in entries if not e["retired"] and e["state"] != "completed"]
-    if not unfinished:
-        return None
-    entry = min(unfinished, key=lambda each: each["time_created_ns"])
-    name, group = entry["profiling_name"], entry["process_group"][1]
-    return f"{name} number {entry['collective_seq_id']} of {group} on {entry['input_sizes']}"
 
 
 def _card(
