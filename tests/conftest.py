@@ -19,6 +19,7 @@ def _plain_environment():
         for name in list(os.environ):
             if name.startswith(("SLURM", "SBATCH", "SIMCLR_HPC", "NCCL", "MASTER_", "PYTHONPATH")):
                 patch.delenv(name)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Hundreds of commands are run.
         patch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
         patch.setenv("OMP_NUM_THREADS", "1")  # The order of sums depends on it.
         yield
