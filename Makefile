@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check lint
+.PHONY: run test check lint bench gpu-check
 
 # Train on the demo set. Overrides go in ARGS: make run ARGS="train.epochs=20"
 run: .venv/installed
@@ -13,6 +13,14 @@ test: .venv/installed-dev
 
 check: lint
 	$(BIN)/pytest -m "not slow and not cluster" $(ARGS)
+
+# Beside lightly and plain torchvision. On a GPU if there is one.
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+# The GPU tests and the benchmark, ending in a table for docs/performance.md.
+gpu-check: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

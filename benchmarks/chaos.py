@@ -1,7 +1,7 @@
 """Kill, freeze and signal one run at random moments, and compare it with an unbroken run.
 
-python benchmarks/chaos.py [--faults 50] [--seed 0]
-python benchmarks/chaos.py --time-to-save
+python -m benchmarks.chaos [--faults 50] [--seed 0]
+python -m benchmarks.chaos --time-to-save
 """
 
 import argparse

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from hpc import schema
-from train.config import TrainingRecipe
+from train.recipe import TrainingRecipe
 
 PAGE = Path(__file__).with_name("reference.md")
 HEADING = """\

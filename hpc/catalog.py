@@ -1,7 +1,6 @@
 """Everything that `hpc` loads by name, so that it depends on no other package at import."""
 
 import importlib.util
-import pkgutil
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("hpc", "pipelines", "train")
 
-RECIPE_CLASS = "train.config:TrainingRecipe"
+RECIPE_CLASS = "train.recipe:TrainingRecipe"
 """The dataclass whose fields are a recipe's sections."""
 
 BUNDLED_RECIPES = ROOT / "train" / "recipes"
@@ -20,14 +19,22 @@ COMMANDS = {
     "submit": ("hpc.submission", "Check a recipe and submit it, or go on with a run."),
     "status": ("hpc.status", "Show a run's state and progress, or why it waits or failed."),
     "cancel": ("hpc.cancel", "Save and stop a run for good."),
-    "evaluate": ("train.evaluate", "Score a checkpoint by kNN and a linear probe."),
+    "evaluate": ("train.commands.evaluate", "Score a checkpoint by kNN and a linear probe."),
+    "export": ("train.commands.export", "Write an encoder that plain torchvision or timm loads."),
+    "embed": ("train.commands.embed", "Write the features of any images."),
+    "report": ("train.commands.report", "Write a run's report.html."),
+    "scan": ("pipelines.commands.scan", "Count a data set's images, and find the bad ones."),
+    "pack": ("pipelines.commands.pack", "Write a data set as WebDataset shards."),
+    "preview": ("train.commands.preview", "Draw the views that the model will see."),
+    "bench": ("train.commands.bench", "Time the loader, the model and the whole step."),
+    "copy": ("hpc.copy_out", "Copy a bundled recipe, script, site profile or definition."),
     "doctor": ("hpc.doctor", "Test the nodes, image, data and network in a short job."),
     "shell": ("hpc.shell", "Open a shell in a job's container and environment."),
     "image": ("hpc.image", "Build the Apptainer image."),
     "run": ("hpc.supervisor", "Run one supervised task: what srun starts."),
     "finish": ("hpc.finish", "Record how a job ended: what a batch script runs after srun."),
-    "train": ("train.command", "Run the trainer itself, alone or under torchrun."),
-    "checkup": ("train.checkup", "Take the measurements of doctor, on one rank."),
+    "train": ("train.commands.train", "Run the trainer itself, alone or under torchrun."),
+    "checkup": ("train.commands.checkup", "Take the measurements of doctor, on one rank."),
 }
 """Each command's module, which has `add_arguments(parser)` and `main(args)`, and its summary."""
 
@@ -47,7 +54,9 @@ def load(name: str) -> Any:
             assert spec.loader
             sys.modules[package] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[package])
-    return pkgutil.resolve_name(name)
+    module, _, attribute = name.partition(":")
+    loaded = importlib.import_module(module)
+    return getattr(loaded, attribute) if attribute else loaded
 
 
 def shipped(folder: str) -> Path:

@@ -17,7 +17,7 @@ KNOWN: list[tuple[str, Kind, str]] = [
     (r"never arrived|could not reach rank 0|rank 0 did not start|no GPU is usable", "startup", ""),
     (r"CUDA out of memory|can't allocate memory|\bMemoryError|CUDA_ERROR_OUT_OF_MEMORY"
      r"|(CUDA error|Cuda failure).*out of memory|Can't allocate \d+ bytes on device", "repeats",
-     "Use more GPUs, or a smaller train.batch_size."),
+     "Use more GPUs, or set train.chunk_size."),
     (r"shared memory segment", "repeats", "/dev/shm is full, or too small for NCCL."),
     (r"any NET plugin", "repeats", "NCCL_NET names a plug-in that can't be loaded here."),
     (r"No space left on device|Disk quota exceeded", "repeats", "Free some space."),
@@ -36,13 +36,16 @@ KNOWN: list[tuple[str, Kind, str]] = [
      "A rank gave the others a loopback address. Unset GLOO_SOCKET_IFNAME, or correct it."),
     (r"op\.preamble\.length|Detected mismatch between collectives", "repeats",
      "The ranks called different collectives. Each must call the same ones in the same order."),
+    (r"does not have a deterministic implementation", "repeats",
+     "This model can't train on a GPU with train.deterministic=true."),
     (r"Too many open files", "repeats", "Raise `ulimit -n` in cluster.setup."),
     (r"nvImageCodec|nvjpeg.*(error|fail)|Failed to decode", "repeats",
      "DALI could not decode an image that PIL can. Try data.backend=torchvision."),
     (r"FATAL:.*(loop device|Transport endpoint)", "machine", "The image could not be mounted."),
     (r"^FATAL: ", "repeats", "Check container.image and container.binds."),
     (r"Stale file handle|Input/output error|Transport endpoint is not connected"
-     r"|transport endpoint shutdown|Remote I/O error", "shared", "The storage failed."),
+     r"|transport endpoint shutdown|Remote I/O error|the storage failed", "shared",
+     "The storage failed."),
     (r"Connection (reset|closed) by (remote )?peer|remote process exited|ncclRemoteError"
      r"|Broken pipe|DistNetworkError|DistStoreError|Watchdog caught collective"
      r"|Timed out waiting \d+ms|Gloo connectFullMesh failed", "echo", "It lost the other ranks."),

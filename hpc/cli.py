@@ -1,14 +1,19 @@
 """The front door: `python -m hpc COMMAND`."""
 
 import argparse
+import gc
 import io
+import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from hpc import __version__, catalog, logs, stopping
 from hpc.errors import BAD_INPUT, DONE, FAILED, InputError, Problem, error_text, suggest
+
+RANK_ZERO_FIRST_S = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except Problem as problem:
-        print(error_text(problem), file=sys.stderr)
+        if not _told_by_rank_zero():
+            print(error_text(problem), file=sys.stderr)
         return problem.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -38,26 +44,45 @@ def _dispatch(argv: list[str]) -> int:
         for name, (_, summary) in catalog.COMMANDS.items():
             print(f"  {name:8} {summary}")
         return DONE if argv else BAD_INPUT
-    name, *arguments = argv
+    name = argv[0]
     if name == "--version":
         print(f"simclr-hpc {__version__}")
         return DONE
     if name not in catalog.COMMANDS:
         raise InputError(f'there is no command "{name}".{suggest(name, catalog.COMMANDS)}')
 
-    module, summary = catalog.COMMANDS[name]
     if name in catalog.STOPPABLE:
         stopping.listen()  # Before the imports, which take seconds on a shared file system.
     try:
-        command = catalog.load(module)
+        return _run(catalog.COMMANDS[name], argv)
     except ModuleNotFoundError as error:
         raise Problem(
             f"hpc {name} needs the package {error.name}, which {sys.executable} does not have.\n"
-            "Install simclr-hpc with its dependencies there."
+            "Install simclr-hpc with its dependencies there, or work in an image: see `hpc shell`."
         ) from error
-    parser = argparse.ArgumentParser(prog=f"hpc {name}", description=summary, allow_abbrev=False)
+
+
+def _run(entry: tuple[str, str], argv: list[str]) -> int:
+    module, summary = entry
+    # Importing torch makes a million objects that all stay, and the collector would keep looking.
+    gc.disable()
+    command = catalog.load(module)
+    gc.freeze()
+    gc.enable()
+    parser = argparse.ArgumentParser(prog=f"hpc {argv[0]}", description=summary, allow_abbrev=False)
     command.add_arguments(parser)
-    return int(command.main(parser.parse_intermixed_args(arguments)))
+    return int(command.main(parser.parse_intermixed_args(argv[1:], argparse.Namespace(argv=argv))))
+
+
+def _told_by_rank_zero() -> bool:
+    """Every task of a job meets the same mistake. When rank 0 has said it, the rest are ended."""
+    supervised = any(name.startswith("SIMCLR_HPC_TASK_") for name in os.environ)
+    if supervised or os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+        return False
+    deadline = time.monotonic() + RANK_ZERO_FIRST_S
+    while not stopping.received() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return bool(stopping.received())
 
 
 def _put_working_folder_last() -> None:

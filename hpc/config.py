@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from hpc import cache
 from hpc.errors import SettingError
+from hpc.nccl_profiles import Profile
 from hpc.schema import Address, Names, Verbatim, check_positive, check_range
 
 RECIPE_VERSION = 1
@@ -190,9 +192,7 @@ class ContainerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class NcclConfig:
-    profile: Literal[
-        "auto", "infiniband", "roce", "efa", "slingshot", "azure", "ethernet", "none"
-    ] = "auto"
+    profile: Literal["auto", Profile, "none"] = "auto"
     """The network to set NCCL up for. `auto` looks at each node, and `none` sets nothing."""
 
     env: dict[str, Verbatim] = field(default_factory=dict)
@@ -269,6 +269,13 @@ class Recipe:
 
     def check_inputs(self, world_size: int) -> None:
         """Hook: raise InputError for whatever would stop the work on this many ranks."""
+
+    def fetch_inputs(self) -> None:
+        """Hook: download what the work needs. It runs on the login node, which has the internet."""
+
+    def node_folders(self) -> dict[str, Path]:
+        """Hook: the folders that the work writes on this node, by the variable that names each."""
+        return {cache.VARIABLE: cache.folder()}
 
     def learning_settings(self) -> dict[str, Any]:
         """Hook: the settings that can't change in the middle of a run."""

@@ -69,6 +69,10 @@ def check(config: ContainerConfig) -> None:
         )
     if isinstance(config.image, Path) and config.image.suffix == ".def":
         raise InputError(f"container.image is {config.image}, a definition. Build it first.")
+    if isinstance(config.image, Path) and config.image.is_file():
+        with config.image.open("rb") as file:
+            if (start := file.read(4096)) and b"\0" not in start:
+                raise InputError(f"container.image is {config.image}, which is text, not an image.")
     for mount in user_mounts(config) if config.image else ():
         if not mount.source.exists():
             raise InputError(f"container.binds has {mount.source}, which does not exist.")

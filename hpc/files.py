@@ -6,7 +6,7 @@ import inspect
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -72,6 +72,23 @@ def _read_fresh(path: Path) -> bytes:
                 raise
             refresh(path.parent)
     return path.read_bytes()
+
+
+def json_lines(text: str) -> list[Any]:
+    """Return the value on each line. A writer, or a crash, may have left the last one torn."""
+    values = []
+    for line in text.splitlines():
+        with contextlib.suppress(ValueError):
+            values.append(json.loads(line))
+    return values
+
+
+def read_lines(path: Path) -> list[Any]:
+    return json_lines(path.read_text(errors="replace")) if path.exists() else []
+
+
+def write_lines(path: Path, values: Iterable[Any]) -> None:
+    write_text(path, "".join(json.dumps(value) + "\n" for value in values))
 
 
 def record(cls: type[_T], stored: dict[str, Any]) -> _T:

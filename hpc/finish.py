@@ -45,8 +45,8 @@ def main(args: argparse.Namespace) -> int:
     logs.to_stderr(timed=True)
     settings = recipe.load(str(folder.path))
     job = slurm.job_fields(job_id)
-    if job.get("Reason") == "TimeLimit" and folder.status().state == "stopped":
-        folder.update_status(reason=stopping.TIME_LIMIT)
+    if (reason := _why_slurm_stops(job)) and folder.status().state == "stopped":
+        folder.update_status(reason=reason)
 
     if not _was_cancelled(folder, job):
         max_restarts = settings.cluster.max_restarts if settings.managed else None
@@ -84,6 +84,13 @@ def slurm_verdict(job: Mapping[str, str], restarts: int, *, preemption_cancels: 
 
 def _is_preempted(job: Mapping[str, str]) -> bool:
     return job.get("PreemptTime", "None") != "None"
+
+
+def _why_slurm_stops(job: Mapping[str, str]) -> str | None:
+    """The ranks saw only a SIGTERM."""
+    if job.get("Reason") == "TimeLimit":
+        return stopping.TIME_LIMIT
+    return "it was preempted" if _is_preempted(job) else None
 
 
 def _fate(job: Mapping[str, str]) -> Fate:

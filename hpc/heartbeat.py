@@ -29,7 +29,7 @@ STACK_FILE, COLLECTIVES_FILE = "stack", "collectives.json"
 _RECORD_BYTES = 128
 
 _descriptor: int | None = None
-_count = 0
+_count = _ticks = 0
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,18 @@ def is_watched() -> bool:
     return _descriptor is not None
 
 
+def ticks() -> int:
+    """Return how often this process has moved on, whether it is watched or not."""
+    return _ticks
+
+
 def beat(phase: str, *, alone: bool = False) -> None:
     """Say that this rank has moved on, and what it does next. It costs one small write.
 
     Beats are counted, to tell which rank is ahead. `alone` marks one that the others don't make.
     """
-    global _count
+    global _count, _ticks
+    _ticks += 1
     if _descriptor is not None:
         _count += not alone
         record = f"{os.getpid()} {_count} {phase}".encode()

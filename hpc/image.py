@@ -3,8 +3,10 @@
 import argparse
 import logging
 import os
+import re
 import shlex
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from hpc import catalog, container
@@ -37,6 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='where torch comes from: an index, or "pip" for the build that pip gives '
         "(default: PyTorch's index for --cuda)",
     )
+    parser.add_argument(
+        "--pip",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="one more package to install, such as timm, mlflow or wandb",
+    )
     parser.add_argument("--force", action="store_true", help="replace OUT.sif if it exists")
     parser.add_argument("--dry-run", action="store_true", help="only print the build command")
     parser.add_argument("options", nargs="*", help="after --, more options for `apptainer build`")
@@ -55,7 +64,7 @@ def main(args: argparse.Namespace) -> int:
         command.append("--force")
     if os.geteuid() != 0 and Path(runtime).name == "singularity":
         command.append("--fakeroot")  # Apptainer implies it.
-    for name, value in build_arguments(args.base, args.cuda, args.torch_index).items():
+    for name, value in build_arguments(args.base, args.cuda, args.torch_index, args.pip).items():
         command += ["--build-arg", f"{name}={value}"]
     command += [*args.options, str(out), str(catalog.shipped("containers") / "simclr.def")]
 
@@ -71,7 +80,9 @@ def main(args: argparse.Namespace) -> int:
     return DONE
 
 
-def build_arguments(base: str, cuda: str, torch_index: str | None) -> dict[str, str]:
+def build_arguments(
+    base: str, cuda: str, torch_index: str | None, packages: Sequence[str] = ()
+) -> dict[str, str]:
     """Return the values of the definition's %arguments."""
     bootstrap, separator, source = base.partition("://")
     if not separator:
@@ -81,4 +92,7 @@ def build_arguments(base: str, cuda: str, torch_index: str | None) -> dict[str, 
     torch_index = torch_index or TORCH_INDEX[cuda]
     if any(mark in torch_index for mark in "'\n"):
         raise InputError("--torch-index can't hold a quote or a line break. Write ' as %27.")
-    return {"BOOTSTRAP": bootstrap, "BASE": source, "CUDA": cuda, "TORCH_INDEX": torch_index}
+    if odd := [name for name in packages if not re.fullmatch(r"[^\s']+", name)]:
+        raise InputError(f'--pip takes one requirement, with no space or quote, not "{odd[0]}".')
+    arguments = {"BOOTSTRAP": bootstrap, "BASE": source, "CUDA": cuda, "TORCH_INDEX": torch_index}
+    return arguments | ({"EXTRA": " ".join(packages)} if packages else {})

@@ -6,13 +6,13 @@ import hashlib
 import os
 import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from submitit.slurm.slurm import _parse_node_list
 
-from hpc import lifecycle, ranks, recipe, slurm
+from hpc import container, lifecycle, ranks, recipe, slurm
 from hpc.config import OWN_COMMAND, Recipe
 from hpc.errors import InputError
 from hpc.ownership import Owner
@@ -122,9 +122,7 @@ def locate(args: argparse.Namespace, *, begun: bool) -> tuple[Recipe, RunFolder]
 
     if run:
         path = run / "logs" / lifecycle.folder_name("evaluate", unique or secrets.token_hex(4))
-        settings = side_job(settings, "evaluate", str(run), *args.overrides)
-        binds = (*settings.container.binds, run)
-        settings = replace(settings, container=replace(settings.container, binds=binds))
+        settings = side_job(settings, "evaluate", str(run), *args.overrides, shown=[run])
     elif settings.run.dir:
         path = settings.run.dir
     elif unique:
@@ -156,7 +154,11 @@ def _unique_name(args: argparse.Namespace) -> str | None:
     return f"{job}-{hashlib.sha256(words).hexdigest()[:6]}" if job else None
 
 
-def side_job(settings: Recipe, *arguments: str) -> Recipe:
+def side_job(settings: Recipe, *arguments: str, shown: Iterable[Path] = ()) -> Recipe:
     """Return a recipe that runs another of our commands, on the same ranks in the same image."""
-    run = replace(settings.run, command=(OWN_COMMAND, *arguments), managed=False, code=())  # type: ignore[arg-type]
-    return replace(settings, run=run)
+    run = replace(settings.run, command=(OWN_COMMAND, *arguments), managed=False)  # type: ignore[arg-type]
+    code = tuple(path for path in run.code if path.exists())  # The run's snapshot has the rest.
+    shown = [path for each in shown for path in (each, *container.link_targets(each))]
+    binds = (*settings.container.binds, *dict.fromkeys(shown if settings.container.image else ()))
+    container_config = replace(settings.container, binds=binds)
+    return replace(settings, run=replace(run, code=code), container=container_config)

@@ -105,6 +105,7 @@ class _Reader:
         except yaml.MarkedYAMLError as error:
             problem = error.problem or ""
             hint = " Use spaces, not tabs." if "'\\t'" in problem else ""
+            hint += " Put a path with \\ in single quotes." if "escape" in problem else ""
             raise InputError(
                 f"{self.where(error.problem_mark)}: not valid YAML: {problem}.{hint}"
             ) from None

@@ -1,13 +1,13 @@
 """NCCL's settings for a node's network, each with its reason, and what NCCL made of them."""
 
-import contextlib
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 
 from hpc import network
 from hpc.config import NcclConfig
+from hpc.fabric import Node, inspect_node, read_or_empty
+from hpc.nccl_profiles import Setting, detect, settings_of
 
 DEBUGGING_VARIABLES = re.compile(
     r"NCCL_(P2P_DISABLE|P2P_LEVEL|SHM_DISABLE|IB_DISABLE|BUFFSIZE|NTHREADS|M(IN|AX)_NCHANNELS|ALGO"
@@ -16,136 +16,11 @@ DEBUGGING_VARIABLES = re.compile(
 )
 """NVIDIA's guide says that these should not stay set in production."""
 
-FAST_ETHERNET_MBIT = 100_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class Node:
-    """The network hardware of one machine."""
-
-    interface: str | None = None
-    """The one that reaches rank 0."""
-
-    speed_mbit: int = 0
-    infiniband: tuple[str, ...] = ()
-    roce: tuple[str, ...] = ()
-    """Active RDMA ports, such as mlx5_0:1."""
-
-    efa: bool = False
-    slingshot: bool = False
-    azure_topology: str | None = None
-
-    @property
-    def has_rdma(self) -> bool:
-        return bool(self.infiniband or self.roce or self.efa or self.slingshot)
-
-
-@dataclass(frozen=True)
-class Setting:
-    name: str
-    value: str
-    reason: str
-
-
-def inspect_node(interface: str | None, root: Path = Path("/")) -> Node:
-    sys = root / "sys/class"
-    ports: dict[str, list[str]] = {"InfiniBand": [], "Ethernet": []}
-    efa = False
-    for port in sorted(sys.glob("infiniband/*/ports/*")):
-        device = port.parent.parent
-        if (device / "device/driver").resolve().name == "efa":
-            efa = True
-        elif "ACTIVE" in _read(port / "state"):
-            ports.get(_read(port / "link_layer"), []).append(f"{device.name}:{port.name}")
-    speed = _read(sys / "net" / (interface or "") / "speed")
-    topologies = list(root.glob("opt/microsoft/*/topo.xml"))
-    on_azure = _read(sys / "dmi/id/sys_vendor") == "Microsoft Corporation" and len(topologies) == 1
-    return Node(
-        interface=interface,
-        speed_mbit=int(speed) if speed.isdigit() else 0,
-        infiniband=tuple(ports["InfiniBand"]),
-        roce=tuple(ports["Ethernet"]),
-        efa=efa,
-        slingshot=any(sys.glob("cxi/cxi*")),
-        azure_topology=f"/{topologies[0].relative_to(root)}" if on_azure else None,
-    )
-
-
-def detect(node: Node) -> str:
-    found = {
-        "slingshot": node.slingshot,
-        "efa": node.efa,
-        "azure": node.azure_topology,
-        "infiniband": node.infiniband,
-        "roce": node.roce,
-    }
-    return next((profile for profile, present in found.items() if present), "ethernet")
-
-
-def _infiniband(node: Node) -> list[Setting]:
-    if not (node.infiniband and node.roce):
-        return []
-    reason = "the node also has RDMA on Ethernet, which may not reach the other nodes"
-    return [Setting("NCCL_IB_HCA", "=" + ",".join(node.infiniband), reason)]
-
-
-def _roce(node: Node) -> list[Setting]:
-    # NCCL finds the GID itself from 2.21 on. The traffic class is the site's to set.
-    if not (node.infiniband and node.roce):
-        return []
-    return [Setting("NCCL_IB_HCA", "=" + ",".join(node.roce), "use only the RoCE ports")]
-
-
-def _efa(node: Node) -> list[Setting]:
-    # Current libfabric and aws-ofi-nccl need nothing else.
-    return [Setting("FI_EFA_USE_HUGE_PAGE", "0", "huge pages make a fork fail for want of memory")]
-
-
-def _slingshot(node: Node) -> list[Setting]:
-    # Not NCCL_NET: in an image without the plug-in, that would fail even a job on one GPU.
-    return [
-        Setting("NCCL_NET_GDR_LEVEL", "PHB", "use GPUDirect when GPU and NIC share a NUMA node"),
-        Setting("NCCL_CROSS_NIC", "1", "every NIC is on the same fabric"),
-        Setting("FI_CXI_DISABLE_HOST_REGISTER", "1", "registering host buffers can deadlock"),
-        Setting("FI_MR_CACHE_MONITOR", "userfaultfd", "the default monitor can deadlock"),
-        Setting("FI_CXI_DEFAULT_CQ_SIZE", "131072", "large jobs overflow the default queue"),
-    ]
-
-
-def _azure(node: Node) -> list[Setting]:
-    settings = [
-        Setting("NCCL_IGNORE_CPU_AFFINITY", "1", "keep NCCL's threads near their GPU"),
-        Setting("NCCL_IB_PCI_RELAXED_ORDERING", "1", "virtual machines lose bandwidth without it"),
-    ]
-    if node.azure_topology:
-        reason = "the virtual machine hides its real PCI layout"
-        settings.append(Setting("NCCL_TOPO_FILE", node.azure_topology, reason))
-    return settings + _infiniband(node)
-
-
-def _ethernet(node: Node) -> list[Setting]:
-    if node.speed_mbit < FAST_ETHERNET_MBIT:
-        return []
-    reason = "one socket can't fill a link of 100 Gbit/s"
-    return [
-        Setting(name, "4", reason) for name in ("NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD")
-    ]
-
-
-PROFILES: dict[str, Callable[[Node], list[Setting]]] = {
-    "infiniband": _infiniband,
-    "roce": _roce,
-    "efa": _efa,
-    "slingshot": _slingshot,
-    "azure": _azure,
-    "ethernet": _ethernet,
-}
-
 
 def configured(env: Mapping[str, str], root: Path = Path("/")) -> dict[str, str]:
     """Return what the admin's and the user's nccl.conf set."""
     own = env.get("NCCL_CONF_FILE") or Path(env.get("HOME", "/")) / ".nccl.conf"
-    text = f"{_read(root / 'etc/nccl.conf')}\n{_read(Path(own))}"
+    text = f"{read_or_empty(root / 'etc/nccl.conf')}\n{read_or_empty(Path(own))}"
     return dict(re.findall(r"(?m)^(\w+)=(.*)$", text))
 
 
@@ -155,7 +30,7 @@ def settings(config: NcclConfig, node: Node, already: Mapping[str, str]) -> list
     if config.profile == "none":
         return own
     already = {**already, **config.env}
-    ours = PROFILES[detect(node) if config.profile == "auto" else config.profile](node)
+    ours = settings_of(detect(node) if config.profile == "auto" else config.profile, node)
     if node.interface:
         ours += [
             Setting("NCCL_SOCKET_IFNAME", f"={node.interface}", "it reaches rank 0"),
@@ -202,9 +77,3 @@ def slow_transport_warning(used: list[str], node: Node) -> str | None:
             "The container needs libibverbs and /dev/infiniband, and NCCL_IB_DISABLE must be unset."
         )
     return f"NCCL IS USING TCP although this node has RDMA, which is many times slower.\n{fix}"
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text(errors="replace").strip()
-    return ""

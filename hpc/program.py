@@ -1,5 +1,6 @@
 """The program of one task: its command line and environment, in the container or out of it."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -70,7 +71,12 @@ def wrap(
     inherited = [
         entry for entry in inherited if entry and not Path(entry, snapshot.RECORD).exists()
     ]
-    variables = {**own, **recipe.container.env}
+    written = recipe.node_folders() if recipe.runs_own_code else {}
+    for folder in written.values():
+        with contextlib.suppress(OSError):  # The work says so, if it needs the folder.
+            folder.mkdir(parents=True, exist_ok=True)
+    variables = {name: str(folder) for name, folder in written.items()}
+    variables |= {**own, **recipe.container.env}
     if "SLURM_JOB_ID" in host:  # Slurm numbers GPUs in PCI order, and CUDA by speed.
         host.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     chosen = nccl.settings_here(recipe.nccl, master, host | variables)
@@ -84,8 +90,9 @@ def wrap(
     if image is None:
         return Program(list(words), host | variables)
     runtime = container.find_runtime()
-    paths = [Path.cwd(), *shown, *code, *recipe.input_paths()]
-    paths += [target for path in recipe.input_paths() for target in container.link_targets(path)]
+    inputs = recipe.input_paths()
+    paths = [Path.cwd(), *shown, *code, *inputs, *written.values()]
+    paths += [target for path in inputs for target in container.link_targets(path)]
     mounts = container.mounts(recipe.container, paths, nccl.configured(host) | host | variables)
     gpu = recipe.device != "cpu" and Path("/dev/nvidiactl").exists()
     return Program(

@@ -157,6 +157,23 @@ class RunFolder:
         """The settings and the data that the checkpoints were trained with."""
         return self.path / "learning.json"
 
+    def index(self, split: str) -> Path:
+        """The list of images that the run started with."""
+        return self.path / "data" / f"{split}.index"
+
+    @property
+    def bad_files(self) -> Path:
+        return self.path / "bad-files.jsonl"
+
+    @property
+    def tracking(self) -> Path:
+        """The id by which trackers know the run."""
+        return self.path / "tracking.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
     @property
     def cancel_request(self) -> Path:
         return self.path / "cancel"
@@ -182,6 +199,13 @@ class RunFolder:
         names = (re.fullmatch(r"step-(\d+)\.pt", file.name) for file in self.checkpoints.glob("*"))
         return sorted(int(name[1]) for name in names if name)
 
+    def require_checkpoint(self, step: int | None = None) -> None:
+        saved = self.saved_steps()
+        if not saved:
+            raise InputError(f"{self.path} has no checkpoint yet.")
+        if step is not None and step not in saved:
+            raise InputError(f"{self.path} has no checkpoint of step {step}. It has: {saved}.")
+
     def attempt(self, number: int) -> Attempt:
         return Attempt(self.logs / f"attempt-{number:03d}")
 
@@ -200,8 +224,4 @@ class RunFolder:
         return self.write_status(replace(self.status(), **changes))
 
     def recent_metrics(self) -> list[dict[str, Any]]:
-        lines = []
-        for line in files.tail(self.metrics).splitlines():
-            with contextlib.suppress(ValueError):  # the last may be half written
-                lines.append(json.loads(line))
-        return lines
+        return files.json_lines(files.tail(self.metrics))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, NewType, TypeVar
+from typing import Any, ClassVar, Literal, NewType, Self, TypeVar
 
 from hpc.errors import SettingError, suggest
 
@@ -29,13 +29,20 @@ _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d{1,3})?", re.ASCII 
 _T = TypeVar("_T")
 
 
-class Address(str):
-    """An address such as docker://debian, as opposed to a path."""
+class Shaped(str):
+    """Text of a certain shape. In a union, it leaves any other text to the next type."""
 
-    def __new__(cls, text: str) -> "Address":
-        if not re.match(r"[a-z-]+://", text):
+    pattern: ClassVar[str]
+    in_words: ClassVar[str]
+
+    def __new__(cls, text: str) -> Self:
+        if not re.fullmatch(cls.pattern, text):
             raise ValueError(text)
         return super().__new__(cls, text)
+
+
+class Address(Shaped):
+    pattern, in_words = r"[a-z-]+://.*", "a docker:// address"
 
 
 def field_types(cls: type) -> dict[str, Any]:
@@ -102,12 +109,12 @@ def build(cls: type[_T], values: Mapping[str, Text], prefix: str = "") -> _T:
             arguments[name] = build(kind, values, f"{key}.")
         elif is_table(kind):
             arguments[name] = {
-                entry.removeprefix(f"{key}."): _convert(entry, text, typing.get_args(kind)[1])
+                entry.removeprefix(f"{key}."): convert(entry, text, typing.get_args(kind)[1])
                 for entry, text in values.items()
                 if entry.startswith(f"{key}.") and text is not None
             }
         elif key in values:
-            arguments[name] = _convert(key, values[key], kind)
+            arguments[name] = convert(key, values[key], kind)
     try:
         return cls(**arguments)
     except SettingError as error:
@@ -129,10 +136,10 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
-    return str(value) if isinstance(value, Path | Address) else value
+    return str(value) if isinstance(value, Path | Shaped) else value
 
 
-def _convert(key: str, text: Text, kind: Any) -> Any:
+def convert(key: str, text: Text, kind: Any) -> Any:
     try:
         return _parse(text, kind)
     except ValueError:
@@ -169,8 +176,8 @@ def _parse(text: Text, kind: Any) -> Any:
 def _parse_scalar(text: str, kind: Any) -> Any:
     if kind in (str, Verbatim):
         return text
-    if kind is Address:
-        return Address(text)
+    if isinstance(kind, type) and issubclass(kind, Shaped):
+        return kind(text)
     if kind is Path and text:
         return Path(os.path.expanduser(text)).absolute()
     word = text.strip().lower()
@@ -202,9 +209,8 @@ def describe(kind: Any) -> str:
         int: "a whole number",
         float: "a number",
         Path: "a path",
-        Address: "a docker:// address",
         Names: "a name or a list of names",
-    }.get(kind, "text")
+    }.get(kind, getattr(kind, "in_words", "text"))
 
 
 def check_range(section: Any, *names: str, least: float, most: float = math.inf) -> None:

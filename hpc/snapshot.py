@@ -100,7 +100,7 @@ def fingerprint() -> str:
     """Return a hash of the code that is running."""
     digest = hashlib.sha256()
     for package in catalog.PACKAGES:
-        for file in sorted((catalog.ROOT / package).glob("*.py")):
+        for file in sorted((catalog.ROOT / package).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:12]
 

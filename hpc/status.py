@@ -11,7 +11,7 @@ from hpc import files, follow, lifecycle, observe, recipe, stacks
 from hpc.errors import DONE, InputError
 from hpc.runfolder import RunFolder, Status
 
-SCORES = {"knn_top1": "kNN", "linear_top1": "linear"}
+SCORES = {"top1": "classifier", "knn_top1": "kNN", "linear_top1": "linear"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,12 @@
 """`hpc submit`: check a recipe, fill its run folder, and start it under Slurm or right here."""
 
 import argparse
+import importlib.util
 import logging
 import os
 import shlex
+import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -73,6 +76,7 @@ def submit(
     on_slurm = slurm.is_wanted(recipes[0].cluster)
     if on_slurm:
         slurm.check_controller()
+    _check_program(recipes[0])
     runs = _placed(recipes, names, reserve=False)
     ranks = _check(runs, on_slurm=on_slurm, force=force)
     if on_slurm:
@@ -80,6 +84,9 @@ def submit(
         partitions.check(script, runs[0].settings.cluster, ranks)
 
     recipes = [container.with_local_image(settings) for settings in recipes]
+    for settings in recipes:
+        if settings.runs_own_code:
+            settings.fetch_inputs()
     runs = _placed(recipes, names, reserve=True)
     for run in [run for run in runs if lifecycle.is_finished(run.settings, run.folder)]:
         print(f"{run.folder.path} is complete already.")
@@ -127,6 +134,23 @@ def _check(runs: Sequence[Run], *, on_slurm: bool, force: bool) -> Layout:
             run.settings.check_inputs(ranks.world_size)
         lifecycle.check_folder(run.settings, run.folder, force=force)
     return ranks
+
+
+def _check_program(settings: Recipe) -> None:
+    has_this_python = not (settings.container.image or settings.cluster.python)
+    if settings.runs_own_code and has_this_python and not importlib.util.find_spec("torch"):
+        raise InputError(
+            f"the job needs the package torch, which {sys.executable} does not have.\n"
+            "Pass container.image=FILE.sif, or install simclr-hpc with its dependencies."
+        )
+    script = next((word for word in settings.run.command[:2] if word.endswith(".py")), None)
+    submitted_before = settings.run.dir and RunFolder(settings.run.dir).code.exists()
+    # It may be in the image, or where cluster.setup goes.
+    if script and not submitted_before and not Path(script).exists():
+        complaint = f"run.command names {script}, which does not exist here."
+        if not (settings.container.image or settings.cluster.setup or shutil.which(script)):
+            raise InputError(complaint)
+        log.warning(complaint)
 
 
 def _dry_run(runs: Sequence[Run], *, force: bool) -> int:

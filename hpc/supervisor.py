@@ -47,7 +47,12 @@ def main(args: argparse.Namespace) -> int:
     start = launch.from_environment(os.environ)
     first = start.place.rank == 0
     logs.to_stderr(timed=True, quiet=not first)
-    settings, folder = launch.locate(args, begun="SLURM_RESTART_COUNT" in os.environ)
+    try:
+        settings, folder = launch.locate(args, begun="SLURM_RESTART_COUNT" in os.environ)
+    except Problem:
+        if first:
+            _release_the_others(start)
+        raise
     if lifecycle.is_finished(settings, folder):
         log.info(f"{folder.path} is complete already.")
         return DONE

@@ -1,50 +1,87 @@
 """The recipe sections for images and their views."""
 
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from hpc.errors import SettingError
-from hpc.schema import check_range
+from hpc.errors import InputError, SettingError
+from hpc.schema import Verbatim, check_range
 
-Location = Literal["demo"] | Path
-"""Where images are: a built-in set by name, or a folder."""
+Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Path
+"""Where images are: a published set by name, or a path."""
+
+STAGE_VARIABLE = "SIMCLR_HPC_TASK_STAGE"
+"""Set by the supervisor to `data.stage_dir`, since a container lacks the node's variables."""
+
+LARGE_SHARDED_SET = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     path: Location = "demo"
-    """A folder of images, with or without class folders. `demo` is the built-in sample of
-    Fashion-MNIST."""
+    """The images: a folder, a list of files, COCO, tar shards, or a published set. `demo` is the
+    built-in sample of Fashion-MNIST."""
 
     val_path: Location | None = None
-    """Images in class folders to score the encoder on. Unset: no scores, except on the demo set,
-    which has its own."""
+    """Labelled images to score on. Unset: no scores, except for a set that is given by name."""
 
     backend: Literal["auto", "dali", "torchvision"] = "auto"
     """What renders the views. `auto` is DALI, or torchvision on a system that DALI has no build
     for."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where DALI works. `auto` is where the model is."""
+    """Where images are decoded and views rendered. `auto` is where the model is."""
 
     threads: int | None = None
     """Threads for decoding and rendering on each rank. Unset: the CPUs that the rank has."""
 
+    shuffle: Literal["auto", "global", "blocks"] = "auto"
+    """`blocks` reads 16 neighbouring images at a time. `auto` chooses it for shards with 100,000
+    images or more."""
+
+    stage_dir: Verbatim | None = None
+    """A folder on each node's own disk to copy the images to. Variables such as `$TMPDIR` are
+    those of the node."""
+
+    max_bad_fraction: float = 0.05
+    """The run stops once more than this share of the files has been found bad."""
+
     def __post_init__(self) -> None:
         check_range(self, "threads", least=1)
-        if self.backend == "torchvision" and self.device == "cuda":
-            raise SettingError("device", "is cuda, but the torchvision backend renders on the CPU.")
+        check_range(self, "max_bad_fraction", least=0, most=1)
 
     @property
     def validation(self) -> Location | None:
-        return self.val_path or ("demo" if self.path == "demo" else None)
+        return self.val_path or (None if isinstance(self.path, Path) else self.path)
+
+    def reads_blocks(self, *, sharded: bool, images: int) -> bool:
+        large = sharded and images >= LARGE_SHARDED_SET
+        return self.shuffle == "blocks" or (self.shuffle == "auto" and large)
+
+    def stage_folder(self) -> Path | None:
+        """Return `stage_dir` as this node means it."""
+        if not self.stage_dir:
+            return None
+        if STAGE_VARIABLE in os.environ:
+            return Path(os.environ[STAGE_VARIABLE])
+
+        def value(match: re.Match[str]) -> str:
+            name = match[1] or match[2]
+            if name and not os.environ.get(name):
+                raise InputError(f"data.stage_dir uses ${name}, which is not set on this node.")
+            return os.environ[name] if name else "$"
+
+        path = re.sub(r"\$(?:(\w+)|\{(\w+)\}|\$)", value, os.path.expanduser(self.stage_dir))
+        return Path(path).absolute()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ViewsConfig:
-    kind: Literal["simclr"] = "simclr"
-    """Two views of each image, each cropped, flipped, recoloured and blurred."""
+    kind: Literal["simclr", "foveated", "supervised"] = "simclr"
+    """`simclr` is two crops of each image, mirrored, recoloured and blurred. `supervised` is one,
+    only mirrored. `foveated` is several stacks of concentric windows."""
 
     size: int = 224
     """The side of a view, in pixels."""
@@ -70,7 +107,41 @@ class ViewsConfig:
     eval_crop: float = 0.875
     """The share of an image's shorter side that the centre crop keeps, for scoring."""
 
+    windows: tuple[int, ...] = (640, 400, 240, 100, 30)
+    """Foveated: the side of each window, in an image that is stretched to the first."""
+
+    fixations: int = 11
+    """Foveated: views of each image. Each makes a positive pair with the next."""
+
+    max_angle: float = 30.0
+    """Foveated: a view is turned by up to so many degrees, either way."""
+
+    eval_fixations: int = 5
+    """Foveated: how many fixed views have their features joined, for scoring."""
+
+    @property
+    def per_image(self) -> int:
+        """How many views an image gives in training."""
+        return {"simclr": 2, "supervised": 1, "foveated": self.fixations}[self.kind]
+
+    @property
+    def per_scored_image(self) -> int:
+        return self.eval_fixations if self.kind == "foveated" else 1
+
+    @property
+    def channels(self) -> int:
+        return 3 * len(self.windows) if self.kind == "foveated" else 3
+
     def __post_init__(self) -> None:
+        check_range(self, "fixations", least=2, most=256)
+        check_range(self, "eval_fixations", least=1, most=256)
+        check_range(self, "max_angle", least=0, most=180)
+        if not self.windows or not 0 < min(self.windows) <= max(self.windows) == self.windows[0]:
+            raise SettingError("windows", "must be sides above 0, with the widest first.")
+        if self.kind == "foveated" and self.size * self.windows[0] > 4096 * min(self.windows):
+            raise SettingError(
+                "size", f"is {self.size}, too large for foveated windows. They usually have 30."
+            )
         check_range(self, "size", least=8, most=4096)
         check_range(self, "color_strength", least=0, most=2.5)
         check_range(self, "eval_crop", least=0.1, most=1)

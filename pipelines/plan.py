@@ -4,6 +4,7 @@ Nothing here has state, so any number of ranks sees the same batches, and a run 
 step alone.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,7 +14,12 @@ from numpy.typing import ArrayLike, NDArray
 PLAN_VERSION = 1
 """Stored in checkpoints. It changes whenever a seed would give other batches or views."""
 
-_ORDER, _VIEWS = 0, 1  # separate streams of random numbers
+BLOCK_SIZE = 16
+"""How many neighbouring images `data.shuffle: blocks` keeps together."""
+
+STAND_INS = 100
+
+_ORDER, _VIEWS, _WITHIN_BLOCKS, _STAND_INS = range(4)  # separate streams of random numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +27,8 @@ class Plan:
     seed: int
     images: int
     batch_size: int
+    block_size: int = 1
+    """Above 1, each place in the batch goes through blocks of so many neighbouring images."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -33,8 +41,25 @@ class Plan:
 
     def batch(self, step: int) -> NDArray[np.int64]:
         """Return the indices of the images in a step's global batch."""
+        if self.block_size > 1:
+            return self._batch_of_blocks(step)
         start = step % self.steps_per_epoch * self.batch_size
         return shuffled(self.seed, self.epoch(step), self.images)[start : start + self.batch_size]
+
+    def stand_ins(self, step: int, place: int) -> Iterator[int]:
+        """Yield images to try, in turn, for a bad one at a place in the global batch.
+
+        First come those at the same place in the epoch's other steps: none of them can be in this
+        batch already, or stand in at another place.
+        """
+        steps = self.steps_per_epoch
+        draws = _hash(self.seed, _STAND_INS, step, place, np.arange(STAND_INS)).tolist()
+        for attempt, draw in enumerate(draws):
+            if attempt < steps - 1:
+                other = (step + 1 + (draws[0] + attempt) % (steps - 1)) % steps
+                yield int(self.batch(self.epoch(step) * steps + other)[place])
+            else:
+                yield draw % self.images
 
     def uniforms(
         self, step: int, indices: NDArray[np.int64], views: int, draws: int
@@ -50,6 +75,23 @@ class Plan:
         )
         return (bits >> np.uint64(11)) / 2.0**53
 
+    def _batch_of_blocks(self, step: int) -> NDArray[np.int64]:
+        """The blocks are permuted and each mixed within, and each place gets a stretch of that.
+
+        So a block is read by one rank only, however many there are, and a batch is as mixed as any.
+        """
+        length, epoch, steps = self.block_size, self.epoch(step), self.steps_per_epoch
+        blocks = shuffled(self.seed, epoch, -(-self.images // length))
+        places = np.arange(self.batch_size)
+        stagger = places * (1 - steps) % length  # so that as many blocks begin at every step
+        at = places * steps + (step + stagger) % steps
+        lacking = -self.images % length  # from the last block
+        at += lacking * (at >= (blocks.argmax() + 1) * length - lacking)
+        members = blocks[at // length, None] * length + np.arange(length)
+        keys = _hash(self.seed, _WITHIN_BLOCKS, epoch, members)
+        mixed = np.lexsort((keys, members >= self.images))
+        return members[places, mixed[places, at % length]]
+
 
 def share(count: int, rank: int, world_size: int) -> slice:
     """Return a global rank's part of `count` things. Parts differ in length by one at most."""
@@ -59,7 +101,10 @@ def share(count: int, rank: int, world_size: int) -> slice:
 @lru_cache(maxsize=2)
 def shuffled(seed: int, epoch: int, images: int) -> NDArray[np.int64]:
     # The hash is one-to-one in its last key, so there are no ties for a sort to break its own way.
-    order = np.argsort(_hash(seed, _ORDER, epoch, np.arange(images)))
+    keys = np.arange(images, dtype=np.uint64)
+    for start in range(0, images, 2**16):  # in pieces, which keeps the temporaries small
+        keys[start : start + 2**16] = _hash(seed, _ORDER, epoch, keys[start : start + 2**16])
+    order = np.argsort(keys)
     order.flags.writeable = False
     return order
 

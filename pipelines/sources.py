@@ -1,147 +1,182 @@
 """Sources: numbered images, with labels where there are any."""
 
-import gzip
+import contextlib
 import hashlib
-import io
 import os
-import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from hpc.errors import Problem
-from pipelines import listing
+from pipelines import arrays, images, index, published, storage
 from pipelines.config import Location
+from pipelines.formats import Split
+from pipelines.images import BadImage, Sample
+from pipelines.index import Index
 
-DEMO_FOLDER = Path(__file__).parent / "demo"
-DEMO_CLASSES = (
-    "t-shirt", "trouser", "pullover", "dress", "coat",
-    "sandal", "shirt", "sneaker", "bag", "ankle boot",
-)  # fmt: skip
+Content = bytes | NDArray[np.uint8] | BadImage
+"""A file's bytes, or RGB pixels, or the reason why there are neither."""
 
+MAX_GAP = 2**16
+"""Images in a shard that lie no further apart than this are fetched in one read."""
 
-@dataclass(frozen=True)
-class Sample:
-    data: NDArray[np.uint8]
-    """A file's bytes if the source is `encoded`, else RGB pixels as (height, width, 3)."""
-
-    height: int
-    width: int
-    """The size when upright, after any EXIF rotation."""
+WITNESSES = 16
 
 
-class Source(Protocol):
-    encoded: bool
+class Source(ABC):
+    encoded = True
+    """Whether the images are files. If not, they are pixels in memory."""
 
+    sharded = False
     classes: Sequence[str]
-    """The name of each label. Empty if any image has none."""
+    labels: NDArray[Any]
+    """Each image's place in `classes`, or -1."""
 
-    labels: NDArray[np.int64]
+    def __len__(self) -> int:
+        return len(self.labels)
 
-    def __len__(self) -> int: ...
-
+    @abstractmethod
     def name(self, index: int) -> str: ...
 
-    def read(self, index: int) -> Sample: ...
+    @abstractmethod
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        """Any number of threads may call this."""
 
+    @abstractmethod
     def fingerprint(self) -> str:
         """Differs when the list of images does."""
 
-
-def open_source(location: Location, split: Literal["train", "val"]) -> Source:
-    return FolderSource(location) if isinstance(location, Path) else DemoSource(split)
-
-
-class DemoSource:
-    encoded = False
-    classes: Sequence[str] = DEMO_CLASSES
-
-    def __init__(self, split: Literal["train", "val"]) -> None:
-        prefix = {"train": "train", "val": "t10k"}[split]
-        gray = _read_idx(DEMO_FOLDER / f"{prefix}-images-idx3-ubyte.gz")
-        self._pixels = np.repeat(gray[..., None], 3, axis=-1)
-        self.labels = _read_idx(DEMO_FOLDER / f"{prefix}-labels-idx1-ubyte.gz").astype(np.int64)
-
-    def __len__(self) -> int:
-        return len(self._pixels)
-
-    def name(self, index: int) -> str:
-        return f"demo image {index}"
+    def fetch_original(self, index: int) -> Content | None:
+        """For a source that is a copy: what the original has now."""
+        return None
 
     def read(self, index: int) -> Sample:
-        pixels = self._pixels[index]
-        return Sample(pixels, pixels.shape[0], pixels.shape[1])
+        sample = sample_of(self.fetch([index])[0])
+        if isinstance(sample, BadImage):
+            raise sample
+        return sample
+
+
+def open_source(location: Location, split: Split) -> Source:
+    if files := published.find(location, split):
+        return ArraySource(files, f"{location} {split}")
+    assert isinstance(location, Path)
+    return FileSource(index.cached(location, split))
+
+
+def sample_of(content: Content, *, by_pil: bool = False) -> Sample | BadImage:
+    if isinstance(content, np.ndarray):
+        return Sample(content, content.shape[0], content.shape[1])
+    if isinstance(content, BadImage):
+        return content
+    try:
+        return images.as_bitmap(content) if by_pil else images.inspect(content)
+    except BadImage as bad:
+        return bad.with_traceback(None)
+
+
+class ArraySource(Source):
+    """A small published set, all in memory."""
+
+    encoded = False
+
+    def __init__(self, files: published.Files, title: str) -> None:
+        self._title = title
+        self._pixels, self.labels, self.classes = arrays.read(files)
+
+    def name(self, index: int) -> str:
+        return f"{self._title} {index}"
+
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        return [self._pixels[index] for index in indices]
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self._pixels.data).hexdigest()[:16]
 
 
-def _read_idx(path: Path) -> NDArray[np.uint8]:
-    raw = gzip.decompress(path.read_bytes())
-    axes = raw[3]
-    shape = struct.unpack_from(f">{axes}I", raw, offset=4)
-    return np.frombuffer(raw, np.uint8, offset=4 + 4 * axes).reshape(shape)
+class FileSource(Source):
+    """Image files, loose or in shards."""
 
-
-class FolderSource:
-    encoded = True
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._names = list(listing.image_names(folder))
-        folders = [listing.class_of(name) for name in self._names]
-        self.classes: Sequence[str] = [] if None in folders else sorted(map(str, set(folders)))
-        label_of = {name: label for label, name in enumerate(self.classes)}
-        self.labels = np.array([label_of.get(str(name), -1) for name in folders], np.int64)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    def __init__(self, index: Index) -> None:
+        self.index = index
+        self.classes, self.labels, self.sharded = index.classes, index.labels, bool(index.shards)
 
     def name(self, index: int) -> str:
-        return str(self._folder / self._names[index])
-
-    def read(self, index: int) -> Sample:
-        try:
-            return _sample_of(Path(self.name(index)).read_bytes())
-        except DECODING_ERRORS as error:
-            raise unreadable(self.name(index), error) from None
+        folder = self._shard(index)[0] if self.sharded else self.index.base
+        return os.path.join(folder, self.index.name(index))  # noqa: PTH118 (Path is slow)
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(os.fsencode("\0".join(self._names))).hexdigest()[:16]
+        return self.index.fingerprint
+
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        if not self.sharded:
+            return [self._file(self.name(index)) for index in indices]
+        contents: list[Content] = []
+        offset, size = self.index.offset, self.index.size
+        for span in self._spans(indices):
+            start, end = int(offset[span[0]]), int(offset[span[-1]] + size[span[-1]])
+            part = storage.read_part(*self._shard(span[0]), start, end - start)
+            contents += [part[offset[i] - start : offset[i] - start + size[i]] for i in span]
+        return contents
+
+    def _spans(self, indices: Sequence[int]) -> Iterator[list[int]]:
+        shard, offset, size = self.index.shard, self.index.offset, self.index.size
+        span: list[int] = []
+        for each in indices:
+            last = span[-1] if span else each
+            gap = offset[each] - offset[last] - size[last]
+            if span and not (shard[each] == shard[last] and 0 <= gap <= MAX_GAP):
+                yield span
+                span = []
+            span.append(each)
+        if span:
+            yield span
+
+    def _shard(self, index: int) -> tuple[str, int]:
+        name, size = self.index.shards[self.index.shard[index]]
+        return f"{self.index.base}/{name}", size
+
+    def _file(self, path: str) -> Content:
+        try:
+            return storage.read_file(path, lambda: self._is_mounted(Path(path)))
+        except BadImage as bad:
+            return bad.with_traceback(None)
+
+    def _is_mounted(self, missing: Path) -> bool:
+        """Not if it lay under a link to nowhere or a bare mount point, or the rest are gone too."""
+        if any(os.path.islink(up) and not os.path.exists(up) for up in missing.parents):  # noqa: PTH110, PTH114
+            return False
+        nearest = next(up for up in missing.parents if os.path.isdir(up))  # noqa: PTH112
+        if nearest != missing.parent and _is_empty(nearest):
+            return False
+        others = np.linspace(0, len(self) - 1, WITNESSES).astype(int).tolist()
+        return any(os.access(self.name(other), os.R_OK) for other in others)
 
 
-DECODING_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
-"""What PIL raises for a bad file."""
+def _is_empty(folder: Path) -> bool:
+    with contextlib.suppress(OSError), os.scandir(folder) as scan:
+        return next(scan, None) is None
+    return False
 
 
-def unreadable(name: str, error: Exception) -> Problem:
-    cause = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
-    return Problem(f"{name} can't be read: {cause}.\nReplace the file, or remove it.")
+class Subset(Source):
+    def __init__(self, whole: Source, chosen: NDArray[np.int64]) -> None:
+        self.whole, self.chosen = whole, chosen
+        self.encoded, self.sharded = whole.encoded, whole.sharded
+        self.classes, self.labels = whole.classes, whole.labels[chosen]
 
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.chosen[index]))
 
-def _sample_of(content: bytes) -> Sample:
-    image = Image.open(io.BytesIO(content))  # reads only the header
-    if image.format in ("JPEG", "MPO"):
-        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        width, height = reversed(image.size) if turned else image.size
-    elif image.format == "PNG" and b"eXIf" not in content:
-        width, height = image.size
-    else:
-        # DALI has no decoder for some of the rest, and does not turn them all upright as PIL does.
-        upright, bitmap = decode(content), io.BytesIO()
-        upright.save(bitmap, "BMP")
-        content, (width, height) = bitmap.getvalue(), upright.size
-    return Sample(np.frombuffer(content, np.uint8), height, width)
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        return self.whole.fetch(self.chosen[list(indices)].tolist())
 
+    def fetch_original(self, index: int) -> Content | None:
+        return self.whole.fetch_original(int(self.chosen[index]))
 
-def decode(content: bytes) -> Image.Image:
-    """Decode a file with PIL, to upright 8-bit RGB."""
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip instead of scaling
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    return image.convert("RGB")
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.whole.fingerprint().encode() + self.chosen.tobytes())
+        return digest.hexdigest()[:16]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipelines.config import ViewsConfig
-from pipelines.sources import Sample
+from pipelines.images import Sample
 
 Floats = NDArray[np.float64]
 
@@ -62,9 +62,12 @@ class OrderShape:
     views: int
     size: int
     encoded: bool
+    recolored: bool = False
+    blurred: bool = False
+    """Whether any view may be. A backend can leave out the work that none needs."""
 
 
-def simclr_views(config: ViewsConfig, sizes: NDArray[np.int64], uniforms: Floats) -> Views:
+def random_views(config: ViewsConfig, sizes: NDArray[np.int64], uniforms: Floats) -> Views:
     """`sizes` holds each image's height and width, and `uniforms` is (images, views, draws)."""
     parts = np.split(uniforms, np.cumsum(list(_DRAWS.values()))[:-1], axis=-1)
     draw = dict(zip(_DRAWS, parts, strict=True))
@@ -101,7 +104,7 @@ def simclr_views(config: ViewsConfig, sizes: NDArray[np.int64], uniforms: Floats
 def center_views(config: ViewsConfig, sizes: NDArray[np.int64]) -> Views:
     """One plain centre crop of each image, for scoring."""
     side = np.maximum(1, np.round(sizes.min(-1, keepdims=True) * config.eval_crop))
-    corner = (sizes - side) // 2
+    corner = np.round((sizes - side) / 2)  # as torchvision does
     shape = (len(sizes), 1)
     return Views(
         box=np.concatenate([corner, corner + side], -1)[:, None].astype(np.float32),

@@ -1,19 +1,25 @@
+import contextlib
+import logging
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 from tests.driver import EXACT, TINY, hpc
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # The GPU tests run without it.
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _plain_environment():
+def _plain_environment(tmp_path_factory):
     """Tests must not depend on the shell that starts them, nor use a real cluster."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
@@ -22,12 +28,22 @@ def _plain_environment():
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Hundreds of commands are run.
         patch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
         patch.setenv("OMP_NUM_THREADS", "1")  # The order of sums depends on it.
+        patch.setenv("SIMCLR_HPC_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def warnings_logged(monkeypatch):
+    said = []
+    monkeypatch.setattr(
+        logging.Logger, "warning", lambda _, text, *more, **options: said.append(text)
+    )
+    return said
 
 
 @pytest.fixture

@@ -15,13 +15,29 @@ from PIL import Image
 ROOT = Path(__file__).parent.parent
 BUNDLED = "simclr.yaml"
 
-EXACT = [BUNDLED, "train.steps=10", "train.precision=fp64", "eval.enabled=false"]
+EXACT = [
+    BUNDLED,
+    "train.steps=10",
+    "train.precision=fp64",
+    "eval.enabled=false",
+    "log.report=false",
+]
 """A run whose losses are compared across numbers of ranks and ways of starting."""
 
 TINY_STEPS = 60
 TINY = [BUNDLED, f"train.steps={TINY_STEPS}", "train.batch_size=250", "views.size=8"]
-TINY += ["eval.enabled=false", "checkpoint.every_steps=4", "train.device=cpu"]
+TINY += ["eval.enabled=false", "checkpoint.every_steps=4", "train.device=cpu", "log.report=false"]
 """A run to interrupt. An epoch has 20 steps."""
+
+STOP_AT_FOUR = """
+from train.learner import Learner
+def update(self, lr, update=Learner.update):
+    update(self, lr)
+    if self.step == 4:
+        os.kill(os.getpid(), 15)
+Learner.update = update
+"""
+"""A prelude for `forked.hpc`."""
 
 
 def command(*words):
@@ -100,7 +116,7 @@ def altered_code(folder, addition):
     """Return variables that select a copy of the product, with code added to the trainer's."""
     for package in ("hpc", "pipelines", "train"):
         shutil.copytree(ROOT / package, Path(folder, package))
-    with Path(folder, "train/command.py").open("a") as file:
+    with Path(folder, "train/commands/train.py").open("a") as file:
         file.write(f"\n{addition}\n")
     return {"PYTHONPATH": str(Path(folder).absolute())}
 
@@ -152,3 +168,36 @@ def photo_folder(folder, count, classes=("",)):
         path.parent.mkdir(parents=True, exist_ok=True)
         photo(index, 60 + 7 * (index % 9), 120 - 9 * (index % 8)).save(path, quality=95)
     return Path(folder)
+
+
+def clothes_folder(folder, count):
+    """Real images, from the demo set, as JPEG files in class folders."""
+    from pipelines.sources import open_source
+
+    source = open_source("demo", "val")
+    for index in range(count):
+        file = Path(folder, source.classes[source.labels[index]], f"{index}.jpg")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(source.read(index).data).save(file, quality=95)
+    return Path(folder)
+
+
+def coco_of(folder, top, images="train2017"):
+    """Copy class folders, in order, into COCO's layout. Return the annotations file."""
+    files = sorted(Path(folder).glob("*/*"))
+    names = sorted({file.parent.name for file in files})
+    content = {"images": [], "annotations": []}
+    content["categories"] = [
+        {"id": 90 - n, "name": name} for n, name in enumerate([*names, "speck"])
+    ]
+    Path(top, images).mkdir(parents=True)
+    for number, file in enumerate(files, 100):
+        shutil.copy(file, Path(top, images, f"{number:012d}.jpg"))
+        content["images"].append({"id": number, "file_name": f"{number:012d}.jpg"})
+        for category, area in ((names.index(file.parent.name), 50), (len(names), 1)):
+            annotation = {"image_id": number, "category_id": 90 - category, "area": area}
+            content["annotations"].append(annotation | {"iscrowd": 0, "segmentation": [[0, 0]]})
+    file = Path(top, f"annotations/instances_{Path(images).name}.json")
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(json.dumps(content))
+    return file

@@ -1,11 +1,16 @@
+import argparse
+import json
 import re
 import runpy
+import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 
-from hpc import catalog, schema
-from tests.driver import ROOT
-from train.config import TrainingRecipe
+from hpc import catalog, layers, schema
+from tests.driver import EXACT, ROOT, assert_same_losses, hpc, losses, photo_folder
+from train.recipe import TrainingRecipe
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -25,5 +30,60 @@ def test_links_commands_and_keys_exist(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     assert set(re.findall(r"-m hpc[ .](\w+)", text)) <= set(catalog.COMMANDS)
     sections = "|".join(schema.field_types(TrainingRecipe))
-    keys = set(re.findall(rf"(?<![\w./-])((?:{sections})\.(?!py\b|json|md\b|conf\b)\w+)", text))
+    others = r"py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict|collectives|objectives"
+    keys = set(re.findall(rf"(?<![\w./-])((?:{sections})\.(?!{others})\w+)", text))
     assert keys <= set(schema.all_keys(TrainingRecipe))
+    for name in re.findall(r"`((?:hpc|pipelines|train|tests|slurm)/[\w/.-]+)`", text):
+        assert (ROOT / name).exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_command_lines_parse(page):
+    text = page.read_text().replace("\\\n", "")
+    for name, rest in re.findall(r"python -m hpc[ .](\w+) ([^`\n]+)", text):
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        catalog.load(catalog.COMMANDS[name][0]).add_arguments(parser)
+        words = shlex.split(rest, comments=True)
+        given = getattr(parser.parse_intermixed_args(words), "overrides", [])
+        layers.from_overrides([word for word in given if word != "key=value"], TrainingRecipe)
+
+
+def test_the_messages_to_look_up_are_ones_that_we_give():
+    files = (file for package in catalog.PACKAGES for file in (ROOT / package).rglob("*.py"))
+    source = "".join(file.read_text() for file in files)
+    messages = re.findall(r"(?m)^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text())
+    assert len(messages) > 20
+    assert [message for message in messages if message not in source] == []
+
+
+def blocks(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / "docs" / page).read_text())
+
+
+def test_the_example_of_choosing_where_to_look_runs():
+    names = {}
+    exec(*blocks("foveation.md", "python"), names)
+    assert names["glimpse"].shape == (8, 15, 30, 30)
+
+
+@pytest.mark.slow
+def test_an_objective_a_source_and_a_profile_each_take_one_file_and_one_line():
+    for package in catalog.PACKAGES:
+        shutil.copytree(ROOT / package, Path("code", package))
+    for source, diff in zip(*(blocks("extending.md", n) for n in ("python", "diff")), strict=True):
+        Path("code", source.splitlines()[0].removeprefix("# ")).write_text(source)
+        name, old, new = (line.lstrip("-+ ") for line in diff.splitlines())
+        text = Path("code", name).read_text()
+        assert text.count(old) == 1
+        Path("code", name).write_text(text.replace(old, new))
+    files = sorted(photo_folder("photos", 16).iterdir())
+    Path("set.jsonl").write_text("".join(json.dumps({"file": str(f)}) + "\n" for f in files))
+
+    env = {"PYTHONPATH": str(Path("code").absolute())}
+    words = [*EXACT, "cluster.launcher=local", "train.device=cpu", "nccl.profile=lossless"]
+    barlow = [*words, "train.objective=barlow", "data.path=set.jsonl", "train.batch_size=15"]
+    for ranks in (1, 2):
+        hpc("submit", *barlow, f"cluster.tasks_per_node={ranks}", f"run.dir={ranks}", env=env)
+    assert_same_losses("2", "1")
+    assert losses("1")[-1] < losses("1")[0]
+    assert "\n106\n" in hpc("submit", *words, "run.command=[printenv, NCCL_IB_TC]", env=env)

@@ -1,93 +1,123 @@
-"""Batch norm over the global batch.
+"""Batch norm over the images of several ranks.
 
 With statistics for each rank, the result would depend on the number of ranks, and the model could
 find a view's partner by the statistics that the two share.
+
+On a GPU this calls the kernels of torch's SyncBatchNorm. That layer refuses CPU tensors, and at
+each call it waits for the GPU, to leave out ranks with no images. Here every rank has some.
 """
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from hpc.errors import InputError
+from train import batchnorm_cpu
+from train.collectives import gather_alike
+from train.world import World
 
-def make_global(model: nn.Module, device: torch.device) -> None:
+
+def share_statistics(model: nn.Module, scope: str, world: World) -> None:
     """Replace a model's batch norm layers. Their parameters keep their names."""
-    if dist.get_world_size() == 1:
+    if scope not in ("global", "node") or world.size == 1:
         return
-    if device.type == "cuda":
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)  # in place, for a model with children
-        return
-    for parent in list(model.modules()):
-        for name, layer in parent.named_children():
-            if isinstance(layer, _BatchNorm):
-                replacement = CpuSyncBatchNorm(layer.num_features, layer.eps, layer.momentum)
-                replacement.load_state_dict(layer.state_dict(), assign=True)
-                setattr(parent, name, replacement)
+    group: Any = None
+    if scope == "node":
+        hosts = dict.fromkeys(card.host for card in world.cards)
+        nodes = [[card.rank for card in world.cards if card.host == host] for host in hosts]
+        group, _ = dist.new_subgroups_by_enumeration(nodes, timeout=world.timeout)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, _BatchNorm):
+            # timm's BatchNormAct2d goes on through its children, as ours does.
+            known = type(layer).forward is _BatchNorm.forward or hasattr(layer, "act")
+            if not (known or isinstance(layer, nn.SyncBatchNorm)) or layer.momentum is None:
+                raise InputError(
+                    f"{name} is a batch norm that can't be shared: {layer}.\n"
+                    "Pass train.batch_norm=gpu."
+                )
+            model.set_submodule(name, SharedBatchNorm(layer, group))
 
 
-class CpuSyncBatchNorm(_BatchNorm):
-    """What torch's SyncBatchNorm does, for the CPU tensors that it refuses."""
+def copy_buffers_of_rank_zero(model: nn.Module) -> None:
+    """Where the statistics are not global, this makes every rank score the model that is saved."""
+    for buffer in model.buffers():
+        dist.broadcast(buffer, src=0)
+
+
+class SharedBatchNorm(_BatchNorm):
+    def __init__(self, layer: _BatchNorm, group: dist.ProcessGroup | None) -> None:
+        super().__init__(
+            layer.num_features, layer.eps, layer.momentum, layer.affine, layer.track_running_stats
+        )
+        for name, part in (
+            *layer.named_parameters(recurse=False),
+            *layer.named_buffers(recurse=False),
+            *layer.named_children(),
+        ):
+            setattr(self, name, part)
+        self.group = group
+        self.train(layer.training)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        assert self.running_mean is not None
-        assert self.running_var is not None
-        if not self.training:
-            return F.batch_norm(
-                x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
-            )
-        with torch.no_grad():
-            mean, variance, count = _global_moments(x, self.weight.dtype)
-            assert self.momentum is not None
-            assert self.num_batches_tracked is not None
-            self.running_mean.lerp_(mean, self.momentum)
-            self.running_var.lerp_(variance * count / (count - 1), self.momentum)
+        if self.training and self.num_batches_tracked is not None:
             self.num_batches_tracked += 1
-        y: torch.Tensor = _Normalize.apply(
-            x, self.weight, self.bias, mean, variance, count, self.eps
-        )
+        y: torch.Tensor = self._shared(x) if self.training else super().forward(x)
+        for child in self.children():
+            y = child(y)
         return y
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _shared(self, x: torch.Tensor) -> Any:
+        return _Normalize.apply(x, self.weight, self.bias, self)
 
-def _sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
-    """For so few numbers, gloo's all_gather takes half the time of its all_reduce."""
-    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, tensor)
-    return torch.stack(parts).sum(0)
-
-
-def _global_moments(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """Return each channel's mean and variance over all ranks, and how many values it has."""
-    mean, variance = (m.double() for m in torch.batch_norm_update_stats(x.to(dtype), None, None, 0))
-    # In fp64, where taking the square of the mean away again loses nothing that matters.
-    moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2])
-    sums = _sum_over_ranks(moments * (x.numel() // len(mean)))
-    mean, square = sums[1:] / sums[0]
-    return mean.to(dtype), (square - mean**2).clamp(min=0).to(dtype), int(sums[0, 0])
+    def _check_input_dim(self, input: torch.Tensor) -> None:
+        pass
 
 
 class _Normalize(torch.autograd.Function):
+    """One collective on the way forward, and one on the way back."""
+
     @staticmethod
     def forward(
-        context: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor,
-        mean: torch.Tensor, variance: torch.Tensor, count: int, eps: float,
+        context: Any, x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None,
+        layer: SharedBatchNorm,
     ) -> torch.Tensor:  # fmt: skip
-        context.save_for_backward(x, weight, mean, variance)
-        context.count, context.eps = count, eps
-        return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+        kernels, x, channels = _kernels(x), _dense(x), x.shape[1]
+        mean, inverse_std = kernels.batch_norm_stats(x, layer.eps)
+        count = mean.new_full((1,), x.numel() // channels)
+        everyone = gather_alike(torch.cat([mean, inverse_std, count]), layer.group)
+        means, inverse_stds, counts = (part.contiguous() for part in everyone.split(channels, 1))
+        counts = counts.flatten()
+        # The first argument only sets the type of the others, which must not be a half one.
+        mean, inverse_std = kernels.batch_norm_gather_stats_with_counts(
+            means, means, inverse_stds, layer.running_mean, layer.running_var,
+            layer.momentum, layer.eps, counts,
+        )  # fmt: skip
+        context.save_for_backward(x, weight, mean, inverse_std, counts.int())
+        context.group = layer.group
+        y: torch.Tensor = kernels.batch_norm_elemt(x, weight, bias, mean, inverse_std, layer.eps)
+        return y
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, weight, mean, variance = context.saved_tensors
-        # First as if the statistics were constants,
-        d_x, d_weight, d_bias = torch.ops.aten.native_batch_norm_backward(
-            gradients[0], x, weight, mean, variance, None, None, False, context.eps, [True] * 3
+        x, weight, mean, inverse_std, counts = context.saved_tensors
+        kernels, d_y, affine = _kernels(x), _dense(gradients[0]), weight is not None
+        *sums, d_weight, d_bias = kernels.batch_norm_backward_reduce(
+            d_y, x, mean, inverse_std, weight, True, affine, affine
         )
-        # then through them: every rank's outputs moved with this rank's inputs.
-        sums = _sum_over_ranks(torch.stack([d_weight, d_bias]))
-        inverse_std = (variance + context.eps).rsqrt()
-        slope, level = sums * (weight * inverse_std / context.count)
-        d_x -= F.batch_norm(x, mean, variance, slope, level, eps=context.eps)
-        return d_x, d_weight, d_bias, None, None, None, None
+        # Every rank's outputs moved with this rank's inputs, through the statistics.
+        totals = torch.stack(sums)
+        dist.all_reduce(totals, group=context.group)
+        d_x = kernels.batch_norm_backward_elemt(d_y, x, mean, inverse_std, weight, *totals, counts)
+        return (d_x, d_weight, d_bias, None) if affine else (d_x, None, None, None)
+
+
+def _kernels(x: torch.Tensor) -> Any:
+    return torch if x.is_cuda else batchnorm_cpu
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    return x if x.is_contiguous(memory_format=torch.channels_last) else x.contiguous()

@@ -7,17 +7,16 @@ import time
 import zipfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hpc import files, heartbeat
-from hpc.errors import InputError, Problem
+from hpc.errors import Problem
 from hpc.runfolder import RunFolder
 from pipelines.plan import PLAN_VERSION
 from train.config import CheckpointConfig
-from train.learner import Learner
 from train.world import World
 
 log = logging.getLogger(__name__)
@@ -25,9 +24,15 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
+class Stateful(Protocol):
+    step: int
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+
 class Saver:
     def __init__(
-        self, config: CheckpointConfig, folder: RunFolder, learner: Learner, world: World,
+        self, config: CheckpointConfig, folder: RunFolder, learner: Stateful, world: World,
         steps_per_epoch: int,
     ) -> None:  # fmt: skip
         self._config = config
@@ -118,6 +123,12 @@ def load(folder: RunFolder, world: World, step: int | None = None) -> dict[str, 
     return None if content is None else _parse(content)
 
 
+def read(folder: RunFolder, step: int | None = None) -> dict[str, Any]:
+    """The same in one process, of a run that must have one."""
+    folder.require_checkpoint(step)
+    return _parse(_read(folder, step) or b"")
+
+
 def set_aside_later_ones(folder: RunFolder, step: int) -> None:
     """Checkpoints after the one loaded are damaged, and must not count as the newest."""
     for later in folder.saved_steps():
@@ -127,8 +138,6 @@ def set_aside_later_ones(folder: RunFolder, step: int) -> None:
 
 def _read(folder: RunFolder, wanted: int | None) -> bytes | None:
     saved = folder.saved_steps()
-    if wanted is not None and wanted not in saved:
-        raise InputError(f"{folder.path} has no checkpoint of step {wanted}. It has: {saved}.")
     for step in reversed(saved if wanted is None else [wanted]):
         path = folder.checkpoint(step)
         content = path.read_bytes()

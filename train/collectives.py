@@ -7,11 +7,28 @@ import torch.distributed as dist
 
 from pipelines.plan import share
 
+# torch 2.13 renamed it.
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 def gather_rows(rows: torch.Tensor, total: int) -> torch.Tensor:
     """Join every rank's `share` of `total` rows, in order of rank. Gradient flows back."""
-    gathered: torch.Tensor = _GatherRows.apply(rows, total)
+    gathered: torch.Tensor = _GatherRows.apply(rows, total) if len(rows) < total else rows
     return gathered
+
+
+def gather_alike(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
+    """Stack a tensor of one shape from every rank. A list of outputs would cost a copy for each."""
+    gathered = tensor.new_empty(dist.get_world_size(group) * tensor.numel())
+    _all_gather_single(gathered, tensor.flatten(), group)
+    return gathered.view(-1, *tensor.shape)
+
+
+def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
+    """In place."""
+    if dist.get_world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
 
 
 def my_share(total: int) -> slice:
@@ -26,8 +43,9 @@ class _GatherRows(torch.autograd.Function):
         lengths = [part.stop - part.start for part in shares]
         padded = rows.new_zeros((max(lengths), *rows.shape[1:]))
         padded[: len(rows)] = rows
-        parts = [torch.empty_like(padded) for _ in range(world_size)]
-        dist.all_gather(parts, padded)
+        parts = gather_alike(padded)
+        if total % world_size == 0:
+            return parts.flatten(0, 1).clone()
         return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
     @staticmethod

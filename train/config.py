@@ -1,40 +1,54 @@
-"""The recipe sections for learning, and the whole recipe. Nothing here imports torch."""
+"""The recipe sections for learning. Nothing here imports torch."""
 
 import math
-from dataclasses import dataclass, field
-from itertools import islice
+import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from hpc.config import Recipe
-from hpc.errors import InputError, SettingError
-from hpc.schema import check_positive, check_range, flatten
-from pipelines import listing
-from pipelines.config import DataConfig, Location, ViewsConfig
+from hpc.errors import SettingError, suggest
+from hpc.schema import Shaped, check_positive, check_range
+from train import torchvision_names
+
+Objective = Literal["simclr", "supervised"]
+"""The modules of `train.objectives`."""
+
+Tracker = Literal["tensorboard", "mlflow", "wandb"]
+"""The modules of `train.trackers`."""
+
+
+class Pretrained(Shaped):
+    pattern = r"(?i)pretrained|default|imagenet1k_\w+|timm/[^/]+"
+    in_words = "pretrained, IMAGENET1K_V2 and the like, timm/NAME"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    backbone: Literal[
-        "convnet",
-        "resnet18",
-        "resnet34",
-        "resnet50",
-        "resnet101",
-        "resnet152",
-        "resnext50_32x4d",
-        "resnext101_32x8d",
-        "resnext101_64x4d",
-        "wide_resnet50_2",
-        "wide_resnet101_2",
-    ] = "resnet50"
-    """One of torchvision's ResNets, or `convnet`: four layers, small enough for a CPU."""
+    backbone: str = "resnet50"
+    """A torchvision classifier, `timm/NAME`, your own `module:function`, or `convnet`: four
+    layers, small enough for a CPU."""
+
+    weights: Pretrained | Path | None = None
+    """The encoder's first weights: published ones, a `.pt` or `.safetensors` file, or a run
+    folder. Unset: random."""
 
     small_stem: bool = False
     """Give a ResNet a 3x3 first layer with no stride and no pooling, for images near 32 pixels."""
 
+    pool: bool = True
+    """Average the last feature map of a ResNet or the convnet. Otherwise all of it is kept."""
+
+    widths: tuple[int, ...] = (16, 32, 64, 64)
+    """The convnet's channels, layer by layer."""
+
+    strides: tuple[int, ...] = (2, 2, 1, 2)
+    """The convnet's strides."""
+
     head_layers: int = 3
-    """Linear layers in the projection head, each followed by batch norm."""
+    """Linear layers in the projection head."""
+
+    head_norm: bool = True
+    """Follow each with batch norm. Otherwise they have biases."""
 
     head_width: int | None = None
     """The width of the head's hidden layers. Unset: the encoder's."""
@@ -44,15 +58,43 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         check_range(self, "head_layers", "head_width", "head_out", least=1)
+        names = ["convnet", *torchvision_names.NAMES]
+        if self.backbone.strip().lower() in names:
+            object.__setattr__(self, "backbone", self.backbone.strip().lower())
+        elif not re.fullmatch(r"timm/[^/]+|[\w.]+:[\w.]+", self.backbone):
+            raise SettingError(
+                "backbone",
+                f'is "{self.backbone}", but must be a torchvision classifier, convnet, timm/NAME '
+                f"or module:function.{suggest(self.backbone, names)}",
+            )
+        if self.small_stem and not self.is_resnet and self.backbone != "convnet":
+            raise SettingError("small_stem", "is only for torchvision's ResNets.")
+        if not self.pool and not self.is_resnet and self.backbone != "convnet":
+            raise SettingError(
+                "pool", "can be false only for the convnet and torchvision's ResNets."
+            )
+        if len(self.widths) != len(self.strides) or min(self.widths + self.strides, default=0) < 1:
+            raise SettingError("widths", "and model.strides must be as many numbers, all above 0.")
+        has_published = self.backbone in names[1:] or self.backbone.startswith("timm/")
+        if isinstance(self.weights, Pretrained) and not has_published:
+            raise SettingError("weights", f"is {self.weights}, but {self.backbone} has none.")
+
+    @property
+    def is_resnet(self) -> bool:
+        return self.backbone in torchvision_names.RESNETS
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    objective: Literal["simclr"] = "simclr"
-    """What is learned."""
+    objective: Objective = "simclr"
+    """What is learned: to tell an image's views from all others, or to give its label."""
 
     batch_size: int = 256
     """Images in a step, over all ranks. It need not divide by their number."""
+
+    chunk_size: int | None = None
+    """The most images, over all ranks, whose activations are kept at once. The loss still sees the
+    whole batch, and batch norm sees one chunk. It costs one more forward pass."""
 
     epochs: int = 100
     """Passes over the images. A pass leaves out the few that don't fill a batch."""
@@ -63,11 +105,27 @@ class TrainConfig:
     temperature: float = 0.1
     """Divides the cosine similarities in the loss."""
 
+    freeze_encoder: bool = False
+    """Train only the head. With `supervised`, this is the linear protocol."""
+
+    label_fraction: float = 1.0
+    """With `supervised`, train on this share of each class."""
+
+    batch_norm: Literal["global", "node", "gpu", "frozen"] = "global"
+    """Whose images batch norm takes its statistics from. `node` and `gpu` are faster, but results
+    then depend on the layout. `frozen` keeps the running statistics."""
+
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is a GPU if the job asked for one or the machine has one."""
 
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     """`auto` is bf16 on GPUs that have it, fp16 with loss scaling on others, and fp32 on CPUs."""
+
+    compile: bool = False
+    """Run the model through torch.compile. What it builds is cached for later starts."""
+
+    compress_gradients: bool = False
+    """Send gradients as bf16, which halves the traffic and rounds them."""
 
     deterministic: bool = False
     """Use only GPU algorithms that repeat bit for bit. It costs speed."""
@@ -75,7 +133,19 @@ class TrainConfig:
     def __post_init__(self) -> None:
         check_range(self, "batch_size", least=2)
         check_range(self, "epochs", "steps", least=1)
-        check_positive(self, "temperature")
+        check_range(self, "chunk_size", least=2)
+        check_range(self, "label_fraction", least=0, most=1)
+        check_positive(self, "temperature", "label_fraction")
+        if self.label_fraction < 1 and not self.supervised:
+            raise SettingError("label_fraction", "is only for train.objective=supervised.")
+
+    @property
+    def supervised(self) -> bool:
+        return self.objective == "supervised"
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.batch_size / (self.chunk_size or self.batch_size))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,10 +168,15 @@ class OptimConfig:
     momentum: float = 0.9
     """For LARS and SGD, and AdamW's first beta."""
 
+    nesterov: bool = False
+    """Use Nesterov's momentum, in SGD."""
+
     def __post_init__(self) -> None:
         check_positive(self, "lr")
         check_range(self, "warmup_epochs", "weight_decay", least=0)
         check_range(self, "momentum", least=0, most=0.9999)
+        if self.nesterov and not (self.name == "sgd" and self.momentum):
+            raise SettingError("nesterov", "is only for optim.name=sgd, with momentum.")
 
     def peak_lr(self, batch_size: int) -> float:
         scale = {"none": 1.0, "linear": batch_size / 256, "sqrt": math.sqrt(batch_size)}
@@ -130,16 +205,24 @@ class CheckpointConfig:
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     enabled: bool = True
-    """Score the frozen encoder by kNN and a linear probe, at step 0 and at the end."""
+    """Score the model at step 0 and at the end: by kNN and a linear probe, or a classifier by its
+    own answers."""
 
     every_epochs: int | None = None
     """Also score it this often."""
 
     bank_size: int = 50_000
-    """The most training images that kNN and the probe learn from."""
+    """The most training images that kNN and the probe learn from during training.
+    `hpc evaluate` takes all, unless you give it this key."""
+
+    batch_size: int = 256
+    """Views that a rank scores at a time."""
+
+    online_probe: bool = True
+    """Where there are labels, train a linear classifier on detached features as the run goes."""
 
     def __post_init__(self) -> None:
-        check_range(self, "every_epochs", least=1)
+        check_range(self, "every_epochs", "batch_size", least=1)
         check_range(self, "bank_size", least=2)
 
 
@@ -148,80 +231,15 @@ class LogConfig:
     every_steps: int = 10
     """Steps between lines of metrics.jsonl. Each such step waits for the GPU."""
 
+    trackers: tuple[Tracker, ...] = ("tensorboard",)
+    """Where else rank 0 sends the metrics."""
+
+    report: bool = True
+    """Write report.html at the end."""
+
+    profile_steps: int = 0
+    """Record so many steps with torch.profiler and NVTX ranges, soon after each start."""
+
     def __post_init__(self) -> None:
+        check_range(self, "profile_steps", least=0, most=1000)
         check_range(self, "every_steps", least=1)
-
-
-_LEARNING = ("run.seed", "data.path", "views.", "model.", "train.", "optim.")
-_FREE = ("train.device", "train.deterministic")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingRecipe(Recipe):
-    data: DataConfig = field(default_factory=DataConfig)
-    views: ViewsConfig = field(default_factory=ViewsConfig)
-    model: ModelConfig = field(default_factory=ModelConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    optim: OptimConfig = field(default_factory=OptimConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    log: LogConfig = field(default_factory=LogConfig)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.data.device == "cuda" and self.train.device == "cpu":
-            raise SettingError("data.device", "is cuda, but train.device is cpu.")
-
-    @property
-    def device(self) -> Literal["auto", "cpu", "cuda"]:
-        return "cuda" if self.data.device == "cuda" else self.train.device
-
-    def input_paths(self) -> list[Path]:
-        return [path for path in (self.data.path, self.data.val_path) if isinstance(path, Path)]
-
-    def learning_settings(self) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in flatten(self).items()
-            if key.startswith(_LEARNING) and key not in _FREE
-        }
-
-    def shared_settings(self) -> dict[str, str]:
-        """Return what every rank must have alike. Paths may differ between machines."""
-        return {
-            key: str(value)
-            for key, value in flatten(self).items()
-            if key.startswith((*_LEARNING, "eval.", "log.")) and key not in (*_FREE, "data.path")
-        }
-
-    def check_inputs(self, world_size: int) -> None:
-        batch_size = self.train.batch_size
-        if batch_size < world_size:
-            raise InputError(
-                f"train.batch_size is {batch_size}, fewer than the {world_size} ranks that share "
-                "it. It counts the images of all ranks together."
-            )
-        names = _first_names("data.path", self.data.path, batch_size)
-        count = listing.DEMO_COUNTS["train"] if self.data.path == "demo" else len(names)
-        if count < batch_size:
-            raise InputError(
-                f"train.batch_size is {batch_size}, but data.path has only {count} images."
-            )
-        if self.eval.enabled and self.data.val_path:
-            val_names = _first_names("data.val_path", self.data.val_path, 1)
-            for key, found in (("data.path", names), ("data.val_path", val_names)):
-                if loose := [name for name in found if listing.class_of(name) is None]:
-                    raise InputError(
-                        f"scores need labels, but {loose[0]} in {key} is in no class folder.\n"
-                        "Leave data.val_path unset to train without scores."
-                    )
-
-
-def _first_names(key: str, location: Location, count: int) -> list[str]:
-    """List no more than is needed: a whole data set takes minutes on a shared file system."""
-    if not isinstance(location, Path):
-        return []
-    try:
-        return list(islice(listing.image_names(location), count))
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None

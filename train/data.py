@@ -1,16 +1,28 @@
 """A recipe's images, opened: for training, and for scoring where there are labels."""
 
-from dataclasses import dataclass
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from hpc.errors import InputError
+from hpc.runfolder import RunFolder
+from pipelines.config import Location
+from pipelines.formats import Split
+from pipelines.index import Index
 from pipelines.loader import Loader, choose_backend
-from pipelines.sources import Source, open_source
-from train.config import TrainingRecipe
+from pipelines.plan import BLOCK_SIZE, Plan, shuffled
+from pipelines.sources import FileSource, Source, Subset, open_source
+from pipelines.staging import staged
+from train.recipe import TrainingRecipe
 from train.world import World
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,32 +31,58 @@ class Data:
     backend: str
     train: Source
     val: Source | None
+    new_indexes: dict[Split, Index]
+    """The lists of images that the run folder does not have yet."""
 
     @classmethod
     def open(cls, recipe: TrainingRecipe, *, scoring: bool) -> "Data":
         backend = choose_backend(recipe.data.backend)
-        train = open_source(recipe.data.path, "train")
-        location = recipe.data.validation if scoring else None
-        val = open_source(location, "val") if location else None
-        if val is not None:
-            for key, source in (("data.path", train), ("data.val_path", val)):
-                if not source.classes:
-                    loose = source.name(int(source.labels.argmin()))
-                    raise InputError(
-                        f"scores need labels, but {loose} in {key} has no class folder."
-                    )
-            if strangers := [name for name in val.classes if name not in train.classes]:
-                raise InputError(
-                    f"data.val_path has classes that data.path lacks: {', '.join(strangers[:5])}."
-                )
-        return cls(recipe=recipe, backend=backend, train=train, val=val)
+        new_indexes: dict[Split, Index] = {}
 
-    def val_labels(self) -> NDArray[np.int64]:
-        """Return them numbered as in training, even if validation lacks a class."""
-        assert self.val is not None
-        renumbered = np.array([self.train.classes.index(name) for name in self.val.classes])
-        labels: NDArray[np.int64] = renumbered[self.val.labels]
-        return labels
+        def opened(location: Location, split: Split) -> Source:
+            kept = _kept_index(recipe, location, split)
+            source = FileSource(kept) if kept else open_source(location, split)
+            if isinstance(source, FileSource) and not kept:
+                new_indexes[split] = source.index
+            return source
+
+        train = opened(recipe.data.path, "train")
+        location = recipe.data.validation if scoring else None
+        val = opened(location, "val") if location else None
+        if val is not None or recipe.train.supervised:
+            _check_labels(recipe, train, val)
+        if recipe.train.supervised:
+            train = _labelled_share(train, recipe.train.label_fraction, recipe.run.seed)
+        return cls(recipe=recipe, backend=backend, train=train, val=val, new_indexes=new_indexes)
+
+    def on_this_node(self, world: World) -> "Data":
+        """Stage the images, if asked to. The ranks have met: one node may take an hour longer."""
+        if (folder := self.recipe.data.stage_folder()) is None:
+            return self
+        train, val = staged(self.train, folder), self.val and staged(self.val, folder)
+        world.wait()
+        return replace(self, train=train, val=val)
+
+    def keep_indexes(self, folder: RunFolder) -> None:
+        for split, index in self.new_indexes.items():
+            index.copy_to(folder.index(split))
+
+    def plan(self) -> Plan:
+        images, batch_size = len(self.train), self.recipe.train.batch_size
+        if images < batch_size:
+            raise InputError(
+                f"train.batch_size is {batch_size}, but there are only {images} images to train on."
+            )
+        blocks = self.recipe.data.reads_blocks(sharded=self.train.sharded, images=images)
+        return Plan(
+            seed=self.recipe.run.seed,
+            images=images,
+            batch_size=batch_size,
+            block_size=BLOCK_SIZE if blocks else 1,
+        )
+
+    def labels(self, indices: NDArray[np.int64]) -> torch.Tensor:
+        return torch.from_numpy(self.train.labels[indices].astype(np.int64))
 
     def identity(self) -> dict[str, str]:
         sources = {"the list of images": self.train, "the list of validation images": self.val}
@@ -53,12 +91,58 @@ class Data:
             for name, source in sources.items()
         }
 
-    def loader(self, source: Source, world: World) -> Loader:
-        config = self.recipe.data
-        return Loader(
-            source=source,
-            config=self.recipe.views,
-            backend=self.backend,
-            device=torch.device("cpu") if config.device == "cpu" else world.device,
-            threads=config.threads or world.threads,
+    def loader(self, source: Source, device: torch.device, threads: int) -> Loader:
+        return loader_for(self.recipe, source, device, threads)
+
+
+def loader_for(
+    recipe: TrainingRecipe, source: Source, device: torch.device, threads: int
+) -> Loader:
+    """`device` is the model's, and `threads` the number of CPUs that the rank has."""
+    return Loader(
+        source=source,
+        config=recipe.views,
+        backend=choose_backend(recipe.data.backend),
+        device=torch.device("cpu") if recipe.data.device == "cpu" else device,
+        threads=recipe.data.threads or threads,
+    )
+
+
+def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray[np.int64]]:
+    """Return the known classes followed by any others, and the source's labels among those."""
+    classes = list(dict.fromkeys([*known, *source.classes]))
+    place = {name: number for number, name in enumerate(classes)}
+    numbers = np.array([*(place[name] for name in source.classes), -1], np.int64)
+    return classes, numbers[source.labels]
+
+
+def _kept_index(recipe: TrainingRecipe, location: Location, split: Split) -> Index | None:
+    """Once it has a checkpoint, a run keeps its list, whatever files are added."""
+    if not (isinstance(location, Path) and recipe.run.dir and recipe.has_checkpoint):
+        return None
+    file = RunFolder(recipe.run.dir).index(split)
+    index = Index.read(file) if file.exists() else None
+    return index if index and index.location == str(location) else None
+
+
+def _check_labels(recipe: TrainingRecipe, train: Source, val: Source | None) -> None:
+    for key, source in (("data.path", train), ("data.val_path", val)):
+        if source is not None and not source.classes:
+            raise recipe.no_labels(key, source.name(0))
+    if val is not None and not set(val.classes) & set(train.classes):
+        raise InputError(
+            f"data.val_path has no class of data.path's: it has {', '.join(val.classes[:3])}, "
+            f"where that has {', '.join(train.classes[:3])}."
         )
+
+
+def _labelled_share(source: Source, fraction: float, seed: int) -> Source:
+    """Take as much of every class. A smaller share is part of a larger one."""
+    if fraction == 1 and source.labels.min() >= 0:
+        return source
+    mixed = shuffled(seed, 0, len(source))
+    mixed = mixed[source.labels[mixed] >= 0]
+    by_class = mixed[np.argsort(source.labels[mixed], kind="stable")]
+    groups = np.split(by_class, np.cumsum(np.bincount(source.labels[mixed]))[:-1])
+    chosen = [group[: math.ceil(round(fraction * len(group), 6))] for group in groups]
+    return Subset(source, np.sort(np.concatenate(chosen)))

@@ -117,8 +117,10 @@ def choose_precision(wanted: str, bound: Bound) -> torch.dtype:
     return (dtypes | {"fp32": torch.float32, "fp64": torch.float64})[wanted]
 
 
-def set_determinism(deterministic: bool) -> None:
+def choose_kernels(device: torch.device, *, deterministic: bool) -> None:
     torch.backends.cudnn.benchmark = not deterministic
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32, which cuDNN uses by default
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

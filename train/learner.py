@@ -1,92 +1,69 @@
 """What learns: the model, its optimiser and its precision. Its state is all a checkpoint needs."""
 
-import contextlib
 import copy
 import inspect
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from hpc.errors import InputError
-from train import batchnorm, memory, optim
+from hpc import cache
+from train import batchnorm, memory, objectives, optim, profiling
+from train.chunks import Chunked
 from train.collectives import my_share
-from train.config import TrainingRecipe
-from train.device import choose_precision, set_determinism
-from train.models import Model
-from train.simclr import nt_xent
+from train.network import Network
+from train.online_probe import MOST_CLASSES, OnlineProbe
+from train.recipe import TrainingRecipe
 from train.world import World
 
 log = logging.getLogger(__name__)
 
-
-class Network:
-    """The model on its device, in the recipe's precision."""
-
-    def __init__(self, recipe: TrainingRecipe, world: World) -> None:
-        self.device = world.device
-        self.precision = choose_precision(recipe.train.precision, world.bound)
-        self.dtype = torch.promote_types(self.precision, torch.float32)
-        set_determinism(recipe.train.deterministic)
-        torch.manual_seed(recipe.run.seed)
-        self.model = Model(recipe.model)
-        self.model.to(self.device, self.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def run(self, module: torch.nn.Module, views: torch.Tensor) -> torch.Tensor:
-        mixed = self.precision != self.dtype
-        with torch.autocast(self.device.type, self.precision if mixed else None, enabled=mixed):
-            output: torch.Tensor = module(views.to(self.device, self.dtype))
-        return output
-
-    @contextlib.contextmanager
-    def frozen(self) -> Iterator[None]:
-        self.model.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            self.model.train()
-
-    def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
-        try:
-            self.model.load_state_dict(weights)
-        except RuntimeError:
-            raise InputError(
-                "the checkpoint's weights don't fit the recipe's model section."
-            ) from None
+Figures = dict[str, torch.Tensor]
+"""Numbers to log, each as this rank's part of a sum. They stay on the device until they are."""
 
 
 class Learner:
-    def __init__(self, recipe: TrainingRecipe, world: World) -> None:
+    def __init__(self, recipe: TrainingRecipe, world: World, classes: Sequence[str] = ()) -> None:
         self.step = 0
-        self.network = Network(recipe, world)
+        self.network = Network(recipe, world.bound, classes)
+        self.features = torch.empty(0)
+        """Those of the last batch, as (images, views, width)."""
+
         self._recipe = recipe
         self._world = world
+        self._objective = objectives.load(recipe.train)
         model = self.network.model
-        batchnorm.make_global(model, world.device)
-        # Global batch norm keeps the buffers equal. torch 2.13 renamed the option.
-        options = inspect.signature(DistributedDataParallel).parameters
-        sync = "forward_sync_buffers" if "forward_sync_buffers" in options else "broadcast_buffers"
-        no_sync: dict[str, Any] = {sync: False}
-        self._ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **no_sync)
+        batchnorm.share_statistics(model, recipe.train.batch_norm, world)
+        self._ddp = _distributed(model, recipe)
+        self._module = _compiled(self._ddp, world.rank) if recipe.train.compile else self._ddp
         self._optimizer = optim.make_optimizer(recipe.optim, model)
         self._scaler = torch.amp.GradScaler(
             world.device.type, enabled=self.network.precision == torch.float16
         )
+        self._probe = _online_probe(recipe, self.network)
         self._rehearse()
 
-    def backward(self, views: torch.Tensor) -> torch.Tensor:
-        """Set the gradients to the global batch's, and return this rank's part of the loss."""
+    def backward(self, views: torch.Tensor, labels: torch.Tensor) -> Figures:
+        """Set the gradients to the global batch's. `views` and `labels` are this rank's."""
         self._optimizer.zero_grad()
         config, world = self._recipe.train, self._world
+        views = self.network.on_device(views).unflatten(0, (len(labels), -1))
+        chunked = Chunked(self._forward, views, config.chunks, my_share(config.batch_size).start)
         with memory.explained(self._recipe, self.network.precision, world.size, world.bound.memory):
-            projections = self.network.run(self._ddp, views)  # both views in one pass
-            loss = nt_xent(projections, config.batch_size, config.temperature)
+            outputs, self.features = (
+                chunked.outputs(self.network.model) if config.chunks > 1 else self._forward(views)
+            )
+            figures = self._objective.loss(outputs, labels, config)
             # DDP takes the mean of the ranks' gradients, and the parts of the loss need their sum.
-            self._scaler.scale(loss * world.size).backward()
-        return loss.detach()
+            self._scaler.scale(figures["loss"] * world.size).backward()
+            if config.chunks > 1:
+                assert outputs.grad is not None
+                chunked.backward(outputs.grad, self._ddp.no_sync)
+        return {name: figure.detach() for name, figure in figures.items()}
 
     def update(self, lr: float) -> None:
         for group in self._optimizer.param_groups:
@@ -95,26 +72,59 @@ class Learner:
         self._scaler.update()
         self.step += 1
 
+    def learn(self, views: torch.Tensor, labels: torch.Tensor, lr: float) -> Figures:
+        """Take one step."""
+        labels = self.network.on_device(labels)
+        with profiling.span("gradients"):
+            figures = self.backward(views, labels)
+        if self._probe:
+            figures |= self._probe.learn(self.features[:, 0], labels, self._recipe.train.batch_size)
+        with profiling.span("update"):
+            self.update(lr)
+        return figures
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self.step,
+            "classes": self.network.model.classes,
             "model": self.network.model.state_dict(),
             "optimizer_name": self._recipe.optim.name,
             "optimizer": self._optimizer.state_dict()["state"],
             "scaler": self._scaler.state_dict(),
+            "probe": self._probe.state_dict() if self._probe else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rates and decay come from the recipe, so that --force can change them."""
         self.step = state["step"]
-        self.network.load_weights(state["model"])
-        if state["optimizer_name"] == self._recipe.optim.name:
+        self.network.model.load_weights(state["model"])
+        if state["optimizer_name"] == self._recipe.optim.name and self._fits(state["optimizer"]):
             own = self._optimizer.state_dict()
             self._optimizer.load_state_dict(own | {"state": state["optimizer"]})
         else:
-            log.warning(f"the checkpoint is of {state['optimizer_name']}: momentum starts afresh.")
+            log.warning("the checkpoint is of another optimiser: momentum starts afresh.")
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+        if self._probe and state.get("probe") and state["classes"] == self.network.model.classes:
+            self._probe.load_state_dict(state["probe"])
+
+    def _fits(self, moments: dict[int, Any]) -> bool:
+        """Not if train.freeze_encoder has changed."""
+        trained = sum(len(group["params"]) for group in self._optimizer.param_groups)
+        return len(moments) in (0, trained)
+
+    def _forward(self, views: torch.Tensor, chunk: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+        """All views go in one pass, which halves batch norm's collectives."""
+        # Dropout must repeat, in a chunk's second pass and after a resume.
+        device = self._world.device
+        on_gpu = device.type == "cuda"
+        random = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+        random.manual_seed(hash((self._recipe.run.seed, self.step, chunk, self._world.rank)))
+        # Flattened with the channels last, so that a copy keeps that layout.
+        flat = views.permute(0, 1, 3, 4, 2).flatten(0, 1).contiguous().permute(0, 3, 1, 2)
+        outputs, features = self.network.run(self._module, flat)
+        shape = views.shape[:2]
+        return outputs.to(self.network.dtype).unflatten(0, shape), features.unflatten(0, shape)
 
     def _rehearse(self) -> None:
         """Make one pass and undo it.
@@ -123,7 +133,48 @@ class Learner:
         Without this a resumed run would differ from an unbroken one in the last bit.
         """
         before = copy.deepcopy(self.network.model.state_dict())
-        mine, size = my_share(self._recipe.train.batch_size), self._recipe.views.size
-        shape = (2 * (mine.stop - mine.start), size, size, 3)
-        self.backward(torch.randn(shape, device=self._world.device).permute(0, 3, 1, 2))
+        views, device = self._recipe.views, self._world.device
+        mine = my_share(self._recipe.train.batch_size)
+        labels = torch.zeros(mine.stop - mine.start, dtype=torch.long, device=device)
+        shape = (views.per_image * len(labels), views.size, views.size, views.channels)
+        self.backward(torch.randn(shape, device=device).permute(0, 3, 1, 2), labels)
         self.network.model.load_state_dict(before)
+
+
+def _online_probe(recipe: TrainingRecipe, network: Network) -> OnlineProbe | None:
+    classes = len(network.model.classes)
+    if recipe.train.supervised or not (
+        classes and recipe.eval.enabled and recipe.eval.online_probe
+    ):
+        return None
+    if classes > MOST_CLASSES:
+        log.info(f"Leaving the online probe out, since data.path has {classes:,} classes.")
+        return None
+    return OnlineProbe(network)
+
+
+def _distributed(model: torch.nn.Module, recipe: TrainingRecipe) -> DistributedDataParallel:
+    # No step sends the buffers: only scoring reads them. torch 2.13 renamed the option.
+    options = inspect.signature(DistributedDataParallel).parameters
+    sync = "forward_sync_buffers" if "forward_sync_buffers" in options else "broadcast_buffers"
+    no_sync: dict[str, Any] = {sync: False}
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **no_sync)
+    if recipe.train.compress_gradients:
+        ddp.register_comm_hook(None, bf16_compress_hook)
+    return ddp
+
+
+def _compiled(ddp: DistributedDataParallel, rank: int) -> Any:
+    # torch's own cache is in /tmp, which a requeue loses. It takes file locks, which fail across
+    # nodes, so each rank has a folder.
+    own = cache.folder() / "compiled" / f"rank-{rank}"
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, _default_compile_cache()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(own)
+    return torch.compile(ddp, dynamic=False)
+
+
+def _default_compile_cache() -> str:
+    """Importing torch._dynamo sets the variable to this."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return default_cache_dir()

@@ -6,13 +6,13 @@ from functools import partial
 
 from hpc import heartbeat, lifecycle, stopping
 from hpc.errors import DONE, STOPPED
-from hpc.runfolder import RunFolder
-from pipelines.plan import Plan
-from train import checkpoints, optim, scoring
-from train.config import TrainingRecipe
+from hpc.runfolder import Attempt, RunFolder
+from train import batchnorm, checkpoints, conclusion, optim, profiling, scoring, weights
+from train.bad_files import BadFiles, TooManyBad
 from train.data import Data
 from train.learner import Learner
 from train.monitor import Monitor
+from train.recipe import TrainingRecipe
 from train.stragglers import Stragglers
 from train.world import World
 
@@ -24,11 +24,11 @@ class _Stop(Exception):
 
 
 class Training:
-    def __init__(self, recipe: TrainingRecipe, data: Data, folder: RunFolder, world: World) -> None:
-        self.recipe, self.data, self.world = recipe, data, world
-        self.plan = Plan(
-            seed=recipe.run.seed, images=len(data.train), batch_size=recipe.train.batch_size
-        )
+    def __init__(
+        self, recipe: TrainingRecipe, data: Data, folder: RunFolder, attempt: Attempt, world: World
+    ) -> None:
+        self.recipe, self.data, self.folder, self.world = recipe, data, folder, world
+        self.plan = data.plan()
         self.total_steps = recipe.train.steps or recipe.train.epochs * self.plan.steps_per_epoch
         self.learning_rate = partial(
             optim.learning_rate,
@@ -36,11 +36,13 @@ class Training:
             warmup_steps=round(recipe.optim.warmup_epochs * self.plan.steps_per_epoch),
             total_steps=self.total_steps,
         )
+        self._trace = attempt.path / "trace.json"
         heartbeat.beat(f"{heartbeat.STARTING}: building the model")
-        self.learner = Learner(recipe, world)
-        self._resume(folder)
-        step = self.learner.step
-        self.monitor = Monitor(recipe.log, folder, self.plan, world, step, self.total_steps)
+        self.learner = Learner(recipe, world, data.train.classes)
+        self._resume()
+        self.bad_files = BadFiles(folder, world, len(data.train), recipe.data.max_bad_fraction)
+        self.stragglers = Stragglers(self.learner.network, world, recipe.eval.batch_size)
+        self.monitor = Monitor(recipe, folder, self.plan, world, self.learner, self.total_steps)
         self.saver = checkpoints.Saver(
             recipe.checkpoint, folder, self.learner, world, self.plan.steps_per_epoch
         )
@@ -50,63 +52,88 @@ class Training:
         try:
             self._train()
         except _Stop:
-            self.saver.save_now()
-            self.monitor.close(self.learner.step)
-            if self.learner.step:
-                log.info(f"Saved step {self.learner.step}.")
+            self._save_and_pause()
             return STOPPED
-        self.monitor.close(self.learner.step)
-        first, last = (self.monitor.scores.get(step) for step in (0, self.learner.step))
-        if first and last:
-            gain = 100 * (last["linear_top1"] - first["linear_top1"])
-            log.info(f"Linear accuracy changed by {gain:+.1f} points from step 0.")
+        except TooManyBad:
+            self._save_and_pause()
+            self.world.wait()  # The first rank to fail ends the rest, so let rank 0 save.
+            raise
+        self.monitor.flush()
+        if self.monitor.journal:
+            conclusion.conclude(self.folder, self.data, self.learner, self.monitor, self.world)
         return DONE
 
     def _train(self) -> None:
         learner, world = self.learner, self.world
         steps = range(learner.step, self.total_steps)
-        loader = self.data.loader(self.data.train, world)
-        batches = loader.training(self.plan, steps, world.rank, world.size)
-        stragglers = Stragglers(learner.network, world)
+        loader = self.data.loader(self.data.train, world.device, world.threads)
+        batches = self.monitor.timed(loader.training(self.plan, steps, world.rank, world.size))
+        profiled = self.recipe.log.profile_steps if world.rank == 0 else 0
 
         self._stop_if_asked()
         self._score_if_due()
-        for views, waited_s in self.monitor.timed(batches):
+        for batch, waited_s in profiling.recorded(batches, profiled, len(steps), self._trace):
             lr = self.learning_rate(learner.step)
-            loss = learner.backward(views)
-            learner.update(lr)
-            self.monitor.record(learner.step, loss, lr)
-            stragglers.note_step(views, waited_s)
+            figures = learner.learn(batch.views, self.data.labels(batch.indices), lr)
+            logged = self.monitor.record(figures, lr)
+            self.bad_files.note(batch.bad)
+            self.stragglers.note_step(batch.views, waited_s, may_wait=logged)
             if learner.step < self.total_steps:
                 self.saver.save_if_due()
                 self._stop_if_asked()
                 self._score_if_due()
         self.saver.save_now()
         self._score_if_due()
+        self.bad_files.share()
 
     def _stop_if_asked(self) -> None:
-        self.monitor.keep_status_fresh(self.learner.step)
-        if self.world.any(stopping.reason() is not None or self.monitor.cancelled):
+        self.monitor.keep_status_fresh()
+        asked = stopping.reason() is not None or self.monitor.cancelled
+        stop, news = self.world.any(asked, self.bad_files.has_news)
+        if news:
+            self.bad_files.share()
+        if stop:
             raise _Stop
 
-    def _score_if_due(self) -> None:
-        step = self.learner.step
-        every = (self.recipe.eval.every_epochs or 0) * self.plan.steps_per_epoch
-        due = step == 0 or step >= self.total_steps or (every and step % every == 0)
-        if due and self.data.val and step not in self.monitor.scores:
-            began = time.monotonic()
-            scores = scoring.score(self.learner.network, self.data, self.world, self._stop_if_asked)
-            self.monitor.record_scores(step, scores, time.monotonic() - began)
-            log.info(f"Scores at step {step}: {scoring.in_words(scores)}")
+    def _save_and_pause(self) -> None:
+        self.saver.save_now()
+        self.monitor.flush()
+        if self.learner.step:
+            log.info(f"Saved step {self.learner.step}.")
+        if self.monitor.journal:
+            self.monitor.journal.trackers.close(None)
 
-    def _resume(self, folder: RunFolder) -> None:
+    def _score_if_due(self) -> None:
+        step, recipe, network = self.learner.step, self.recipe, self.learner.network
+        every = (recipe.eval.every_epochs or 0) * self.plan.steps_per_epoch
+        due = step == 0 or step >= self.total_steps or (every and step % every == 0)
+        if not (due and self.data.val) or step in self.monitor.scores:
+            return
+        began = time.monotonic()
+        if recipe.train.batch_norm in ("node", "gpu"):
+            batchnorm.copy_buffers_of_rank_zero(network.model)
+        bank_size = 0 if recipe.train.supervised else recipe.eval.bank_size
+        scores = scoring.score(network, self.data, self.world, bank_size, self._stop_if_asked)
+        self.world.wait()  # Wait for rank 0 here, on the CPU, and not in the next step.
+        self.monitor.record_scores(scores, time.monotonic() - began)
+        for split, bad in scores.bad.items():
+            self.bad_files.note(bad, split)
+        log.info(f"Scores at step {step}: {scoring.in_words(scores.summary)}")
+
+    def _resume(self) -> None:
+        folder, world, model = self.folder, self.world, self.recipe.model
         learning = self.recipe.learning_settings()
         learning["data.path's list of images"] = self.data.identity()["the list of images"]
-        if self.world.rank == 0:
+        if world.rank == 0:
             lifecycle.refuse_changes(folder, learning)
-        if state := checkpoints.load(folder, self.world):
+        if state := checkpoints.load(folder, world):
             self.learner.load_state_dict(state)
             log.info(f"Going on from step {self.learner.step}.")
-        if self.world.rank == 0:
+        elif model.weights:
+            first = world.from_rank_zero(weights.read(model) if world.rank == 0 else {})
+            weights.load_into(self.learner.network.model, first)
+            log.info(f"Starting from the weights {model.weights}.")
+        if world.rank == 0:
             checkpoints.set_aside_later_ones(folder, self.learner.step)
+            self.data.keep_indexes(folder)
             lifecycle.record_learning(folder, learning)

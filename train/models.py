@@ -1,51 +1,63 @@
-"""The encoder, which is what the user keeps, and the projection head, which only the loss sees."""
+"""The encoder, which is what the user keeps, and the head, which the objective puts on it."""
 
-from itertools import pairwise
+from collections.abc import Sequence
+from typing import Self
 
 import torch
-import torchvision
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from train.config import ModelConfig
-
-CONVNET_WIDTHS = (16, 32, 64, 64)
-CONVNET_STRIDES = (2, 2, 1, 2)
+from hpc.errors import InputError
+from train import backbones, objectives
+from train.recipe import TrainingRecipe
 
 
 class Model(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
         super().__init__()
-        self.encoder, self.width = _convnet() if config.backbone == "convnet" else _resnet(config)
-        self.head = _head(config, self.width)
+        self.classes = list(classes)
+        self.backbone = backbones.build(recipe.model, recipe.views)
+        self.encoder = self.backbone.encoder
+        self.width = _width(self.encoder, recipe)
+        self.head = objectives.load(recipe.train).head(recipe.model, self.width, len(classes))
+        self._config = recipe.train
+        if recipe.train.freeze_encoder:
+            self.encoder.requires_grad_(False)
+        self.train()
 
-    def forward(self, views: torch.Tensor) -> torch.Tensor:
-        projections: torch.Tensor = self.head(self.encoder(views))
-        return projections
+    def forward(self, views: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the head's outputs, and the features, detached."""
+        features = self.encoder(views)
+        return self.head(features), features.detach()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self._config.freeze_encoder:
+            self.encoder.eval()
+        if self._config.batch_norm == "frozen":
+            for layer in self.modules():
+                if isinstance(layer, _BatchNorm):
+                    layer.eval()
+        return self
+
+    def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        try:
+            self.load_state_dict(weights)
+        except RuntimeError:
+            raise InputError(
+                "the checkpoint's weights don't fit the recipe's model section."
+            ) from None
 
 
-def _resnet(config: ModelConfig) -> tuple[nn.Module, int]:
-    """The parameters keep torchvision's names, so torchvision can load them."""
-    resnet = torchvision.models.get_model(config.backbone, zero_init_residual=True)
-    if config.small_stem:
-        resnet.conv1 = nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
-        resnet.maxpool = nn.Identity()
-    width, resnet.fc = resnet.fc.in_features, nn.Identity()
-    return resnet, width
-
-
-def _convnet() -> tuple[nn.Module, int]:
-    layers: list[nn.Module] = []
-    for (before, after), stride in zip(
-        pairwise((3, *CONVNET_WIDTHS)), CONVNET_STRIDES, strict=True
-    ):
-        convolution = nn.Conv2d(before, after, kernel_size=3, stride=stride, padding=1, bias=False)
-        layers += [convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), CONVNET_WIDTHS[-1]
-
-
-def _head(config: ModelConfig, width: int) -> nn.Module:
-    hidden = [config.head_width or width] * (config.head_layers - 1)
-    layers: list[nn.Module] = []
-    for before, after in pairwise((width, *hidden, config.head_out)):
-        layers += [nn.Linear(before, after, bias=False), nn.BatchNorm1d(after), nn.ReLU()]
-    return nn.Sequential(*layers[:-1])
+def _width(encoder: nn.Module, recipe: TrainingRecipe) -> int:
+    views, name = recipe.views, recipe.model.backbone
+    shape = (views.channels, views.size, views.size)
+    try:
+        with torch.no_grad():
+            features = encoder.eval()(torch.zeros(1, *shape))
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{name} can't take views of {shape}: {cause}\nSee views.size.") from None
+    if not isinstance(features, torch.Tensor) or features.ndim != 2:
+        raise InputError(f"{name} must give one tensor, shaped (images, features).")
+    return features.shape[1]

@@ -1,7 +1,5 @@
-"""Keeping the record of a run: metrics.jsonl, the step in status.json, and lines in the log."""
+"""Keeping the record of a run: its metrics, the step in status.json, and lines in the log."""
 
-import contextlib
-import json
 import logging
 import math
 import time
@@ -9,14 +7,20 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import psutil
 import torch
-import torch.distributed as dist
 
 from hpc import files, heartbeat, logs
 from hpc.errors import Problem
-from hpc.runfolder import FORMAT_VERSION, RunFolder
+from hpc.runfolder import RunFolder
+from pipelines.loader import Batch
 from pipelines.plan import Plan
-from train.config import LogConfig
+from train import health, profiling
+from train.collectives import sum_over_ranks
+from train.journal import Journal
+from train.learner import Figures, Learner
+from train.recipe import TrainingRecipe
+from train.scoring import Scores
 from train.world import World
 
 log = logging.getLogger(__name__)
@@ -25,39 +29,46 @@ STATUS_EVERY_S = 1.0
 PRINT_EVERY_S = 5.0
 PRINTS_IN_A_RUN = 1000
 
+STARVED_SHARE, STARVED_OVER_STEPS = 0.2, 100
+
 
 class Monitor:
     def __init__(
-        self, config: LogConfig, folder: RunFolder, plan: Plan, world: World, step: int, total: int
-    ) -> None:
-        self._config = config
+        self, recipe: TrainingRecipe, folder: RunFolder, plan: Plan, world: World,
+        learner: Learner, total: int,
+    ) -> None:  # fmt: skip
+        self._config = recipe.log
         self._folder = folder
         self._plan = plan
         self._world = world
+        self._learner = learner
         self._total = total
-        self._writes = world.rank == 0
-        self._logged_step = step
-        self._waited_s = 0.0
-        self._unwritten = b""
-        self._logged_at = self._status_at = self._printed_at = time.monotonic()
-        self.cancelled = False
-        """Whether `hpc cancel` has been called. Under torchrun, nothing else would notice."""
-        self._status_writer = ThreadPoolExecutor(1)
-        self._status_write = self._status_writer.submit(self._write_status, step)
-
-        kept = _rewind(folder, step) if self._writes else []
-        scored = [line for line in kept if "knn_top1" in line]
+        self.journal = Journal(recipe, folder, learner.step) if world.rank == 0 else None
+        kept = self.journal.kept if self.journal else []
         self.scores: dict[int, dict[str, Any]] = world.from_rank_zero(
-            {s["step"]: s for s in scored}
+            {line["step"]: line for line in kept if "images" in line}
         )
         """The evaluations so far, by step."""
 
-    def timed(self, batches: Iterator[torch.Tensor]) -> Iterator[tuple[torch.Tensor, float]]:
+        self.cancelled = False
+        """Whether `hpc cancel` has been called. Under torchrun, nothing else would notice."""
+
+        self._logged_step = learner.step
+        self._waited_s = 0.0
+        self._recent: list[tuple[int, float]] = []
+        self._warned: set[str] = set()
+        self._first_line = {"startup_s": round(time.time() - psutil.Process().create_time(), 1)}
+        self._logged_at = self._status_at = self._printed_at = time.monotonic()
+        self._status_writer = ThreadPoolExecutor(1)
+        self._status_write = self._status_writer.submit(self._write_status, learner.step)
+
+    def timed(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, float]]:
         """Yield each batch with the seconds spent waiting for it."""
         while True:
             heartbeat.beat("waiting for a batch")
             began = time.monotonic()
-            batch = next(batches, None)
+            with profiling.span("waiting for a batch"):
+                batch = next(batches, None)
             waited_s = time.monotonic() - began
             self._waited_s += waited_s
             if batch is None:
@@ -65,88 +76,95 @@ class Monitor:
             heartbeat.beat("training")
             yield batch, waited_s
 
-    def record(self, step: int, own_loss: torch.Tensor, lr: float) -> None:
-        """Note a finished step. Only one that is logged reads a value from the GPU."""
+    def record(self, figures: Figures, lr: float) -> bool:
+        """Note a finished step, and return whether it is logged. Only then is the GPU asked."""
+        step = self._learner.step
         heartbeat.beat(f"after step {step}")
-        if step % self._config.every_steps == 0 or step in (1, self._total):
-            self._log(step, own_loss, lr)
+        logged = step % self._config.every_steps == 0 or step in (1, self._total)
+        if logged:
+            line = self._measure(step, figures, lr)
+            if self.journal:
+                self.journal.append(line)
+                self._tell(line)
+        return logged
 
-    def keep_status_fresh(self, step: int) -> None:
+    def keep_status_fresh(self) -> None:
         if time.monotonic() - self._status_at >= STATUS_EVERY_S and self._status_write.done():
             # Off this thread: a synced write to a file server would hold up every rank.
-            self._status_write = self._status_writer.submit(self._write_status, step)
+            self._status_write = self._status_writer.submit(self._write_status, self._learner.step)
 
-    def record_scores(self, step: int, scores: dict[str, Any], took_s: float) -> None:
+    def record_scores(self, scores: Scores, took_s: float) -> None:
+        step = self._learner.step
         self._logged_at += took_s
-        self.scores[step] = {"step": step, **scores}
-        if self._writes:
-            files.write_json(self._folder.scores, score_record(step, scores))
-            self._append(self.scores[step])
+        self.scores[step] = {"step": step, **scores.summary, "eval_s": round(took_s, 2)}
+        if self.journal:
+            files.write_json(self._folder.scores, scores.record(step))
+            self.journal.append(self.scores[step])
 
-    def close(self, step: int) -> None:
-        self.flush()
-        self._status_writer.submit(self._write_status, step).result()
+    def flush(self) -> None:
+        if self.journal:
+            self.journal.flush()
+        self._status_writer.submit(self._write_status, self._learner.step).result()
 
     def _write_status(self, step: int) -> None:
         self._status_at = time.monotonic()
-        if self._writes:
+        if self._world.rank == 0:
             self.cancelled = self._folder.cancel_request.exists()
             self._folder.update_status(step=step, total_steps=self._total)
 
-    def _log(self, step: int, own_loss: torch.Tensor, lr: float) -> None:
-        dist.all_reduce(own_loss)
-        loss = own_loss.item()
+    def _measure(self, step: int, figures: Figures, lr: float) -> dict[str, Any]:
+        figures = {"loss": figures["loss"]} | figures
+        parts = torch.stack([figure.double() for figure in figures.values()])
+        loss, *others = sum_over_ranks(parts).tolist()
         if not math.isfinite(loss):
             raise Problem(
                 f"the loss is {loss} at step {step}.\n"
                 "Lower optim.lr, or use a higher train.precision."
             )
+        line = {"step": step, "epoch": self._plan.epoch(step - 1) + 1, "loss": loss, "lr": lr}
+        line |= {name: round(x, 5) for name, x in zip(list(figures)[1:], others, strict=True)}
+        crossed = step // health.EVERY_STEPS > self._logged_step // health.EVERY_STEPS
+        if crossed or step in (1, self._total):
+            rank = health.effective_rank(self._learner.features[:, 0], self._plan.batch_size)
+            line["effective_rank"] = round(rank, 2)
+
         now, steps = time.monotonic(), step - self._logged_step
         took_s = now - self._logged_at
-        line = {
-            "step": step,
-            "epoch": self._plan.epoch(step - 1) + 1,
-            "loss": loss,
-            "lr": lr,
+        line |= {
             "images_per_s": round(steps * self._plan.batch_size / took_s, 1),
             "step_s": round(took_s / steps, 5),
             "data_wait_fraction": round(min(1.0, self._waited_s / took_s), 4),
             "world_size": self._world.size,
+            **self._first_line,
         }
-        self._logged_step, self._logged_at, self._waited_s = step, now, 0.0
-        if self._writes:
-            self._append(line)
+        self._logged_step, self._logged_at, self._waited_s, self._first_line = step, now, 0.0, {}
+        return line
+
+    def _tell(self, line: dict[str, Any]) -> None:
+        step, now = line["step"], time.monotonic()
         interval_s = max(PRINT_EVERY_S, self._total * line["step_s"] / PRINTS_IN_A_RUN)
         if now - self._printed_at >= interval_s or step in (1, self._total):
             self._printed_at = now
             left = logs.duration((self._total - step) * line["step_s"])
             pace = f", {line['images_per_s']:,.0f} images/s, {left} left" if step > 1 else ""
-            log.info(f"step {step}/{self._total} loss {loss:.4f}{pace}")
+            log.info(f"step {step}/{self._total} loss {line['loss']:.4f}{pace}")
+        if sign := health.collapse(line, self._plan.batch_size, self._total):
+            self._warn_once(
+                "collapse",
+                f"the features may have collapsed: at step {step}, {sign}.\n"
+                "Lower optim.lr, or look at the views with `hpc preview`.",
+            )
+        self._recent.append((step, line["data_wait_fraction"]))
+        if step - self._recent[0][0] >= STARVED_OVER_STEPS:
+            share = sum(each for _, each in self._recent[1:]) / (len(self._recent) - 1)
+            self._recent = self._recent[-1:]
+            if share > STARVED_SHARE:
+                advice = "`hpc bench` says what to change."
+                self._warn_once(
+                    "data", f"{share:.0%} of the time goes on waiting for data. {advice}"
+                )
 
-    def _append(self, line: dict[str, Any]) -> None:
-        """On a full disk the lines wait in memory, so that training can go on."""
-        self._unwritten += json.dumps(line).encode() + b"\n"
-        with contextlib.suppress(OSError):
-            self.flush()
-
-    def flush(self) -> None:
-        if self._unwritten:
-            with self._folder.metrics.open("ab", buffering=0) as file:
-                while self._unwritten:
-                    self._unwritten = self._unwritten[file.write(self._unwritten) :]
-
-
-def score_record(step: int, scores: dict[str, Any]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "step": step, **scores}
-
-
-def _rewind(folder: RunFolder, step: int) -> list[dict[str, Any]]:
-    """Drop the lines after the checkpoint that the run starts from, so each step is there once."""
-    kept = []
-    if step and folder.metrics.exists():
-        for text in folder.metrics.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # A crash can tear the last line.
-                if (line := json.loads(text))["step"] <= step:
-                    kept.append(line)
-    files.write_text(folder.metrics, "".join(json.dumps(line) + "\n" for line in kept))
-    return kept
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning(text)

@@ -14,8 +14,9 @@ LARS_TRUST = 0.001
 
 def make_optimizer(config: OptimConfig, model: nn.Module) -> Optimizer:
     """Biases and batch norm's parameters, the ones with one axis, are not decayed or adapted."""
-    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    weights = [parameter for parameter in trained if parameter.ndim > 1]
+    others = [parameter for parameter in trained if parameter.ndim <= 1]
     groups: list[dict[str, Any]] = [
         {"params": weights, "weight_decay": config.weight_decay, "adapt": True},
         {"params": others, "weight_decay": 0.0, "adapt": False},
@@ -23,7 +24,9 @@ def make_optimizer(config: OptimConfig, model: nn.Module) -> Optimizer:
     if config.name == "adamw":
         return torch.optim.AdamW(groups, lr=config.lr, betas=(config.momentum, 0.999))
     if config.name == "sgd":
-        return torch.optim.SGD(groups, lr=config.lr, momentum=config.momentum)
+        return torch.optim.SGD(
+            groups, lr=config.lr, momentum=config.momentum, nesterov=config.nesterov
+        )
     return Lars(groups, {"lr": config.lr, "momentum": config.momentum})
 
 

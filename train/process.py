@@ -1,6 +1,5 @@
 """What every command that runs on ranks does at its start, and on a failure."""
 
-import argparse
 import contextlib
 import os
 import sys
@@ -8,24 +7,17 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from hpc import launch, recipe
+from hpc import launch, recipe, snapshot
 from hpc.errors import FAILED, Problem, error_text
-from hpc.runfolder import Attempt
-from train.config import TrainingRecipe
-
-
-def add_rendezvous(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--rendezvous",
-        default="env://",
-        metavar="URL",
-        help="where the ranks meet: env:// (the default), tcp://HOST:PORT or file:///PATH",
-    )
+from hpc.runfolder import Attempt, RunFolder
+from train.recipe import TrainingRecipe
 
 
 def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
     loaded = recipe.load(name, overrides)
     assert isinstance(loaded, TrainingRecipe)
+    if loaded.run.dir and loaded.run.code:  # for model.backbone, ahead of the working folder
+        sys.path.insert(-1, str(snapshot.user_root(RunFolder(loaded.run.dir))))
     return loaded
 
 

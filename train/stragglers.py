@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from train.learner import Network
+from train.network import Network
 from train.world import World
 
 log = logging.getLogger(__name__)
@@ -26,18 +26,19 @@ PASSES_IN_A_STEP = 3
 
 
 class Stragglers:
-    def __init__(self, network: Network, world: World) -> None:
+    def __init__(self, network: Network, world: World, most_views: int) -> None:
+        self._most_views = most_views
         self._network = network
         self._world = world
         self._suspects: set[int] = set()
         self._named: set[int] = set()
         self._steps, self._waited_s, self._checked_at = 0, 0.0, time.monotonic()
 
-    def note_step(self, views: torch.Tensor, waited_s: float) -> None:
+    def note_step(self, views: torch.Tensor, waited_s: float, *, may_wait: bool) -> None:
         """`waited_s` is how long this rank waited for the step's batch."""
         self._steps += 1
         self._waited_s += waited_s
-        if self._steps < EVERY_STEPS or self._world.size == 1:
+        if self._steps < EVERY_STEPS or not may_wait or self._world.size == 1:
             return
         step_s = (time.monotonic() - self._checked_at) / self._steps
         own = (self._waited_s / self._steps, PASSES_IN_A_STEP * self._time_alone(views))
@@ -60,7 +61,7 @@ class Stragglers:
         torch.zeros(1, device=self._world.device).item()  # Let the GPU finish the step first.
         began = time.monotonic()
         with self._network.frozen():
-            self._network.run(self._network.model.encoder, views)[0, 0].item()
+            self._network.run(self._network.model.encoder, views[: self._most_views])[0, 0].item()
         return time.monotonic() - began
 
 

@@ -13,16 +13,18 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from hpc import cgroups, files, heartbeat, launch, nccl, network, ranks, snapshot
-from hpc.config import Recipe
+from hpc import cgroups, files, heartbeat, launch, logs, nccl, network, ranks, snapshot
 from hpc.errors import InputError
 from hpc.ranks import Place
 from hpc.runfolder import Attempt
-from train import meeting
-from train.device import Bound
+from train import meeting, process
+from train.device import Bound, bind
 from train.meeting import Card
+from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
+
+LONGEST_WORK_ALONE = timedelta(hours=12)
 
 _T = TypeVar("_T")
 
@@ -37,6 +39,9 @@ class World:
     control: dist.ProcessGroup
     """A group on the CPU, so that agreeing on something never waits for the GPU."""
 
+    timeout: timedelta
+    """Of every process group."""
+
     transports: list[str]
     """How NCCL sends from this rank."""
 
@@ -46,11 +51,25 @@ class World:
     def device(self) -> torch.device:
         return self.bound.device
 
-    def any(self, flag: bool) -> bool:
-        """Return whether any rank raised the flag."""
-        votes = torch.tensor([int(flag)])
+    def any(self, *flags: bool) -> list[bool]:
+        """Return, for each flag, whether any rank raised it."""
+        if self.size == 1:
+            return list(flags)
+        votes = torch.tensor(flags, dtype=torch.int32)
         dist.all_reduce(votes, group=self.control)
-        return bool(votes)
+        return [bool(vote) for vote in votes.tolist()]
+
+    def wait(self) -> None:
+        """Wait for ranks that have long work of their own. One that dies is noticed at once."""
+        options = dist.AllreduceOptions()
+        options.timeout = max(self.timeout, LONGEST_WORK_ALONE)
+        self.control.allreduce([torch.zeros(1)], options).wait()
+
+    def to_rank_zero(self, value: _T) -> list[_T]:
+        """Return every rank's value on rank 0, and none on the others."""
+        values = [value] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0, group=self.control)
+        return values or []
 
     def from_rank_zero(self, value: _T) -> _T:
         box = [value]
@@ -71,17 +90,25 @@ def find_place() -> Place:
     return Place()
 
 
+def take_place(recipe: TrainingRecipe) -> tuple[Place, Bound]:
+    """Begin a rank: find out which it is, and bind its device."""
+    place = find_place()
+    logs.to_stderr(timed=True, quiet=place.rank != 0)
+    return place, bind(recipe, place)
+
+
 @contextlib.contextmanager
 def join(
-    recipe: Recipe,
+    recipe: TrainingRecipe,
     place: Place,
     bound: Bound,
     *,
     same: Mapping[str, str],
-    attempt: Attempt | None,
+    attempt: Attempt | None = None,
     rendezvous: str = "env://",
 ) -> Iterator[World]:
     """`same` holds more that the ranks must agree on. `attempt` is where rank 0 keeps records."""
+    attempt = attempt or process.supervised_attempt()
     heartbeat.beat(f"{heartbeat.STARTING}: looking for rank 0")
     store, master = meeting.open_store(rendezvous, place, recipe.watchdog.startup_s)
     card = _card(place, bound, master, attempt, {**_versions(bound), **same})
@@ -103,7 +130,10 @@ def join(
     warnings += _set_nccl_up(recipe, node)
     # Without a supervisor only rank 0 has a place for its log.
     nccl_log = _keep_nccl_log(attempt, place.rank) if bound.uuid and attempt else None
-    control = _start_groups(recipe, store, place, bound.device)
+    # A watchdog knows better than a timeout which rank is at fault, and whether any is.
+    timeout = timedelta(seconds=max(recipe.watchdog.stall_s, recipe.watchdog.startup_s))
+    timeout = timedelta(days=7) if heartbeat.is_watched() else timeout
+    control = _start_groups(store, place, bound.device, timeout)
     transports = nccl.transports(files.tail(nccl_log, 10**7)) if nccl_log else []
     warnings += filter(None, [nccl.slow_transport_warning(transports, node)])
 
@@ -114,13 +144,14 @@ def join(
         threads=threads,
         cards=cards,
         control=control,
+        timeout=timeout,
         transports=transports,
         warnings=warnings,
     )
     _report(world)
     yield world
     # Not after an error: the other ranks may be in a collective, and this would wait for it.
-    dist.barrier(control)
+    world.wait()
     dist.destroy_process_group()
 
 
@@ -175,9 +206,12 @@ def _peer_address(card: Card, cards: Sequence[Card]) -> str:
     return others[0] if others else network.LOOPBACK
 
 
-def _set_nccl_up(recipe: Recipe, node: nccl.Node) -> list[str]:
+def _set_nccl_up(recipe: TrainingRecipe, node: nccl.Node) -> list[str]:
     """Set what a supervisor, if there is one, has not. Return any warning."""
     already = nccl.configured(os.environ) | dict(os.environ)
+    if recipe.train.batch_norm == "node" and "NCCL_LAUNCH_ORDER_IMPLICIT" not in already:
+        # A node's collectives overlap DDP's, and two communicators at once could deadlock.
+        os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
     os.environ.update({s.name: s.value for s in nccl.settings(recipe.nccl, node, already)})
     return nccl.debugging_warnings(os.environ, recipe.nccl, node)
 
@@ -193,13 +227,10 @@ def _keep_nccl_log(attempt: Attempt, rank: int) -> Path | None:
 
 
 def _start_groups(
-    recipe: Recipe, store: dist.Store, place: Place, device: torch.device
+    store: dist.Store, place: Place, device: torch.device, timeout: timedelta
 ) -> dist.ProcessGroup:
     """Start the default group, for tensors on the device, and return the control group."""
     heartbeat.beat(f"{heartbeat.STARTING}: connecting to the other ranks")
-    # A watchdog knows better than a timeout which rank is at fault, and whether any is.
-    timeout = timedelta(seconds=max(recipe.watchdog.stall_s, recipe.watchdog.startup_s))
-    timeout = timedelta(days=7) if heartbeat.is_watched() else timeout
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",

@@ -8,7 +8,7 @@ import pytest
 from tests.driver import TINY, altered_code, hpc, photo_folder, run, status
 
 pytestmark = pytest.mark.cluster
-TWO_NODES = [*TINY, "cluster.nodes=2", "watchdog.startup_s=10", "run.dir=run"]
+TWO_NODES = [*TINY, "cluster.nodes=2", "run.dir=run"]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,8 @@ def test_a_rank_that_never_starts_is_named_with_its_host(cluster, rank, message)
         f'#!/bin/sh\n[ "$SLURM_PROCID $4" = "{rank} run" ] && exec sleep 300\nexec python "$@"\n'
     )
     Path("python").chmod(0o755)
-    reason = failure(*TWO_NODES, f"cluster.python={Path('python').absolute()}")
+    words = [f"cluster.python={Path('python').absolute()}", "watchdog.startup_s=10"]
+    reason = failure(*TWO_NODES, *words)
     assert message.format(*cluster.nodes) in reason
 
 
@@ -77,8 +78,8 @@ def test_a_blocked_port_is_named(cluster):
     rule = f"ip saddr {cluster.addresses[1]} tcp dport 29500 drop;"
     table = f"table ip wall {{ chain in {{ type filter hook input priority 0; {rule} }}; }}"
     cluster.do("on", cluster.nodes[0], "nft", table)
-    try:
-        reason = failure(*TWO_NODES, env={"MASTER_PORT": "29500"})
+    try:  # The limit must also cover the imports, on a busy machine.
+        reason = failure(*TWO_NODES, "watchdog.startup_s=25", env={"MASTER_PORT": "29500"})
     finally:
         cluster.do("on", cluster.nodes[0], "nft", "delete table ip wall")
     assert (

@@ -30,6 +30,14 @@ def preempt():
     run(["sbatch", "--partition=high", "--nodes=2", "--gpus-per-node=2", "--wrap=true"])
 
 
+def change_job(setting):
+    run(["scontrol", "update", f"JobId={status('run')['job_id']}", setting])
+
+
+def wait_for_job_to_say(text):
+    wait_until(lambda: text in Path("run/logs/job.log").read_text())
+
+
 def wait_for_attempt_to_train(number):
     log = Path(f"run/logs/attempt-{number:03d}/rank-0.log")
     wait_until(lambda: log.exists() and "Going on" in log.read_text(), timeout=180)
@@ -41,16 +49,19 @@ def test_after_a_time_limit_and_a_preemption_no_step_is_done_twice(
     cluster, image, start, unbroken_run
 ):
     brake = Brake()
-    words = [*TWO_NODES, f"container.image={image}", "cluster.time=1", "cluster.warn_s=5"]
+    words = [*TWO_NODES, f"container.image={image}", "cluster.time=30", "cluster.warn_s=60"]
     waiting = start(command("submit", *words, "--wait"), brake.env)
     wait_for_step("run", 6)
+    # The limit is brought near once. Under a short one, a busy machine would reach it again.
+    change_job("EndTime=now+60")
+    wait_for_job_to_say("pending: the time limit was near")
+    change_job("TimeLimit=30")
     wait_for_attempt_to_train(2)
     preempt()
-    wait_until(lambda: status("run")["state"] != "running")
+    wait_for_job_to_say("pending: it was preempted")
     brake.release()
     output = waiting.communicate(timeout=180)[0]
     assert waiting.returncode == 0, output
-    assert "the time limit was near" in Path("run/logs/job.log").read_text()
     assert_same_run("run", unbroken_run)
     assert (brake.steps_done(), status("run")["restarts"]) == (EACH_STEP_ONCE, 2)
 
@@ -65,8 +76,8 @@ def test_a_killed_rank_and_a_dead_node_cost_nothing_but_time(cluster, start, unb
     try:
         cluster.do("crash", cluster.nodes[0])  # The batch script dies with it.
         brake.release()
+        wait_until(lambda: "down" in run(["sinfo", "--noheader", "--format=%T"]), every=1)
         wait_until(lambda: status("run")["state"] == "pending")
-        wait_until(lambda: "down" in run(["sinfo", "--noheader", "--format=%T"]))
     finally:
         cluster.do("boot", cluster.nodes[0])
     output = waiting.communicate(timeout=240)[0]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
+from tests import forked
 from tests.driver import (
     EXACT,
     ROOT,
@@ -62,7 +63,7 @@ def test_a_hand_written_script(cluster, exact_run, script, ranks):
 def test_the_evaluation_script_scores_as_one_process_does(cluster, exact_run):
     shutil.copytree(exact_run, "run")
     sbatch("evaluate", "run")
-    hpc("evaluate", "run", "--out=alone.json")
+    forked.hpc("evaluate", "run", "--out=alone.json")
     assert Path("run/eval.json").read_text() == Path("alone.json").read_text()
     assert status("run")["state"] == "completed"
 

@@ -1,9 +1,8 @@
 import socket
-import typing
 
 import pytest
 
-from hpc import nccl, network, schema
+from hpc import nccl, network
 from hpc.config import NcclConfig
 from hpc.errors import Problem
 
@@ -72,11 +71,6 @@ def test_the_admin_and_the_user_are_never_overridden(tmp_path):
     assert not variables.keys() & {"NCCL_SOCKET_IFNAME", "NCCL_NET_GDR_LEVEL", "NCCL_CROSS_NIC"}
     assert variables["FI_MR_CACHE_MONITOR"] == "disabled"
     assert nccl.logging_to(tmp_path / "log", {"NCCL_DEBUG": "WARN"}) == {}
-
-
-def test_every_profile_can_be_named_in_a_recipe():
-    names = typing.get_args(schema.field_types(NcclConfig)["profile"])
-    assert set(names) == {"auto", "none", *nccl.PROFILES}
 
 
 def test_only_debugging_variables_that_nobody_chose_are_named():

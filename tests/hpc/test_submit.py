@@ -66,6 +66,8 @@ def test_python_m_hpc_lists_every_command():
         ("cluster.tasks_per_node=200", "fewer than the 200 ranks"),
         ("cluster.nodes=2", "Submit from a login node"),
         ("container.image=no.sif", "python -m hpc image"),
+        ("container.image=project/text", "which is text, not an image"),
+        ("run.command=[python, nope.py]", "names nope.py, which does not exist"),
         ("run.dir=photos/000.jpg/run", "is not a writable folder"),
         ("run.dir=project", "has a config.yaml of its own"),
     ],
@@ -74,11 +76,26 @@ def test_a_mistake_stops_with_one_message_before_any_work(override, message):
     Path("empty").mkdir()
     Path("project").mkdir()
     Path("project/config.yaml").touch()
+    Path("project/text").write_text("a: b")
     photo_folder("photos", 3)
     output = hpc("submit", *LOCAL, override, expect=2)
     assert message in output
     assert "Traceback" not in output
     assert not Path("run").exists()
+
+
+def test_a_folder_of_splits_is_warned_of():
+    photo_folder("set", 4, ["train/ant", "val/ant"])
+    output = hpc("submit", *LOCAL, "data.path=set", "train.batch_size=2", "--dry-run")
+    assert f"You may mean {Path('set/train').absolute()}" in output
+
+
+def test_a_run_is_checked_before_the_queue_as_weights_and_for_scoring():
+    shutil.copytree(ROOT / "tests/kept/version-1/run", "old")
+    output = hpc("submit", *LOCAL, "model={weights: old, backbone: resnet18}", expect=2)
+    assert "Pass model.backbone=convnet" in output
+    output = hpc("evaluate", "old", "data.val_path=typo", "--submit", expect=2)
+    assert "error: data.val_path: " in output
 
 
 def test_asking_for_gpus_where_there_are_none_is_refused():
@@ -229,13 +246,9 @@ def test_a_users_program_can_be_debugged_at_a_terminal():
     terminal.expect_exact("Completed")
 
 
-@pytest.mark.slow
-def test_a_wheel_carries_the_recipes_the_demo_set_and_the_definitions():
-    run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target=site", ROOT])
-    installed = {"PYTHONPATH": str(Path("site").absolute())}
-    output = hpc(
-        "submit", "simclr.yaml", "cluster.site=example-infiniband", "--dry-run", env=installed
-    )
-    assert "--account=my-project" in output
-    assert Path("site/hpc/shipped/containers/simclr.def").exists()
-    assert len(list(Path("site/pipelines/demo").glob("*.gz"))) == 4
+def test_a_bundled_file_is_copied_out_and_none_is_overwritten():
+    assert "example-efa.yaml" in hpc("copy")
+    hpc("copy", "simclr-cifar10.yaml", "mine.yaml")
+    assert "temperature: 0.5" in hpc("submit", "mine.yaml", "--dry-run")
+    assert "exists" in hpc("copy", "simclr.yaml", "mine.yaml", expect=2)
+    assert "Did you mean simclr.def?" in hpc("copy", "simclr.df", expect=2)

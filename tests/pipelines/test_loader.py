@@ -1,28 +1,36 @@
-import re
+import io
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.datasets import load_sample_images
 from torchvision.transforms.v2 import functional as F
 
-from hpc.errors import InputError, Problem
-from pipelines import listing, views
+from hpc.errors import Problem
+from pipelines import images, views
 from pipelines.config import ViewsConfig
 from pipelines.loader import Loader
 from pipelines.plan import Plan
 from pipelines.sources import open_source
-from tests.driver import photo, photo_folder
+from tests.driver import photo, photo_folder, run
 
 MEAN_TOLERANCE, VIEW_TOLERANCE = 0.3, 1.0
 """Mean absolute difference between the backends, of 255: over a batch, and in its worst view."""
 
 
-def loader(location, backend="dali", device="cpu", **config):
+BACKENDS = ["dali", "torchvision"]
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+GPU_HINTS = {"preallocate_height_hint": 375, "preallocate_width_hint": 500}
+GPU_HINTS |= {"device_memory_padding": 2_250_000, "host_memory_padding": 1_125_000}
+
+
+def loader(location, backend="dali", device="cpu", split="train", **config):
+    if backend == "dali":
+        pytest.importorskip("nvidia.dali")
     return Loader(
-        source=open_source(location, "train"),
+        source=open_source(location, split),
         config=ViewsConfig(**{"size": 48} | config),
         backend=backend,
         device=torch.device(device),
@@ -32,7 +40,7 @@ def loader(location, backend="dali", device="cpu", **config):
 
 def batches(loader, steps, rank=0, world_size=1, batch_size=22):
     plan = Plan(seed=3, images=len(loader.source), batch_size=batch_size)
-    return list(loader.training(plan, steps, rank, world_size))
+    return [batch.views for batch in loader.training(plan, steps, rank, world_size)]
 
 
 def error(ours, theirs):
@@ -47,7 +55,7 @@ def location(request, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("backend", ["dali", "torchvision"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_global_batches_are_bit_identical_on_any_number_of_ranks(location, backend):
     one = loader(location, backend)
     whole = batches(one, range(4))
@@ -60,10 +68,12 @@ def test_global_batches_are_bit_identical_on_any_number_of_ranks(location, backe
 
 
 @pytest.mark.parametrize("size", [28, 224])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_dalis_views_match_torchvisions(location, size, device):
-    pytest.importorskip("nvidia.dali")
-    (ours,) = batches(loader(location, "dali", device, size=size), [0], batch_size=50)
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [("dali", "cpu"), *(pytest.param(name, "cuda:0", marks=pytest.mark.gpu) for name in BACKENDS)],
+)
+def test_views_match_torchvisions_on_the_cpu(location, size, backend, device):
+    (ours,) = batches(loader(location, backend, device, size=size), [0], batch_size=50)
     (theirs,) = batches(loader(location, "torchvision", size=size), [0], batch_size=50)
     assert ours.shape == (100, 3, size, size)
     assert ours.device == torch.device(device)
@@ -75,7 +85,7 @@ def test_dalis_views_match_torchvisions(location, size, device):
 
 def jitter_errors(amounts, orders):
     steps = [F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue]
-    photographs, errors = load_sample_images().images, []
+    photographs, errors = pytest.importorskip("sklearn.datasets").load_sample_images().images, []
     for seed, (amount, order) in enumerate(zip(amounts, orders, strict=True)):
         patch = photographs[seed % 2][seed % 200 :: 4, seed::4][:56, :56]
         theirs = image = torch.tensor(patch).permute(2, 0, 1).double() / 255
@@ -96,19 +106,28 @@ def test_the_fused_jitter_is_torchvisions_but_for_clamping_and_hue():
     assert jitter_errors(full, orders).mean() < 8
 
 
-@pytest.mark.parametrize("encoded", [True, False])
-def test_the_gpu_graph_does_all_pixel_work_with_operators_that_a_gpu_has(encoded):
+def placed_operators(graph):
+    """Return each operator with its device, which must have a version of it."""
     from nvidia.dali import backend
 
-    from pipelines import dali_backend
-
-    shape = views.OrderShape(images=4, views=2, size=224, encoded=encoded)
-    graph = dali_backend.graph(iter([]), shape, True, batch_size=4, num_threads=1, device_id=None)
     assert graph.serialize()
     placed = {(operator._op.schema.Name(), operator._op.device) for operator in graph._ops}
     registered = {"gpu": backend.RegisteredGPUOps(), "mixed": backend.RegisteredMixedOps()}
-    assert [(n, d) for n, d in placed if d != "cpu" and n not in registered[d]] == []
+    feeds = {"ExternalSource", "_ExternalSource"}
+    assert [(n, d) for n, d in placed if d != "cpu" and n not in {*registered[d], *feeds}] == []
+    return placed
 
+
+@pytest.mark.parametrize("encoded", [True, False])
+def test_the_gpu_graph_does_all_pixel_work_with_operators_that_a_gpu_has(encoded):
+    pytest.importorskip("nvidia.dali")
+    from pipelines import dali_backend
+
+    shape = views.OrderShape(
+        images=4, views=2, size=224, encoded=encoded, recolored=True, blurred=True
+    )
+    options = {"batch_size": 4, "num_threads": 1, "device_id": None}
+    placed = placed_operators(dali_backend.graph(iter([]), shape, GPU_HINTS, **options))
     on_cpu = {name for name, device in placed if device == "cpu"}
     pixel_work = {"Resize", "CoordTransform", "GaussianBlur", "CropMirrorNormalize", "Stack"}
     assert {(name, "gpu") for name in pixel_work} <= placed
@@ -123,8 +142,9 @@ def turned(image, name, **options):
     image.transpose(Image.Transpose.ROTATE_90).save(name, exif=exif, **options)
 
 
-@pytest.mark.parametrize("backend", ["dali", "torchvision"])
-def test_odd_files_come_out_upright_and_in_rgb(backend):
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_odd_files_come_out_upright_and_in_rgb(backend, device):
     image = photo(0, 64, 96).convert("L").convert("RGB")
     Path("odd").mkdir()
     image.save("odd/0.png")
@@ -138,45 +158,125 @@ def test_odd_files_come_out_upright_and_in_rgb(backend):
     Image.fromarray(np.asarray(image.convert("L"), np.uint16) * 257).save("odd/16.png")
     turned(image, "odd/turned.jpg", quality=98)
     turned(image, "odd/turned.png")
-    odd = loader(Path("odd"), backend)
-    rendered = torch.cat(list(odd.centered(np.arange(len(odd.source)), batch_size=4)))
+    turned(image, "odd/turned.tiff")
+    image.save("odd/progressive.jpg", quality=98, progressive=True)
+    image.save("odd/broken-exif.jpg", quality=98, exif=b"Exif\0\0MM\0*\xff\xff\xff")
+    Path("odd/with-a-tail.jpg").write_bytes(Path("odd/turned.jpg").read_bytes() + b"a video")
+    Image.fromarray(np.asarray(image.convert("L"), np.float32) / 255).save("odd/float.tiff")
+    odd = loader(Path("odd").absolute(), backend, device)
+    rendered = torch.cat([batch.views for batch in odd.centered(np.arange(len(odd.source)), 4)])
     expected = F.resize(F.center_crop(image, 56), [48, 48], F.InterpolationMode.BICUBIC)
     expected = F.normalize(F.pil_to_tensor(expected).float(), views.MEAN, views.STD)
-    assert len(rendered) == 14
+    assert len(rendered) == 19
     assert error(rendered, expected).max() < 1.5
 
 
-@pytest.mark.parametrize("backend", ["dali", "torchvision"])
-@pytest.mark.parametrize("kept", [0, 900])
-def test_a_bad_file_is_named(backend, kept):
-    bad = photo_folder("photos", 22) / "007.jpg"
-    bad.write_bytes(bad.read_bytes()[:kept])
-    with pytest.raises(Problem, match=re.escape("007.jpg can't be read")):
-        batches(loader(Path("photos"), backend), range(3))
+def spoil(folder):
+    """Make seven of a folder's images bad, each in its own way. Return the reason for each."""
+    files = sorted(folder.rglob("*.jpg"))[1:8]
+    whole, png = files[0].read_bytes(), io.BytesIO()
+    photo(0, 40, 40).save(png, "PNG")
+    huge = bytearray(png.getvalue())
+    huge[16:24] = struct.pack(">II", 20_000, 20_000)
+    contents = {
+        "it is empty": b"",
+        "truncated": whole[:900],
+        "it is not an image": b"<html>404</html>",
+        "pixels": bytes(huge),
+        "can't be decoded": png.getvalue()[:60] + bytes(200) + png.getvalue()[260:],
+        "be decoded": whole.replace(b"\xff\xda\x00\x0c\x03\x01", b"\xff\xda\x00\x0c\x03\x09"),
+    }
+    for file, content in zip(files, contents.values(), strict=False):
+        file.write_bytes(content)
+    files[-1].unlink()
+    files[-1].symlink_to("nowhere.jpg")
+    return dict(zip(map(str, files), [*contents, "it is missing"], strict=True))
 
 
-def test_a_folder_is_listed_by_name_without_litter_or_loops():
-    for name in ("b/2.JPG", "b/deep/1.png", "\xe4/1.jpg", "b/._2.JPG", "__MACOSX/2.jpg", "b/a.txt"):
-        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("data", name).touch()
-    Path("data/b/loop").symlink_to("..")
-    Path("data/a").symlink_to("\xe4")
-    source = open_source(Path("data"), "train")
-    assert list(listing.image_names(Path("data"))) == [
-        "a/1.jpg",
-        "b/2.JPG",
-        "b/deep/1.png",
-        "\xe4/1.jpg",
-    ]
-    assert (source.classes, list(source.labels)) == (["a", "b", "\xe4"], [0, 1, 1, 2])
+@pytest.mark.parametrize("block_size", [1, 4])
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_bad_file_gets_the_same_stand_in_on_any_ranks_and_after_a_resume(
+    backend, device, block_size
+):
+    folder = photo_folder("photos", 48).absolute()
+    reasons = spoil(folder)
+    spoiled, plan = (
+        loader(folder, backend, device, size=8),
+        Plan(seed=0, images=48, batch_size=8, block_size=block_size),
+    )
+    whole = list(spoiled.training(plan, range(7), 0, 1))
+    named = {name: reason for batch in whole for name, reason in batch.bad.items()}
+    assert named.keys() == reasons.keys()
+    assert all(reasons[name] in named[name] for name in named)
+    parts = [list(spoiled.training(plan, range(2, 7), rank, 3)) for rank in range(3)]
+    for step, batch in enumerate(whole):
+        good = ~np.isin(plan.batch(step), range(1, 8))
+        assert np.array_equal(batch.indices == plan.batch(step), good)
+        assert len(set(batch.indices) - set(range(1, 8))) == 8
+        if step >= 2:
+            assert torch.equal(torch.cat([part[step - 2].views for part in parts]), batch.views)
 
-    Path("data/c").symlink_to("/not/mounted")
-    with pytest.raises(InputError, match="links to /not/mounted"):
-        open_source(Path("data"), "train")
+    scored = list(spoiled.centered(np.arange(12), 4))
+    assert [list(batch.indices) for batch in scored] == [[0], [], [8, 9, 10, 11]]
+    assert [len(batch.views) for batch in scored] == [1, 0, 4]
 
 
-@pytest.mark.parametrize("split", ["train", "val"])
-def test_the_demo_set_has_ten_classes_of_about_equal_size(split):
-    source = open_source("demo", split)
-    assert len(source) == len(source.labels) == listing.DEMO_COUNTS[split]
-    np.testing.assert_allclose(np.bincount(source.labels) / len(source), [0.1] * 10, atol=0.02)
+def test_a_file_that_only_pil_decodes_is_trained_on(monkeypatch):
+    pytest.importorskip("nvidia.dali")
+    folder = photo_folder("photos", 4).absolute()
+    (expected,) = loader(folder).centered(np.arange(4), 4)
+    # DALI gets nonsense for every file, until PIL has made a bitmap of it.
+    monkeypatch.setattr(images, "inspect", lambda _: images.Sample(np.ones(99, np.uint8), 9, 9))
+    (found,) = loader(folder).centered(np.arange(4), 4)
+    assert not found.bad
+    assert error(found.views, expected.views).max() < 0.5
+
+
+def test_a_set_with_no_good_image_is_an_error():
+    for file in photo_folder("photos", 4).iterdir():
+        file.write_bytes(b"")
+    with pytest.raises(Problem, match="nearly all the images are bad"):
+        batches(loader(Path("photos").absolute(), "torchvision"), [0], batch_size=2)
+
+
+def test_the_resize_that_a_gpu_does_is_pils():
+    from pipelines import torchvision_backend
+
+    source = open_source(photo_folder("photos", 9).absolute(), "train")
+    samples = [source.read(index) for index in range(9)]
+    uniforms = np.random.default_rng(0).random((9, 2, views.DRAWS_PER_VIEW))
+    sizes = np.array([sample[1:] for sample in samples])
+    order = views.Order(samples, views.random_views(ViewsConfig(), sizes, uniforms))
+    pixels = [F.pil_to_tensor(images.picture(sample)) for sample in samples]
+    for size in (16, 150):
+        ours = torchvision_backend.crops_by_torch(pixels, order, size)
+        for sample, boxes, crops in zip(samples, order.views.box.tolist(), ours, strict=True):
+            difference = (crops - torchvision_backend._crops_by_pil(sample, boxes, size)).abs()
+            assert difference.mean() < 0.25
+            assert (difference > 1).float().mean() < 0.002  # PIL clamps between its two passes.
+
+
+def test_the_decoders_memory_follows_the_data_within_bounds():
+    pytest.importorskip("nvidia.dali")
+    from pipelines.dali_decoding import memory_hints
+
+    def hints(sizes):
+        return memory_hints([images.Sample(None, *size) for size in sizes], torch.device("cuda:0"))
+
+    usual = hints([(375, 500)] * 99 + [(6000, 9000)])
+    assert usual == GPU_HINTS
+    huge = hints([(6000, 9000)] * 256)
+    assert 256 * 3 * huge["preallocate_height_hint"] * huge["preallocate_width_hint"] <= 2**30
+    assert huge["device_memory_padding"] == 2**26
+
+
+def test_a_large_batch_is_read_within_a_small_limit_of_open_files():
+    photo_folder("photos", 300)
+    code = (
+        "from pipelines.sources import *; from pipelines.reader import *\n"
+        "reader = Reader(open_source(Path('photos').absolute(), 'train'))\n"
+        "batches = reader.ahead([(0, np.arange(300))] * 9)\n"
+        "print(sum(type(each) is Sample for *_, found in batches for each in found))"
+    )
+    assert run(["sh", "-c", 'ulimit -n 24; exec python -c "$0"', code]) == "2700\n"

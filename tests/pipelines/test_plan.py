@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import torch
 from hypothesis import given
@@ -10,9 +12,15 @@ from pipelines.config import ViewsConfig
 from pipelines.plan import PLAN_VERSION, Plan, share
 
 
-@given(st.integers(0, 2**63 - 1), st.integers(2, 300), st.integers(0, 700), st.integers(0, 9))
-def test_no_image_comes_twice_in_an_epoch(seed, batch_size, more, epoch):
-    plan = Plan(seed=seed, images=batch_size + more, batch_size=batch_size)
+@given(
+    st.integers(0, 2**63 - 1),
+    st.integers(2, 300),
+    st.integers(0, 700),
+    st.integers(0, 9),
+    st.sampled_from([1, 16]),
+)
+def test_no_image_comes_twice_in_an_epoch(seed, batch_size, more, epoch, block_size):
+    plan = Plan(seed=seed, images=batch_size + more, batch_size=batch_size, block_size=block_size)
     first = epoch * plan.steps_per_epoch
     seen = np.concatenate([plan.batch(first + step) for step in range(plan.steps_per_epoch)])
     assert len(set(seen)) == len(seen) > plan.images - batch_size
@@ -45,11 +53,32 @@ def test_plan_version_1_is_this_formula():
     assert drawn[0, 1, 4] == (splitmix(7, 1, 1, 11, 1, 4) >> 11) / 2**53
 
 
+def test_blocks_are_this_formula_and_give_batches_as_mixed_as_any():
+    plan = Plan(seed=7, images=203, batch_size=5, block_size=16)
+    runs = sorted(range(13), key=lambda run: splitmix(7, 0, 1, run))
+    members = (range(203)[16 * run :][:16] for run in runs)
+    order = [i for run in members for i in sorted(run, key=lambda i: splitmix(7, 2, 1, i))]
+    assert list(plan.batch(78)) == [
+        order[40 * place + (78 + 9 * place % 16) % 40] for place in range(5)
+    ]
+
+    large = Plan(seed=0, images=200_000, batch_size=1000, block_size=16)
+    assert kstest(large.batch(17) / 200_000, "uniform").pvalue > 0.01
+    assert len(set(large.batch(17) // 16)) > 990
+
+
 def draw(count, height=300, width=500, **config):
     plan = Plan(seed=0, images=count, batch_size=count)
     uniforms = plan.uniforms(0, np.arange(count), views=2, draws=views.DRAWS_PER_VIEW)
     sizes = np.tile([height, width], (count, 1))
-    return uniforms, views.simclr_views(ViewsConfig(**config), sizes, uniforms)
+    return uniforms, views.random_views(ViewsConfig(**config), sizes, uniforms)
+
+
+@given(st.integers(32, 80))
+def test_a_rank_begins_about_as_many_blocks_at_every_step(steps):
+    plan = Plan(seed=0, images=64 * steps, batch_size=64, block_size=16)
+    blocks = [set(plan.batch(step)[:32] // 16) for step in range(17)]
+    assert {len(now - before) for before, now in pairwise(blocks)} == {2}
 
 
 def test_the_numbers_are_uniform_and_unrelated():

@@ -1,19 +1,24 @@
-"""Run under torchrun: one backward pass on this rank's share, saved for the test to compare."""
+"""For each rank to run: one backward pass on its share, saved for the test to compare."""
 
-import sys
+import os
 
 import torch
 
 from hpc import recipe
-from train import device, world
+from train import world
 from train.collectives import my_share
 from train.learner import Learner
 
-settings, place = recipe.load("simclr.yaml", sys.argv[1:]), world.find_place()
-with world.join(settings, place, device.bind(settings, place), same={}, attempt=None) as ranks:
-    learner = Learner(settings, ranks)
-    images = torch.load("images.pt")
-    loss = learner.backward(images[my_share(len(images))].flatten(0, 1))
-    model = learner.network.model
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    torch.save((loss, gradients, model.state_dict()), f"rank-{ranks.rank}.pt")
+
+def save(overrides, hosts=None):
+    if hosts:
+        os.environ["SLURMD_NODENAME"] = hosts[int(os.environ["RANK"])]
+    settings = recipe.load("simclr.yaml", overrides)
+    with world.join(settings, *world.take_place(settings), same={}) as ranks:
+        learner = Learner(settings, ranks)
+        images = torch.load("images.pt")
+        mine = images[my_share(len(images))]
+        figures = learner.backward(mine.flatten(0, 1), torch.zeros(len(mine), dtype=torch.long))
+        model = learner.network.model
+        gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+        torch.save((figures["loss"], gradients, model.state_dict()), f"rank-{ranks.rank}.pt")

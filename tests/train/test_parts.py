@@ -1,22 +1,18 @@
 import math
+import re
 
 import numpy as np
 import pytest
 import torch
 import torchvision
-from sklearn.linear_model import LogisticRegression
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
-from hpc import recipe
+from hpc import catalog, recipe
 from hpc.errors import InputError, Problem
-from pipelines.sources import open_source
-from tests.driver import photo_folder
-from train import bandwidth, memory, optim, probes, stragglers
-from train.config import ModelConfig, OptimConfig
-from train.data import Data
+from pipelines.config import ViewsConfig
+from train import bandwidth, health, memory, optim, stragglers, torchvision_names
+from train.config import OptimConfig
 from train.models import Model
+from train.recipe import TrainingRecipe
 
 
 def test_lars_follows_the_formula_written_out():
@@ -58,67 +54,102 @@ def test_both_published_scalings_give_4_8_at_batch_4096():
     assert OptimConfig(lr=0.075, lr_scaling="sqrt").peak_lr(4096) == pytest.approx(4.8)
 
 
-def test_torchvision_loads_the_encoder():
-    model, plain = (
-        Model(ModelConfig(backbone="resnet18")).eval(),
-        torchvision.models.resnet18().eval(),
-    )
-    plain.fc = torch.nn.Identity()
-    plain.load_state_dict(model.encoder.state_dict())
-    images = torch.randn(2, 3, 32, 32)
-    assert torch.equal(plain(images), model.encoder(images))
-    assert model(images).shape == (2, 128)
+def model_of(*overrides):
+    return Model(recipe.load("simclr.yaml", overrides))
 
 
 def test_the_small_stem_keeps_the_resolution():
-    encoder = Model(ModelConfig(backbone="resnet18", small_stem=True)).encoder
+    encoder = model_of("model.backbone=resnet18", "model.small_stem=true").encoder
     assert encoder.maxpool(encoder.conv1(torch.zeros(1, 3, 32, 32))).shape == (1, 64, 32, 32)
 
 
+def test_the_foveated_model_has_the_published_shape():
+    model = Model(recipe.load("foveated-coco.yaml", ["data.path=demo"]))
+    assert (model.encoder.conv1.in_channels, model.width) == (15, 8192)
+    assert [tuple(each.shape) for each in model.head.parameters()] == [
+        (1024, 8192),
+        (1024,),
+        (128, 1024),
+        (128,),
+    ]
+
+
+def test_our_list_of_torchvisions_classifiers_is_torchvisions():
+    assert sorted(torchvision_names.NAMES) == torchvision.models.list_models(torchvision.models)
+
+
 @pytest.mark.parametrize(
-    ("probe", "reference"),
+    ("backbone", "width"),
     [
-        (
-            probes.knn,
-            KNeighborsClassifier(200, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.1)),
-        ),
-        (
-            probes.linear,
-            make_pipeline(StandardScaler(), LogisticRegression(tol=1e-8, max_iter=999)),
-        ),
+        ("squeezenet1_1", 512),
+        ("mobilenet_v3_small", 1024),
+        ("googlenet", 1024),
+        ("timm/test_vit", 64),
     ],
 )
-def test_the_probes_predict_what_scikit_learn_does(probe, reference):
-    source = open_source("demo", "val")
-    pixels = (
-        np.stack([source.read(index).data[3::4, 3::4, 0].ravel() for index in range(1000)]) + 1.0
-    )
-    bank, labels, queries = pixels[:700], source.labels[:700], pixels[700:]
-    ours = probe(torch.tensor(bank), torch.tensor(labels), torch.tensor(queries))
-    assert np.mean(ours.numpy() == reference.fit(bank, labels).predict(queries)) >= 0.99
+def test_any_classifier_loses_its_last_layer(backbone, width):
+    assert model_of(f"model.backbone={backbone}", "views.size=64").width == width
 
 
-def test_class_numbers_agree_when_validation_lacks_a_class():
-    photo_folder("train", 6, ["ant", "bee", "cat"])
-    photo_folder("val", 2, ["bee", "cat"])
-    settings = recipe.load("simclr.yaml", ["data.path=train", "data.val_path=val"])
-    assert list(Data.open(settings, scoring=True).val_labels()) == [1, 2]
-    photo_folder("val", 1, ["dog"])
-    with pytest.raises(InputError, match="lacks: dog"):
-        Data.open(settings, scoring=True)
+@pytest.mark.parametrize(
+    ("backbone", "message"),
+    [
+        ("vit_b_32", "views.size is 28"),
+        ("alexnet", "can't take views"),
+        ("timm/nothing", "timm says"),
+        ("no.such:net", "can't be imported"),
+        ("builtins:dict", "must return a torch.nn.Module"),
+    ],
+)
+def test_a_backbone_that_cannot_work_is_told_in_words(backbone, message):
+    with pytest.raises(InputError, match=message):
+        model_of(f"model.backbone={backbone}")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("simclr-imagenet", ("resnet50", 4096, 0.1, "lars", 4.8, 10, 1e-6, 224, 1.0, 0.5)),
+        ("simclr-cifar10", ("resnet18", 512, 0.5, "lars", 2.0, 10, 1e-4, 32, 0.5, 0.0)),
+    ],
+)
+def test_the_reference_recipes_have_the_published_settings(name, expected):
+    r = recipe.load(name, ["data.path=demo"])
+    peak = round(r.optim.peak_lr(r.train.batch_size), 6)
+    found = (r.model.backbone, r.train.batch_size, r.train.temperature, r.optim.name, peak)
+    found += (r.optim.warmup_epochs, r.optim.weight_decay)
+    assert (*found, r.views.size, r.views.color_strength, r.views.blur_probability) == expected
+
+
+@pytest.mark.parametrize("file", sorted(catalog.BUNDLED_RECIPES.iterdir()), ids=lambda f: f.name)
+def test_a_bundled_recipe_loads_and_leaves_the_sites_keys_alone(file):
+    needed = re.findall(r"(?m)^  (\w+): \?\?\?", file.read_text())
+    given = [f"{'model' if key == 'weights' else 'data'}.{key}=x" for key in needed]
+    loaded, default = recipe.load(file.name, given), TrainingRecipe()
+    assert (loaded.cluster, loaded.container) == (default.cluster, default.container)
+
+
+def test_collapse_is_told_by_rank_or_by_chance_but_not_at_the_start():
+    well = {"step": 500, "contrastive_top1": 0.3, "contrastive_top5": 0.6, "effective_rank": 20}
+    assert health.collapse(well, 128, 1000) is None
+    assert "rank is 1.1" in health.collapse(well | {"effective_rank": 1.1}, 128, 1000)
+    assert "chance" in health.collapse(well | {"contrastive_top5": 0.015}, 128, 1000)
+    assert health.collapse(well | {"contrastive_top5": 0.015}, 128, 100_000) is None
 
 
 def test_the_memory_estimate_counts_what_the_layers_keep():
-    model = Model(ModelConfig(backbone="convnet", head_layers=1, head_out=8))
+    model = model_of("model.head_layers=1", "model.head_out=8")
     maps = 16 * 16 * 16 + 32 * 8 * 8 + 64 * 8 * 8 + 64 * 4 * 4  # before and after each batch norm
-    assert memory.activations_per_view(model, 32) == 3 * 32 * 32 + 2 * maps + 64 + 8
+    assert (
+        memory.activations_per_view(model, ViewsConfig(size=32)) == 3 * 32 * 32 + 2 * maps + 64 + 8
+    )
 
 
 def test_a_batch_that_does_not_fit_gets_a_number_of_gpus():
     settings = recipe.load(
         "simclr.yaml", ["model.backbone=resnet18", "views.size=224", "train.batch_size=4096"]
     )
-    bytes_per_image = 2 * 2 * memory.activations_per_view(Model(settings.model), 224)
+    bytes_per_image = 2 * 2 * memory.activations_per_view(Model(settings), settings.views)
     with pytest.raises(Problem) as told, memory.explained(settings, torch.bfloat16, 2, 16 * 2**30):
         raise torch.OutOfMemoryError
     needed = int(str(told.value).split("it needs ")[1].split()[0])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import forked
 from tests.driver import (
     EXACT,
     TINY,
@@ -55,7 +56,7 @@ def test_a_run_stopped_on_four_ranks_goes_on_with_two_and_then_one(exact_run):
 
 def test_a_killed_rank_restarts_and_three_ranks_still_end_bit_identical():
     three = [*TINY, *LOCAL, "cluster.tasks_per_node=3"]
-    hpc("submit", *three, "run.dir=unbroken")
+    forked.hpc("train", *three, "run.dir=unbroken", ranks=3)
     output = hpc("submit", *three, env=altered_code("code", signal_at(27, 1, "SIGKILL")))
     assert "Starting again after: rank 1" in output
     assert "killed by SIGKILL" in output
@@ -78,16 +79,12 @@ def _score(network, *arguments, score=scoring.score):
     return score(network, *arguments)
 scoring.score = _score
 """
-    scored = [
-        "eval.enabled=true",
-        "eval.every_epochs=1",
-        "eval.bank_size=200",
-    ]
+    scored = ["eval.enabled=true", "eval.every_epochs=1", "eval.bank_size=200"]
     hpc("submit", "run", *scored, env=altered_code("code", interrupt), expect=75)
     assert status("run")["step"] == 20
-    hpc("submit", "run")
+    forked.hpc("train", "run", ranks=2)
     assert losses("run") == losses(unbroken_run)
-    assert [line["step"] for line in metrics("run") if "knn_top1" in line] == [0, 20, 40, 60]
+    assert [line["step"] for line in metrics("run") if "images" in line] == [0, 20, 40, 60]
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken_run):
@@ -99,7 +96,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken_run):
     newest.write_bytes(content)
     with Path("run/metrics.jsonl").open("a") as file:
         file.write('{"step": 61, "lo')
-    output = hpc("submit", "run")
+    output = forked.hpc("train", "run", ranks=2)
     assert f"{newest.name} is damaged" in output
     assert "Going on from step 56" in output
     assert_same_run("run", unbroken_run)
@@ -175,7 +172,7 @@ def test_the_rank_behind_a_hang_is_named(fault, finding):
 
 SLOW_DEVICE = """
 from train import stragglers
-from train.learner import Network
+from train.network import Network
 stragglers.EVERY_STEPS = 3
 def _run(self, *arguments, run=Network.run):
     time.sleep(0.2 * (os.environ["RANK"] == "1"))

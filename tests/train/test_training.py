@@ -1,7 +1,6 @@
 """Real training, in real processes."""
 
 import json
-import math
 import shutil
 import socket
 import sys
@@ -11,7 +10,7 @@ import pexpect
 import pytest
 import torch
 
-from hpc import recipe
+from tests import forked
 from tests.driver import (
     EXACT,
     Brake,
@@ -20,11 +19,9 @@ from tests.driver import (
     hpc,
     losses,
     metrics,
-    photo_folder,
     run,
     status,
 )
-from train.models import Model
 
 pytestmark = pytest.mark.slow
 LOCAL = ["cluster.launcher=local", "train.device=cpu", "run.dir=run"]
@@ -39,7 +36,12 @@ def test_the_main_job_learns():
     assert after["knn_top1"] >= before["knn_top1"] + 0.06
     for scores in (before, after):
         assert f"linear {scores['linear_top1']:.1%}" in output
-    assert json.loads(Path("run/eval.json").read_text()) == {"format_version": 1, **after}
+    kept = json.loads(Path("run/eval.json").read_text())
+    assert [key for key in after if after[key] != kept.get(key)] == ["eval_s"]
+    assert f"{after['linear_top1']:.1%}" in Path("run/report.html").read_text()
+    last = metrics("run")[-2]
+    assert (last["online_top1"] > 0.6, last["contrastive_top1"] > 0.3) == (True, True)
+    assert "collapsed" not in output
 
     found = status("run")
     assert (found["state"], found["step"], after["images"]) == ("completed", after["step"], 1000)
@@ -49,77 +51,28 @@ def test_the_main_job_learns():
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_any_number_of_ranks_logs_the_same_losses(exact_run, ranks):
-    hpc("submit", *EXACT, *LOCAL, f"cluster.tasks_per_node={ranks}")
+    forked.hpc("train", *EXACT, *LOCAL, ranks=ranks)
     assert_same_losses("run", exact_run)
     assert {line["world_size"] for line in metrics("run")} == {ranks}
 
 
-def nt_xent_written_out(z, temperature):
-    def term(i, j):
-        return torch.exp(z[i] @ z[j] / (z[i].norm() * z[j].norm()) / temperature)
-
-    def anchor(i, positive):
-        return -torch.log(term(i, positive) / sum(term(i, k) for k in range(len(z)) if k != i))
-
-    return sum(anchor(i, i + 1) + anchor(i + 1, i) for i in range(0, len(z), 2)) / len(z)
-
-
-def test_four_ranks_give_the_loss_and_gradients_of_one_process_on_the_whole_batch():
-    overrides = ["train.batch_size=7", "train.precision=fp64", "train.device=cpu"]
-    images = torch.randn(7, 2, 3, 28, 28, generator=torch.Generator().manual_seed(1)).double()
-    torch.save(images, "images.pt")
-    script = Path(__file__).with_name("gradients.py")
-    run(["torchrun", "--standalone", "--nproc-per-node=4", script, *overrides])
-
-    torch.manual_seed(0)
-    model = Model(recipe.load("simclr.yaml").model).double()
-    loss = nt_xent_written_out(model(images.flatten(0, 1)), temperature=0.2)
-    loss.backward()
-    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
-    results = [torch.load(f"rank-{rank}.pt") for rank in range(4)]
-    torch.testing.assert_close(sum(part for part, _, _ in results), loss, rtol=0, atol=1e-12)
-    for _, gradients, state in results:
-        torch.testing.assert_close(gradients, expected, rtol=0, atol=1e-11)
-        torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=1e-12)
-
-
 @pytest.mark.parametrize("scheme", ["tcp", "file"])
-def test_any_launcher_that_sets_the_standard_variables_works(start, exact_run, scheme):
+def test_any_launcher_that_sets_the_standard_variables_works(exact_run, scheme):
     with socket.create_server(("127.0.0.1", 0)) as free:
         urls = {
             "tcp": f"tcp://127.0.0.1:{free.getsockname()[1]}",
             "file": Path.cwd().as_uri() + "/meet",
         }
-    words = command("train", *EXACT, "train.device=cpu", "--rendezvous", urls[scheme])
-    ranks = [start(words, {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]
-    for rank in ranks:
-        assert rank.wait(120) == 0, rank.stdout.read()
+    words = ["train", *EXACT, "train.device=cpu", "--rendezvous", urls[scheme]]
+    forked.hpc(*words, ranks=2, env={"MASTER_ADDR": "", "MASTER_PORT": ""})
     (folder,) = Path("runs").iterdir()
     assert_same_losses(folder, exact_run)
     assert status(folder)["state"] == "completed"
     assert not Path("meet").exists()
 
 
-def test_a_resnet_trains_on_a_folder_of_photos_and_is_scored_alike_on_any_ranks():
-    photo_folder("my photos", 23, ["ant", "bee"])
-    photo_folder("val", 2, ["ant", "bee"])
-    settings = ["data.path=my photos", "model.backbone=resnet18", "optim.name=lars"]
-    settings += ["train.batch_size=7", "train.steps=2", "train.precision=bf16", "views.size=16"]
-    output = hpc("submit", "simclr.yaml", *LOCAL, *settings, "views.blur_probability=0.5")
-    assert "Skipping evaluation" in output
-    assert all(map(math.isfinite, losses("run")))
-
-    scoring = ["evaluate", "run", "data.val_path=val", "train.precision=fp64", "--out"]
-    hpc(*scoring, "one.json")
-    run(["torchrun", "--standalone", "--nproc-per-node=3", "-m", "hpc", *scoring, "three.json"])
-    one, three = (json.loads(Path(name).read_text()) for name in ("one.json", "three.json"))
-    assert one == three
-    assert one["images"] == 2
-    assert not Path("run/eval.json").exists()
-
-
 def test_fp16_scales_its_loss_and_keeps_the_scale(exact_run):
-    hpc(
+    forked.hpc(
         "train", *EXACT, *LOCAL, "train.precision=fp16", "train.steps=1", "data.backend=torchvision"
     )
     assert losses("run") == pytest.approx(losses(exact_run)[:1], abs=0.02)
@@ -165,27 +118,9 @@ def test_changed_settings_are_refused_unless_forced(exact_run):
     assert [line["step"] for line in metrics("run")] == list(range(1, 13))
 
 
-def test_changed_images_are_refused():
-    photo_folder("photos", 8)
-    words = ["train", *EXACT, *LOCAL, "data.path=photos", "train.batch_size=4"]
-    hpc(*words)
-    photo_folder("photos", 9)
-    assert "data.path's list of images was 8 files" in hpc(*words, expect=2)
-
-
-@pytest.mark.gpu
-def test_gpus_log_the_losses_of_the_cpu():
-    words = [*EXACT, "cluster.launcher=local", "data.backend=torchvision"]
-    hpc("submit", *words, "train.device=cpu", "run.dir=cpu")
-    hpc("submit", *words, "train.device=cuda", "run.dir=gpu")
-    assert_same_losses("gpu", "cpu")
-    assert status("gpu")["ranks"][0]["device"] == "cuda:0"
-
-
-@pytest.mark.gpu
-def test_a_gpu_learns_in_mixed_precision():
-    hpc(
-        "submit", "simclr.yaml", "cluster.launcher=local", "data.backend=torchvision", "run.dir=run"
-    )
-    before, after = (line["linear_top1"] for line in metrics("run") if "linear_top1" in line)
-    assert after >= before + 0.06
+def test_the_torchvision_backend_trains_with_no_other_compiled_package(exact_run):
+    absent = ["nvidia.dali", "safetensors", "tensorboard", "matplotlib.figure"]
+    hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    bare = ["data.backend=torchvision", "log.trackers=[]", "train.steps=1"]
+    forked.hpc("train", *EXACT, *LOCAL, *bare, prelude=hide)
+    assert losses("run") == pytest.approx(losses(exact_run)[:1], abs=0.02)

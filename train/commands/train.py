@@ -15,9 +15,10 @@ from hpc.ranks import Place
 from hpc.runfolder import Attempt, RunFolder
 from hpc.task import ECHO_DELAY_S
 from train import device, flight_recorder, process, world
-from train.config import TrainingRecipe
+from train.commands import arguments
 from train.data import Data
 from train.loop import Training
+from train.recipe import TrainingRecipe
 from train.world import World
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe.add_arguments(parser)
-    process.add_rendezvous(parser)
+    arguments.add_rendezvous(parser)
     parser.add_argument("--force", action="store_true", help="accept changed learning settings")
 
 
@@ -40,6 +41,7 @@ def main(args: argparse.Namespace) -> int:
         settings, attempt = books.open(settings, force=args.force)
 
     with process.exit_on_failure(books.fail) if books else process.exit_on_failure():
+        settings.check_packages()
         bound = device.bind(settings, place)
         data = Data.open(settings, scoring=settings.eval.enabled)
         same = settings.shared_settings() | data.identity()
@@ -50,8 +52,9 @@ def main(args: argparse.Namespace) -> int:
             if books:
                 books.attempt = attempt
             _introduce(data, ranks, attempt)
+            data = data.on_this_node(ranks)
             folder = RunFolder(settings.run.dir or attempt.run)
-            exit_status = Training(settings, data, folder, ranks).run()
+            exit_status = Training(settings, data, folder, attempt, ranks).run()
             if books and place.rank == 0:
                 lifecycle.record_exit(folder, exit_status, stopping.reason())
                 if exit_status == STOPPED:

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hpc import files, logs, nccl, network
+from hpc import files, nccl, network
 from hpc.doctor import FINDINGS_FILE, Finding
 from hpc.errors import DONE
+from pipelines.images import BadImage
 from pipelines.plan import shuffled
-from train import bandwidth, device, process, world
+from train import bandwidth, process, world
 from train.collectives import my_share
-from train.config import TrainingRecipe
 from train.data import Data
+from train.recipe import TrainingRecipe
 from train.world import World
 
 READ_S = 3.0
@@ -33,14 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    place = world.find_place()
-    logs.to_stderr(timed=True, quiet=place.rank != 0)
     settings = process.load_recipe(str(args.run), [])
-    attempt = process.supervised_attempt()
     with process.exit_on_failure():
-        bound = device.bind(settings, place)
+        place, bound = world.take_place(settings)
         data = Data.open(settings, scoring=settings.eval.enabled)
-        with world.join(settings, place, bound, same=data.identity(), attempt=attempt) as ranks:
+        with world.join(settings, place, bound, same=data.identity()) as ranks:
             node = nccl.inspect_node(network.interface_towards(os.environ["MASTER_ADDR"]))
             findings = [*_ranks(ranks), *_images(data, ranks), *_network(settings, node, ranks)]
             record: dict[str, Any] = {}
@@ -69,7 +67,9 @@ def _images(data: Data, ranks: World) -> Iterator[Finding]:
     mine = shuffled(0, 0, len(data.train))[my_share(len(data.train))]
     began, images, size = time.monotonic(), 0, 0
     for index in mine.tolist():
-        images, size = images + 1, size + data.train.read(index).data.nbytes
+        (content,) = data.train.fetch([index])
+        if not isinstance(content, BadImage):
+            images, size = images + 1, size + memoryview(content).nbytes  # type: ignore[arg-type]
         if time.monotonic() - began > READ_S:
             break
     took_s = time.monotonic() - began
@@ -88,7 +88,8 @@ def _images(data: Data, ranks: World) -> Iterator[Finding]:
         else:
             yield Finding(f"reads on {host}", "ok", detail)
 
-    views = next(data.loader(data.train, ranks).centered(shuffled(0, 0, len(data.train))[:8], 8))
+    loader = data.loader(data.train, ranks.device, ranks.threads)
+    views = next(loader.centered(shuffled(0, 0, len(data.train))[:8], 8)).views
     yield Finding("decoding", "ok", f"by {data.backend}, on {views.device}")
 
 

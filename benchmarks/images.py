@@ -1,0 +1,38 @@
+"""Made-up images that cost as much to read and decode as real ones."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+
+def picture(seed: int, width: int, height: int) -> Image.Image:
+    """Noise at every scale, as in a photograph. At 500x375 its JPEG has ImageNet's 110 kB."""
+    random, pixels = np.random.default_rng(seed), np.zeros((height, width, 3))
+    for cell in (64, 16, 4, 1):
+        noise = random.integers(0, 256, (height // cell + 2, width // cell + 2, 3), np.uint8)
+        pixels += np.asarray(Image.fromarray(noise).resize((width, height))) / 4
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def jpegs(folder: Path, count: int, width: int = 500, height: int = 375) -> Path:
+    """Past the first hundred, the files are hard links."""
+    (folder / "all").mkdir(parents=True)
+    for number in range(count):
+        file = folder / f"all/{number:07d}.jpg"
+        if number < 100:
+            picture(number, width, height).save(file, quality=92)
+        else:
+            file.hardlink_to(folder / f"all/{number % 100:07d}.jpg")
+    return folder
+
+
+def cifar(folder: Path, count: int) -> Path:
+    """32 pixels a side, in CIFAR-10's binary layout, which every loader keeps in memory."""
+    folder.mkdir()
+    planes = [np.asarray(picture(seed, 32, 32)).transpose(2, 0, 1) for seed in range(100)]
+    rows = b"".join(b"\0" + planes[number % 100].tobytes() for number in range(count))
+    for name in ("data_batch_1.bin", "test_batch.bin"):
+        (folder / name).write_bytes(rows)
+    (folder / "batches.meta.txt").write_text("all")
+    return folder

@@ -1,0 +1,19 @@
+"""Plain TCP, which any node can do."""
+
+from hpc.fabric import Node
+from hpc.nccl_profiles import Setting
+
+FAST_MBIT = 100_000
+
+
+def fits(node: Node) -> bool:
+    return True
+
+
+def settings(node: Node) -> list[Setting]:
+    if node.speed_mbit < FAST_MBIT:
+        return []
+    reason = "one socket can't fill a link of 100 Gbit/s"
+    return [
+        Setting(name, "4", reason) for name in ("NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD")
+    ]

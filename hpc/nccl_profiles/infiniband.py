@@ -1,0 +1,15 @@
+"""InfiniBand."""
+
+from hpc.fabric import Node
+from hpc.nccl_profiles import Setting
+
+
+def fits(node: Node) -> bool:
+    return bool(node.infiniband)
+
+
+def settings(node: Node) -> list[Setting]:
+    if not (node.infiniband and node.roce):
+        return []
+    reason = "the node also has RDMA on Ethernet, which may not reach the other nodes"
+    return [Setting("NCCL_IB_HCA", "=" + ",".join(node.infiniband), reason)]

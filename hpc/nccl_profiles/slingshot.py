@@ -1,0 +1,19 @@
+"""HPE Slingshot."""
+
+from hpc.fabric import Node
+from hpc.nccl_profiles import Setting
+
+
+def fits(node: Node) -> bool:
+    return node.slingshot
+
+
+def settings(node: Node) -> list[Setting]:
+    # Not NCCL_NET: in an image without the plug-in, that would fail even a job on one GPU.
+    return [
+        Setting("NCCL_NET_GDR_LEVEL", "PHB", "use GPUDirect when GPU and NIC share a NUMA node"),
+        Setting("NCCL_CROSS_NIC", "1", "every NIC is on the same fabric"),
+        Setting("FI_CXI_DISABLE_HOST_REGISTER", "1", "registering host buffers can deadlock"),
+        Setting("FI_MR_CACHE_MONITOR", "userfaultfd", "the default monitor can deadlock"),
+        Setting("FI_CXI_DEFAULT_CQ_SIZE", "131072", "large jobs overflow the default queue"),
+    ]

@@ -1,0 +1,59 @@
+"""`hpc pack`: write a data set as WebDataset shards."""
+
+import argparse
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from hpc import catalog, jobs, launch, logs, recipe
+from hpc.errors import DONE, InputError
+from pipelines import inputs, published
+from pipelines.commands import arguments
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    arguments.add_source(parser, "SOURCE")
+    add("dest", metavar="DEST", type=Path, help="the folder of shards; a pack in it is resumed")
+    add("overrides", metavar="key=value", nargs="*", help="with --submit, the job's settings")
+    add("--shard-size", type=int, default=2000, metavar="N", help="images in a shard (2000)")
+    add("--max-side", type=int, metavar="PIXELS", help="shrink larger images to this longer side")
+    add("--seed", type=int, default=0, help="of the shuffle (0)")
+    add("--no-shuffle", action="store_true", help="keep the order of SOURCE")
+    add("--workers", type=int, metavar="N", help="shards to write at once (2 a CPU, up to 32)")
+    jobs.add_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    for name, least in (("shard_size", 1), ("max_side", 1), ("workers", 1), ("seed", 0)):
+        if (value := getattr(args, name)) is not None and not least <= value < 2**63:
+            raise InputError(
+                f"--{name.replace('_', '-')} is {value}, but must be at least {least}."
+            )
+    settings = recipe.load(str(catalog.BUNDLED_RECIPES / catalog.DEFAULT_RECIPE), args.overrides)
+    inputs.glance("SOURCE", args.source, args.split, 1)
+    dest = args.dest.absolute()
+    if dest == args.source:
+        raise InputError("DEST is SOURCE. Choose a new folder.")
+    if dest.exists() and not dest.is_dir():
+        raise InputError(f"DEST is {dest}, which is not a folder.")
+    if args.submit:
+        if not isinstance(args.source, Path):
+            published.fetch(args.source)
+        dest.mkdir(parents=True, exist_ok=True)
+        one_task = replace(settings.cluster, nodes=1, gpus_per_node=0, tasks_per_node=1)
+        shown = [dest, *inputs.folders(args.source)]
+        return jobs.submit(replace(settings, cluster=one_task), args, jobs.folder_for(args), shown)
+
+    from pipelines import packing
+    from pipelines.sources import open_source
+
+    options = packing.Options(
+        args.shard_size, args.max_side, None if args.no_shuffle else args.seed
+    )
+    logs.to_stderr(timed=launch.ATTEMPT_VARIABLE in os.environ)  # --wait relays timed lines.
+    log.info(packing.pack(open_source(args.source, args.split), dest, options, args.workers))
+    return DONE

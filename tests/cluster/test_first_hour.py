@@ -1,0 +1,85 @@
+"""From an install to a result, as a new user goes."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.driver import EXACT, ROOT, clothes_folder, coco_of, hpc, metrics, run, status
+
+pytestmark = pytest.mark.cluster
+
+
+def light_install():
+    """Follow docs/install.md, from a wheel. Return the Python that has it."""
+    run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT])
+    (wheel,) = Path().glob("*.whl")
+    run([sys.executable, "-m", "venv", "--without-pip", "light"])
+    python = Path("light/bin/python").absolute()
+    section = (ROOT / "docs/install.md").read_text().partition("## Light")[2]
+    for line in re.findall(r"(?m)^pip (install .*)", section):
+        words = shlex.split(line.replace("SOURCE", wheel.name))
+        run([sys.executable, "-m", "pip", "--python", python, *words])
+    assert "No module named 'torch'" in run([python, "-c", "import torch"], expect=1)
+    return python
+
+
+def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(cluster, image):
+    python, top = light_install(), Path('my, 100% "caf\xe9" set\'s')
+
+    def light(*words):
+        return run([python, "-m", "hpc", *words])
+
+    listed = light("copy").split()
+    assert {"simclr.yaml", "one-node.sbatch", "example-efa.yaml", "simclr.def"} <= set(listed)
+    assert len(list(Path("light").rglob("pipelines/demo/*.gz"))) == 4
+
+    for words, expect in (("export --help", 1), ("submit simclr.yaml", 2)):
+        output = run([python, "-m", "hpc", *words.split()], expect=expect)
+        assert ("needs the package" in output, "Traceback" in output) == (True, False)
+
+    clothes_folder(top / "photos", 61)
+    job = [f"container.image={image}", "train.device=cpu"]
+    assert "61 images in 1 shards" in light(
+        "pack", top / "photos", top / "shards", *job, "--submit", "--wait"
+    )
+    words = [f"data.path={top}/shards", "train.batch_size=16", "data.stage_dir=$DISK/stage"]
+    words += ["cluster.nodes=2", "cluster.setup=export DISK=$PWD/disk", "run.dir=run"]
+    light("submit", *EXACT, *job, *words, "--wait")
+    assert len(list(Path("disk/stage").glob("simclr-hpc-*"))) == 1
+
+    light("evaluate", "run", f"data.val_path={top}/photos", "--submit", "--wait")
+    assert json.loads(Path("run/eval.json").read_text())["images"] == 61
+    light("embed", "run", top / "photos", "--out=x.npz", "--submit", "--wait")
+    assert np.load("x.npz")["features"].shape == (61, 64)
+    assert "2 x the CPU, views by dali" in light("bench", "run", "--seconds=0.1", "--submit")
+    assert (status("run")["state"], status("run")["step"]) == ("completed", 10)
+
+
+def test_foveated_simclr_learns_to_pair_fixations_of_real_images_in_coco_format(cluster, image):
+    coco_of(clothes_folder("clothes", 256), "coco")
+    Path("lighter.yaml").write_text("""
+        extends: foveated-coco.yaml
+        data: {path: coco, val_path: coco/train2017}
+        views: {fixations: 3, windows: [120, 60, 30]}
+        model: {backbone: convnet, head_width: 128, head_norm: true}
+        train: {batch_size: 32, steps: 150, temperature: 0.2, device: cpu}
+        optim: {name: adamw, lr: 0.003, lr_scaling: none, warmup_epochs: 1}
+        log: {every_steps: 1}
+    """)
+    where = ["cluster.nodes=2", f"container.image={image}", "run.dir=run"]
+    hpc("submit", "lighter.yaml", *where, "--wait")
+    found = [line["contrastive_top1"] for line in metrics("run") if "loss" in line]
+    assert np.mean(found[:3]) < 3 / 63 < 8 / 63 < np.mean(found[-20:])  # Chance is 1 in 63.
+    assert metrics("run")[-1]["linear_top1"] > 0.5
+    assert "Nearest neighbours" in Path("run/report.html").read_text()
+
+
+def test_a_mistake_that_every_task_meets_is_printed_once(cluster):
+    srun = ["srun", "--kill-on-bad-exit", "--nodes=2", "--ntasks-per-node=2", sys.executable]
+    output = run([*srun, "-m", "hpc", "run", "simclr.yaml", "train.epoch=3"], expect=2)
+    assert output.count("is not a recipe key") == 1

@@ -1,0 +1,56 @@
+"""Real ranks that start at once: each is forked from a server that has already imported torch."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torchvision", "nvidia.dali.fn", "matplotlib.figure"])
+
+
+def hpc(*words, ranks=1, expect=0, env=None, prelude=""):
+    """Run a command on each rank, as a launcher like torchrun would. Return all that they print."""
+    return call(_command, list(map(str, words)), prelude, ranks=ranks, expect=expect, env=env)
+
+
+def call(function, *arguments, ranks=1, expect=0, env=None):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    with tempfile.NamedTemporaryFile() as log:
+        children = []
+        for rank in range(ranks):
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+            variables = os.environ | meeting | place | (env or {})
+            start = (function, arguments, variables, log.name)
+            children.append(_context.Process(target=_rank, args=start, daemon=False))
+            children[-1].start()
+        try:
+            children[0].join(300)
+            for child in children[1:]:
+                child.join(30 if children[0].exitcode == 0 else 0.5)
+        finally:
+            for child in children:
+                child.kill()
+        output = Path(log.name).read_text(errors="replace")
+    checked = children if expect == 0 else children[:1]
+    assert [child.exitcode for child in checked] == [expect] * len(checked), output
+    return output
+
+
+def _rank(function, arguments, variables, log):
+    os.environ.clear()
+    os.environ.update(variables)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    sys.exit(function(*arguments))
+
+
+def _command(words, prelude):
+    from hpc import cli
+
+    exec(prelude, {"os": os})
+    return cli.main(words)

@@ -1,0 +1,173 @@
+"""Losses and gradients on several ranks, against one process and against other libraries."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from hpc import recipe
+from tests import forked
+from tests.train import gradients
+from train import batchnorm, batchnorm_cpu, optim
+from train.config import OptimConfig, TrainConfig
+from train.models import Model
+from train.objectives import simclr
+
+
+def nt_xent_written_out(z, temperature=0.2):
+    def term(i, j):
+        return torch.exp(z[i] @ z[j] / (z[i].norm() * z[j].norm()) / temperature)
+
+    def anchor(i, positive):
+        return -torch.log(term(i, positive) / sum(term(i, k) for k in range(len(z)) if k != i))
+
+    return sum(anchor(i, i + 1) + anchor(i + 1, i) for i in range(0, len(z), 2)) / len(z)
+
+
+def compare(count, ranks, overrides, groups, *, whole=(), hosts=None, same_buffers=True):
+    """One plain process sends each of `groups` through the model alone, and takes one loss."""
+    common = [f"train.batch_size={count}", "train.precision=fp64", "train.device=cpu"]
+    images = torch.randn(count, 2, 3, 28, 28, generator=torch.Generator().manual_seed(1)).double()
+    torch.save(images, "images.pt")
+    forked.call(gradients.save, common + overrides, hosts, ranks=ranks)
+
+    torch.manual_seed(0)
+    model = Model(recipe.load("simclr.yaml", [*common, *whole])).double()
+    outputs = [None] * count
+    for group in groups:
+        for index, pair in zip(group, model(images[group].flatten(0, 1))[0].split(2), strict=True):
+            outputs[index] = pair
+    loss = nt_xent_written_out(torch.cat(outputs))
+    loss.backward()
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    results = [torch.load(f"rank-{rank}.pt") for rank in range(ranks)]
+    torch.testing.assert_close(sum(part for part, _, _ in results), loss, rtol=0, atol=1e-12)
+    for _, found, state in results:
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-10)
+        if same_buffers:
+            torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=1e-12)
+
+
+def test_four_ranks_give_the_loss_and_gradients_of_one_process_on_the_whole_batch():
+    compare(7, 4, [], [list(range(7))])
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_with_batch_norm_frozen_chunks_give_the_gradients_of_the_whole_batch(ranks):
+    frozen = ["train.batch_norm=frozen"]
+    compare(11, ranks, [*frozen, "train.chunk_size=4"], [list(range(11))], whole=frozen)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_batch_norm_sees_each_chunk_once_and_a_chunk_is_the_same_on_any_ranks(ranks):
+    compare(11, ranks, ["train.chunk_size=4"], [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8]])
+
+
+@pytest.mark.parametrize(
+    ("scope", "groups"), [("node", [[0, 1, 2, 3], [4, 5]]), ("gpu", [[0, 1], [2, 3], [4, 5]])]
+)
+def test_batch_norm_can_keep_to_a_node_or_a_rank(scope, groups):
+    compare(6, 3, [f"train.batch_norm={scope}"], groups, hosts="aab", same_buffers=False)
+
+
+def test_a_backbone_of_the_users_own_with_timms_batch_norm_is_shared_too(monkeypatch):
+    pytest.importorskip("timm")
+    Path("mine.py").write_text(
+        "from timm.layers import BatchNormAct2d\nfrom torch.nn import *\n"
+        "def net(): return Sequential(Conv2d(3, 4, 7, 7), BatchNormAct2d(4), Flatten(),"
+        " BatchNorm1d(64, affine=False), Linear(64, 8))"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    compare(5, 2, ["model.backbone=mine:net"], [list(range(5))], whole=["model.backbone=mine:net"])
+
+
+@pytest.fixture
+def alone():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("alone")
+def test_torchs_own_sync_batch_norm_is_right_with_our_cpu_kernels_in_place_of_cudas(monkeypatch):
+    """So they take and give what CUDA's do, and our layer's calls hold on a GPU as well."""
+    from torch.nn.modules._functions import SyncBatchNorm
+
+    for name in dir(batchnorm_cpu):
+        if name.startswith("batch_norm_"):
+            assert hasattr(torch, name)
+            monkeypatch.setattr(torch, name, getattr(batchnorm_cpu, name))
+
+    def theirs(layer, x):
+        statistics = layer.running_mean, layer.running_var, layer.eps, layer.momentum
+        return SyncBatchNorm.apply(x, layer.weight, layer.bias, *statistics, dist.group.WORLD, 1)
+
+    results = []
+    for run in (
+        torch.nn.BatchNorm2d.forward,
+        theirs,
+        lambda n, x: batchnorm.SharedBatchNorm(n, None)(x),
+    ):
+        torch.manual_seed(0)
+        layer, x = torch.nn.BatchNorm2d(3).double(), torch.randn(5, 3, 4, 4).double() * 3 + 1
+        torch.nn.init.normal_(layer.weight)
+        y = run(layer, x.requires_grad_())
+        y.backward(torch.randn_like(y))
+        results.append((y, x.grad, layer.weight.grad, layer.bias.grad, layer.running_var))
+    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=1e-12)
+
+
+@pytest.fixture
+def lightly(monkeypatch):
+    monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")  # Or it would ask its makers' server.
+    return pytest.importorskip("lightly")
+
+
+@pytest.mark.usefixtures("alone", "lightly")
+@pytest.mark.parametrize("views", [2, 4])
+def test_nt_xent_is_lightlys(views):
+    from lightly.loss import NTXentLoss
+
+    z = torch.randn(9, views, 16, dtype=torch.float64, requires_grad=True)
+    ours = simclr.loss(z, torch.zeros(9), TrainConfig(batch_size=9, temperature=0.3))["loss"]
+    pairs = [NTXentLoss(0.3)(z[:, view], z[:, view + 1]) for view in range(views - 1)]
+    theirs = torch.stack(pairs).mean()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
+    torch.testing.assert_close(*(torch.autograd.grad(each, z) for each in (ours, theirs)))
+
+
+@pytest.mark.usefixtures("alone")
+def test_contrastive_accuracy_counts_the_partners_found_and_no_ties():
+    z = torch.eye(8)[:, None].repeat(1, 2, 1)
+    z[0, 1] = z[1, 0]  # Image 0 loses its partner, and image 1 gets a tie.
+    config = TrainConfig(batch_size=8)
+    assert simclr.loss(z, torch.zeros(8), config)["contrastive_top1"] == 12 / 16
+    assert simclr.loss(torch.ones(8, 2, 4), torch.zeros(8), config)["contrastive_top5"] == 0
+
+
+@pytest.mark.usefixtures("lightly")
+def test_lars_is_lightlys_at_a_constant_rate():
+    """The definitions agree at a constant rate and a decay near 0, which lightly needs to adapt.
+
+    It keeps the rate outside the momentum, and adds the decay's norm to the gradient's.
+    """
+    from lightly.utils.lars import LARS
+
+    def trained(make):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(6, 4).double()
+        optimizer = make(model)
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(torch.randn(3, 6).double()).square().sum().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    def theirs(model):
+        groups = [{"params": [model.weight]}, {"params": [model.bias], "weight_decay": 0}]
+        return LARS(groups, lr=0.05, momentum=0.9, weight_decay=1e-20, eps=0)
+
+    config = OptimConfig(name="lars", lr=0.05, weight_decay=1e-20)
+    ours = trained(lambda model: optim.make_optimizer(config, model))
+    torch.testing.assert_close(ours, trained(theirs), rtol=0, atol=1e-12)

@@ -1,0 +1,250 @@
+"""Taking a run away: weights, features, trackers and the report."""
+
+import json
+import os
+import re
+import shutil
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from PIL import Image
+from torchvision.transforms import functional as F
+
+import hpc as package
+from hpc import recipe
+from hpc.errors import InputError
+from tests import forked
+from tests.driver import EXACT, STOP_AT_FOUR, losses, metrics, photo, photo_folder
+from train import export, weights
+from train.models import Model
+
+ON_CPUS = [*EXACT, "train.device=cpu"]
+
+
+def test_plain_torchvision_loads_the_export_and_gives_the_features_of_embed():
+    photo_folder("photos", 9, ["ant", "bee"])
+    words = [
+        "data.path=photos",
+        "model.backbone=resnet18",
+        "views.size=32",
+        "views.eval_crop=0.875",
+    ]
+    forked.hpc(
+        "train",
+        *ON_CPUS,
+        *words,
+        "train.precision=fp32",
+        "train.batch_size=8",
+        "train.steps=3",
+        "run.dir=run",
+    )
+    forked.hpc("export", "run", "--out=encoder.pt")
+    Path("photos/bee/empty.jpg").touch()
+    output = forked.hpc(
+        "embed", "run", "photos", "eval.batch_size=4", "--out=features.npz", ranks=2
+    )
+    assert "empty.jpg is bad" in output
+    embedded = np.load("features.npz")
+    images = [Image.open(name) for name in embedded["names"]]
+    assert [embedded["classes"][label] for label in embedded["labels"]] == ["ant"] * 5 + ["bee"] * 4
+
+    plain = torchvision.models.resnet18()
+    plain.fc = torch.nn.Identity()
+    plain.load_state_dict(torch.load("encoder.pt", weights_only=True))
+    how = json.loads(Path("encoder.pt.json").read_text())["preprocessing"]
+
+    def prepared(image):
+        crop = F.center_crop(image, round(min(image.size) * how["center_crop"]))
+        crop = F.resize(crop, [how["size"]] * 2, F.InterpolationMode(how["interpolation"]))
+        return F.normalize(F.to_tensor(crop), how["mean"], how["std"])
+
+    def assert_gives(expected, model, prepare, tolerance):
+        features = model(torch.stack([prepare(image) for image in images])).detach().numpy()
+        difference = np.linalg.norm(features - expected["features"], axis=1)
+        assert (difference / np.linalg.norm(features, axis=1)).max() < tolerance
+
+    assert_gives(embedded, plain.eval(), prepared, 0.01)  # DALI's pixels are not quite PIL's.
+    forked.hpc("embed", "run", "photos", "data.backend=torchvision", "--out=by-pil.npz")
+    assert_gives(np.load("by-pil.npz"), plain, package.load_encoder("run")[1], 1e-5)
+    assert_gives(np.load("by-pil.npz"), *package.load_encoder("run"), 1e-5)
+
+
+def test_preprocessing_scales_a_16_bit_image(exact_run):
+    _, preprocess = package.load_encoder(exact_run)
+    gray = np.asarray(photo(0, 30, 30).convert("L"))
+    deep, plain = Image.fromarray(gray.astype(np.uint16) * 257), Image.fromarray(gray)
+    assert torch.equal(preprocess(deep), preprocess(plain))
+
+
+def test_features_that_cannot_fit_are_refused_before_the_work(exact_run):
+    small = "import psutil, types; psutil.virtual_memory = lambda: types.SimpleNamespace(total=9)"
+    output = forked.hpc("embed", exact_run, "demo", "--out=x.npz", prelude=small, expect=2)
+    assert "the features of 5,000 images need" in output
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model.pool=false"],
+        ["model.backbone=resnet18", "model.small_stem=true", "train.objective=supervised"],
+        ["model.backbone=timm/test_resnet", "train.objective=supervised"],
+        ["model.backbone=squeezenet1_1"],
+    ],
+    ids=lambda overrides: overrides[0],
+)
+def test_the_lines_beside_an_export_build_the_model_and_it_can_start_another_run(overrides):
+    settings = recipe.load("simclr.yaml", overrides)
+    ours, images = Model(settings, ["a", "b"]).eval(), torch.randn(2, 3, 28, 28)
+    classifier = settings.train.supervised
+    beside = export.write(Path("out.safetensors"), settings, ours, 0, classifier=classifier)
+    built = {}
+    exec("\n".join(json.loads(beside.read_text())["build"]), built)
+    built["model"].load_state_dict(safetensors.torch.load_file("out.safetensors"))
+    outputs, features = ours(images)
+    torch.testing.assert_close(built["model"].eval()(images), outputs if classifier else features)
+
+    again = recipe.load("simclr.yaml", [*overrides, "model.weights=out.safetensors"])
+    other = Model(again, ["c"]).eval()
+    weights.load_into(other, weights.read(again.model))
+    torch.testing.assert_close(other(images)[1], features)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: torchvision.models.resnet34().state_dict(), "they also have layer1.2"),
+        (lambda: {"conv1.weight": torch.zeros(1)}, "they lack bn1.weight"),
+        (lambda: torch.nn.Linear(1, 1), "holds more than tensors"),
+    ],
+)
+def test_weights_that_do_not_fit_or_could_run_code_are_refused(content, message):
+    torch.save(content(), "weights.pt")
+    settings = recipe.load("simclr.yaml", ["model.backbone=resnet18", "model.weights=weights.pt"])
+    with pytest.raises(InputError, match=message):
+        weights.load_into(Model(settings), weights.read(settings.model))
+
+
+@pytest.mark.slow
+def test_fine_tuning_published_weights_beats_the_same_run_from_scratch():
+    words = [
+        "train",
+        "finetune-cifar10.yaml",
+        "model.backbone=timm/resnet18.a1_in1k",
+        "data.path=demo",
+    ]
+    words += ["views.size=64", "train.batch_size=32", "train.steps=30", "train.device=cpu"]
+    words += [
+        "optim={name: adamw, nesterov: false, lr: 0.001, lr_scaling: none, warmup_epochs: 0}",
+        "log.report=false",
+    ]
+    try:
+        weights.fetch(recipe.load(words[1], words[2:]).model)
+    except InputError as error:
+        pytest.fail(str(error)) if os.environ.get("CI") else pytest.skip(str(error))
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "nowhere"}
+    forked.hpc(*words, "run.dir=tuned", env=offline)
+    forked.hpc(*words, "model.weights=", "run.dir=scratch", env=offline)
+    assert metrics("tuned")[-1]["top1"] > metrics("scratch")[-1]["top1"] + 0.05
+
+
+CRASH_AT_SEVEN = """
+import time
+from train import trackers
+from train.learner import Learner
+trackers.SEND_EVERY_S = 0.05
+def send(self, *arguments, feed=trackers.Followers._feed):
+    open(f"connected-{arguments[0].__module__}", "w").close()
+    feed(self, *arguments)
+trackers.Followers._feed = send
+def update(self, lr, update=Learner.update):
+    update(self, lr)
+    if self.step == 7:
+        while sum(name.startswith("connected") for name in os.listdir()) < 2:
+            time.sleep(0.1)
+        time.sleep(1.5)
+        os._exit(9)
+Learner.update = update
+"""
+
+
+@pytest.mark.slow
+def test_tensorboard_and_mlflow_have_each_step_once_across_a_crash(monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path.cwd()}/store.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    from mlflow import MlflowClient
+
+    words = ["log.trackers=[tensorboard, mlflow]", "checkpoint.every_steps=4", "log.report=true"]
+    forked.hpc("train", *ON_CPUS, *words, "run.dir=run", prelude=CRASH_AT_SEVEN, expect=9)
+    client = MlflowClient()
+    experiment = client.get_experiment_by_name("simclr-hpc").experiment_id
+    assert client.search_runs([experiment])[0].data.metrics["train/loss"] == losses("run")[5]
+    assert "Going on from step 4" in forked.hpc("train", "run", ranks=2)
+
+    expected = list(enumerate(map(pytest.approx, losses("run")), 1))
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("train/loss")
+    assert [(event.step, event.value) for event in events] == expected
+    (run,) = client.search_runs([experiment])
+    history = client.get_metric_history(run.info.run_id, "train/loss")
+    assert sorted((metric.step, metric.value) for metric in history) == expected
+    assert (run.info.status, run.data.params["train.steps"]) == ("FINISHED", "10")
+    kept = {artifact.path for artifact in client.list_artifacts(run.info.run_id)}
+    assert {"config.yaml", "encoder.safetensors", "report.html", "loss.svg"} <= kept
+
+
+@pytest.mark.slow
+def test_weights_and_biases_gets_one_run_across_a_stop():
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(Path.cwd())}
+    patient = "from train import trackers; trackers.PATIENCE_AT_A_STOP_S = 60"
+    words = ["train", *ON_CPUS, "log.trackers=wandb", "run.dir=run"]
+    output = forked.hpc(*words, env=env, prelude=patient + STOP_AT_FOUR, expect=75)
+    assert "warning" not in output + forked.hpc(*words, env=env)
+    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    assert (len(files), len({file.name for file in files})) == (2, 1)
+    assert repr(losses("run")[-1]).encode() in files[-1].read_bytes()
+
+
+@pytest.mark.slow
+def test_a_tracker_that_never_answers_costs_no_training(exact_run):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        env |= {"MLFLOW_DISABLE_TELEMETRY": "true", "no_proxy": "127.0.0.1"}
+        hasty = "import mlflow; from train import trackers; trackers.PATIENCE_AT_THE_END_S = 1"
+        output = forked.hpc(
+            "train", *ON_CPUS, "log.trackers=mlflow", "run.dir=run", env=env, prelude=hasty
+        )
+    assert "mlflow does not answer" in output
+    assert losses("run") == losses(exact_run)
+
+
+def test_the_report_is_one_page_with_restarts_marked_and_names_kept_as_text():
+    photo_folder("photos", 12, ["<script>", "$\\frac$ \u732b"])
+    words = [
+        "data.path=photos",
+        "data.val_path=photos",
+        "eval.enabled=true",
+        "train.batch_size=6",
+        "run.dir=<b>",
+    ]
+    forked.hpc("train", *ON_CPUS, *words, prelude=STOP_AT_FOUR, expect=75)
+    forked.hpc("train", "<b>")
+    assert [line["step"] for line in metrics("<b>") if "startup_s" in line] == [1, 5]
+    forked.hpc("report", "<b>")
+    page = Path("<b>/report.html").read_text()
+    assert re.findall("<h2>(.*?)</h2>", page) == [
+        "Training", "Where the time went", "Views", "Nearest neighbours",
+        "Predictions", "Confusion", "Versions", "Recipe",
+    ]  # fmt: skip
+    assert "<h1>&lt;b&gt;</h1>" in page
+    assert "<script" not in page
+    assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
+
+    shutil.rmtree("photos")
+    assert "the report has no pictures" in forked.hpc("report", "<b>", "--out=bare.html")
+    assert "<h2>Confusion" in Path("bare.html").read_text()

@@ -1,0 +1,73 @@
+"""`hpc embed`: the features of any images, alone or on several ranks."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from hpc import files, jobs
+from hpc.errors import DONE
+from hpc.runfolder import RunFolder
+from pipelines import inputs, published
+from pipelines.commands.arguments import add_source, check_output
+from train import process
+from train.commands import arguments
+from train.recipe import TrainingRecipe
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_run(parser)
+    add_source(parser, "IMAGES")
+    arguments.add_overrides(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="the result")
+    jobs.add_arguments(parser)
+    arguments.add_rendezvous(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    folder = arguments.trained_run(args)
+    settings = process.load_recipe(str(folder.path), args.overrides)
+    check_output(args.out, ".npz")
+    inputs.glance("IMAGES", args.source, args.split, 1)
+    if not args.submit:
+        return _embed(args, settings, folder)
+    if not isinstance(args.source, Path):
+        published.fetch(args.source)
+    shown = [folder.path, args.out.absolute().parent, *inputs.folders(args.source)]
+    return jobs.submit(settings, args, jobs.folder_for(args, folder.path), shown)
+
+
+def _embed(args: argparse.Namespace, settings: TrainingRecipe, folder: RunFolder) -> int:
+    import numpy as np
+
+    from pipelines.images import warn_of
+    from pipelines.sources import open_source
+    from train import checkpoints, features, world
+    from train.network import Network
+
+    with process.exit_on_failure():
+        place, bound = world.take_place(settings)
+        source = open_source(args.source, args.split)
+        same = {"the list of images": source.fingerprint()}
+        with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
+            state = checkpoints.load(folder, ranks, args.step)
+            assert state is not None
+            network = Network.restored(settings, bound, state)
+            found = features.compute(network, settings, source, np.arange(len(source)), ranks)
+    if place.rank != 0:
+        return DONE
+
+    warn_of(found.bad)
+    with files.replacing(args.out) as file:
+        np.savez(
+            file,
+            features=found.rows.float().numpy(),
+            names=np.array([source.name(index) for index in found.indices.tolist()], str),
+            labels=source.labels[found.indices].astype(np.int64),
+            classes=np.array(source.classes, str),
+        )
+    log.info(
+        f"Wrote {args.out}: {len(found.rows):,} images, {found.rows.shape[1]:,} features each."
+    )
+    return DONE

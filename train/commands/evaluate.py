@@ -1,0 +1,100 @@
+"""`hpc evaluate`: score a run's checkpoint, alone or on several ranks."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from hpc import files, jobs
+from hpc.errors import DONE, InputError
+from hpc.runfolder import RunFolder
+from pipelines.commands.arguments import check_output
+from train import process
+from train.commands import arguments
+from train.recipe import TrainingRecipe
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_run(parser)
+    arguments.add_overrides(parser)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        help="where to write the scores (eval.json, if they are like those in it)",
+    )
+    parser.add_argument("--predictions", type=Path, metavar="FILE.npz", help="keep every answer")
+    jobs.add_arguments(parser)
+    arguments.add_rendezvous(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    folder = arguments.trained_run(args)
+    own = process.load_recipe(str(folder.path), [])
+    settings = process.load_recipe(str(folder.path), args.overrides)
+    if settings.data.validation is None:
+        raise InputError(
+            "there is nothing to score on. Pass data.val_path=FOLDER.\n"
+            "If the run's images have no labels, also pass data.path, with labelled ones."
+        )
+    outputs = [out for out in (args.out, args.predictions) if out]
+    for out in outputs:
+        check_output(out)
+    if args.submit:
+        settings.check_labels(scoring=True)
+        shown = [folder.path, *(out.absolute().parent for out in outputs)]
+        return jobs.submit(settings, args, jobs.folder_for(args, folder.path), shown)
+
+    bounded = any(override.startswith("eval.bank_size=") for override in args.overrides)
+    is_own = args.step is None and not bounded and _measure(settings) == _measure(own)
+    has_none = own.data.validation is None and not folder.scores.exists()
+    out = args.out or (folder.scores if is_own or has_none else None)
+    return _evaluate(
+        args, settings, folder, settings.eval.bank_size if bounded else sys.maxsize, out
+    )
+
+
+def _evaluate(
+    args: argparse.Namespace, settings: TrainingRecipe, folder: RunFolder, bank_size: int,
+    out: Path | None,
+) -> int:  # fmt: skip
+    import numpy as np
+
+    from pipelines.images import warn_of
+    from train import checkpoints, scoring, world
+    from train.data import Data
+    from train.network import Network
+
+    with process.exit_on_failure():
+        place, bound = world.take_place(settings)
+        data = Data.open(settings, scoring=True)
+        same = settings.shared_settings() | data.identity()
+        with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
+            state = checkpoints.load(folder, ranks, args.step)
+            assert state is not None
+            network = Network.restored(settings, bound, state)
+            scores = scoring.score(network, data.on_this_node(ranks), ranks, bank_size)
+    if place.rank != 0:
+        return DONE
+
+    warn_of(scores.bad["train"] | scores.bad["val"])
+    log.info(f"Scores at step {state['step']}: {scoring.in_words(scores.summary)}")
+    log.info(scoring.table(scores.summary))
+    if out:
+        files.write_json(out, scores.record(state["step"]))
+    if args.predictions:
+        with files.replacing(args.predictions) as file:
+            np.savez(file, allow_pickle=False, **scores.predictions)
+    log.info(f"Written to {out}." if out else "Not saved, to leave eval.json as it is. Pass --out.")
+    return DONE
+
+
+def _measure(settings: TrainingRecipe) -> object:
+    """What makes scores comparable."""
+    return (
+        settings.data.path,
+        settings.data.validation,
+        settings.views,
+        settings.train.label_fraction,
+    )

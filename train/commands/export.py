@@ -1,0 +1,24 @@
+"""`hpc export`: a run's encoder, as a file that needs no code of ours."""
+
+import argparse
+from pathlib import Path
+
+from hpc.errors import DONE
+from pipelines.commands.arguments import check_output
+from train import export, trained
+from train.commands import arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_run(parser)
+    parser.add_argument("--out", type=Path, required=True, help="a .pt or .safetensors file")
+    parser.add_argument("--classifier", action="store_true", help="keep a supervised last layer")
+
+
+def main(args: argparse.Namespace) -> int:
+    folder = arguments.trained_run(args)
+    check_output(args.out, ".pt", ".pth", ".safetensors")
+    recipe, model, step = trained.load(folder, args.step)
+    beside = export.write(args.out, recipe, model, step, classifier=args.classifier)
+    print(f"Wrote step {step} to {args.out}. {beside} says how to build and feed the model.")
+    return DONE

@@ -1,0 +1,40 @@
+"""`hpc preview`: a picture of the views that the model will see."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from hpc import recipe
+from hpc.errors import DONE, InputError
+from pipelines import pictures
+from pipelines.commands.arguments import check_output
+from pipelines.plan import Plan
+from train import process
+from train.data import Data
+
+MOST_IMAGES = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    recipe.add_arguments(parser)
+    parser.add_argument("--out", type=Path, default=Path("preview.png"), help="(preview.png)")
+    parser.add_argument("--images", type=int, default=16, metavar="N", help="how many (16)")
+
+
+def main(args: argparse.Namespace) -> int:
+    if not 1 <= args.images <= MOST_IMAGES:
+        raise InputError(f"--images is {args.images}, but must be from 1 to {MOST_IMAGES}.")
+    check_output(args.out, ".png", ".jpg", ".jpeg", ".webp")
+    settings = process.load_recipe(args.recipe, args.overrides)
+    data = Data.open(settings, scoring=False)
+    count = len(data.train)
+    plan = Plan(seed=settings.run.seed, images=count, batch_size=count)
+    if count >= settings.train.batch_size:
+        plan = data.plan()
+    plan = replace(plan, batch_size=min(count, max(plan.batch_size, args.images)))
+    loader = data.loader(data.train, torch.device("cpu"), torch.get_num_threads())
+    pictures.sheet(loader, plan, args.images).save(args.out)
+    print(f"Wrote {args.out}: each image, and then its views.")
+    return DONE

@@ -1,0 +1,54 @@
+"""How good a classifier's answers are."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+EXAMPLES = 24
+
+
+def classification(
+    probabilities: NDArray[np.floating[Any]], truth: NDArray[np.int64]
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """Return the figures for all images together, and the details.
+
+    Precision, recall and F1 are averaged over the classes that occur, or were predicted.
+    """
+    images, classes = probabilities.shape
+    predicted, given = probabilities.argmax(1), probabilities[np.arange(images), truth]
+    support, answers, right = (
+        np.bincount(each, minlength=classes)
+        for each in (truth, predicted, truth[predicted == truth])
+    )
+    per_class = {
+        "precision": right / np.maximum(answers, 1),
+        "recall": right / np.maximum(support, 1),
+        "f1": 2 * right / np.maximum(support + answers, 1),
+    }
+    # A tie counts against the true class: under kNN, most classes get no vote at all.
+    in_top_five = ((probabilities >= given[:, None]).sum(1) <= 5) | (predicted == truth)
+    summary = {
+        "top1": int(right.sum()) / images,
+        "top5": int(in_top_five.sum()) / images,
+        "loss": float(-np.log(np.maximum(given, 1e-12, dtype=np.float64)).mean()),
+        **{name: float(each[support + answers > 0].mean()) for name, each in per_class.items()},
+    }
+    pairs, counts = np.unique(np.stack([truth, predicted], 1), axis=0, return_counts=True)
+    details = {name: each.tolist() for name, each in (per_class | {"support": support}).items()}
+    return summary, details | {"confusion": np.column_stack([pairs, counts]).tolist()}
+
+
+def examples(
+    probabilities: NDArray[np.floating[Any]], truth: NDArray[np.int64], indices: NDArray[np.int64]
+) -> list[dict[str, Any]]:
+    """Return a few answers, evenly spread over the images."""
+    return [
+        {
+            "image": int(indices[at]),
+            "truth": int(truth[at]),
+            "predicted": int(probabilities[at].argmax()),
+            "confidence": round(float(probabilities[at].max()), 4),
+        }
+        for at in np.unique(np.linspace(0, len(truth) - 1, EXAMPLES).astype(int))
+    ]

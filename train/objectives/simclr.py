@@ -1,0 +1,44 @@
+"""SimCLR: a projection head, and NT-Xent over the global batch."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from train.collectives import gather_rows, my_share
+from train.config import ModelConfig, TrainConfig
+
+
+def head(config: ModelConfig, width: int, classes: int) -> nn.Module:
+    hidden = [config.head_width or width] * (config.head_layers - 1)
+    layers: list[nn.Module] = []
+    for before, after in pairwise((width, *hidden, config.head_out)):
+        norm = nn.BatchNorm1d(after) if config.head_norm else nn.Identity()
+        layers += [nn.Linear(before, after, bias=not config.head_norm), norm, nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def loss(
+    outputs: torch.Tensor, labels: torch.Tensor, config: TrainConfig
+) -> dict[str, torch.Tensor]:
+    """Each view makes a positive pair with the next. The loss is the mean over all anchors."""
+    own = F.normalize(outputs, dim=-1)
+    everyone = gather_rows(own, config.batch_size)
+    mine = my_share(config.batch_size)
+    itself = torch.arange(2 * mine.start, 2 * mine.stop, device=own.device)[:, None]
+    partner = itself ^ 1
+
+    losses, rivals = [], []
+    for view in range(own.shape[1] - 1):
+        anchors, columns = (each[:, view : view + 2].flatten(0, 1) for each in (own, everyone))
+        logits = (anchors / config.temperature @ columns.T).scatter(1, itself, -torch.inf)
+        losses.append(F.cross_entropy(logits, partner[:, 0], reduction="sum"))
+        # A tie counts against the partner, or a collapsed model would score in full.
+        rivals.append((logits >= logits.gather(1, partner)).sum(1) - 1)
+    count = 2 * config.batch_size * len(losses)
+    return {
+        "loss": torch.stack(losses).sum() / count,
+        "contrastive_top1": (torch.cat(rivals) < 1).sum() / count,
+        "contrastive_top5": (torch.cat(rivals) < 5).sum() / count,
+    }

@@ -1,0 +1,172 @@
+"""The whole recipe, and the checks that span its sections. Nothing here imports torch."""
+
+import importlib.util
+import logging
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from hpc import catalog, files
+from hpc.config import Recipe
+from hpc.errors import InputError, SettingError
+from hpc.runfolder import RunFolder
+from hpc.schema import flatten
+from pipelines import inputs, published
+from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig
+from pipelines.inputs import Glance
+from train import torchvision_names
+from train.config import (
+    CheckpointConfig,
+    EvalConfig,
+    LogConfig,
+    ModelConfig,
+    OptimConfig,
+    Pretrained,
+    TrainConfig,
+)
+
+log = logging.getLogger(__name__)
+
+_LEARNING = ("run.seed", "data.path", "data.shuffle", "views.", "model.", "train.", "optim.")
+_FREE = ("train.device", "train.deterministic", "train.compile")
+_PATHS = ("data.path", "model.weights")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRecipe(Recipe):
+    data: DataConfig = field(default_factory=DataConfig)
+    views: ViewsConfig = field(default_factory=ViewsConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data.device == "cuda" and self.train.device == "cpu":
+            raise SettingError("data.device", "is cuda, but train.device is cpu.")
+        if self.train.objective == "simclr" and self.views.per_image < 2:
+            raise SettingError(
+                "views.kind", "gives one view, and train.objective=simclr needs two."
+            )
+
+    @property
+    def device(self) -> Literal["auto", "cpu", "cuda"]:
+        return "cuda" if self.data.device == "cuda" else self.train.device
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(self.run.dir and RunFolder(self.run.dir).saved_steps())
+
+    def input_paths(self) -> list[Path]:
+        weights = [self.model.weights] if isinstance(self.model.weights, Path) else []
+        return [*inputs.folders(self.data.path), *inputs.folders(self.data.val_path), *weights]
+
+    def node_folders(self) -> dict[str, Path]:
+        stage = self.data.stage_folder()
+        return super().node_folders() | ({STAGE_VARIABLE: stage} if stage else {})
+
+    def learning_settings(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in flatten(self).items()
+            if key.startswith(_LEARNING) and key not in _FREE
+        }
+
+    def shared_settings(self) -> dict[str, str]:
+        """Return what every rank must have alike. Paths may differ between machines."""
+        return {
+            key: str(value)
+            for key, value in flatten(self).items()
+            if key.startswith((*_LEARNING, "data.max_bad_fraction", "eval.", "log."))
+            and key not in (*_FREE, *_PATHS)
+        }
+
+    def fetch_inputs(self) -> None:
+        for location in (self.data.path, self.data.val_path):
+            if isinstance(location, str):
+                published.fetch(location)
+        if isinstance(self.model.weights, Pretrained) and not (
+            self.has_checkpoint or self.run.command
+        ):
+            try:
+                catalog.load("train.weights:fetch")(self.model)
+            except ModuleNotFoundError as error:
+                log.info(f"The job will fetch model.weights, since {error.name} is not here.")
+
+    def check_inputs(self, world_size: int) -> None:
+        self._check_batch(world_size)
+        self._check_images()
+        if isinstance(self.model.weights, Path) and not self.has_checkpoint:
+            self._check_weights(self.model.weights)
+        if not (self.container.image or self.cluster.python):  # The job has this Python.
+            self.check_packages()
+
+    def check_labels(self, *, scoring: bool, seen: Glance | None = None) -> None:
+        """`seen` is a glance at data.path, if one was taken."""
+        glances = {"data.path": seen or inputs.glance("data.path", self.data.path, "train", 1000)}
+        if scoring and self.data.val_path:
+            glances["data.val_path"] = inputs.glance(
+                "data.val_path", self.data.val_path, "val", 100
+            )
+        for key, glance in glances.items():
+            if glance.unlabelled and (self.train.supervised or len(glances) > 1):
+                raise self.no_labels(key, glance.unlabelled)
+
+    def check_packages(self) -> None:
+        needs: dict[str, str] = dict.fromkeys(self.log.trackers, "log.trackers")
+        needs |= {"timm": "model.backbone"} if self.model.backbone.startswith("timm/") else {}
+        for package, key in needs.items():
+            if importlib.util.find_spec(package) is None:
+                raise InputError(
+                    f"{key} needs the package {package}.\n"
+                    f"Install it, or build the image with `hpc image --pip {package}`."
+                )
+
+    def _check_batch(self, world_size: int) -> None:
+        batch_size, chunks = self.train.batch_size, self.train.chunks
+        if batch_size < world_size:
+            raise InputError(
+                f"train.batch_size is {batch_size}, fewer than the {world_size} ranks that share "
+                "it. It counts the images of all ranks together."
+            )
+        if batch_size // world_size < chunks:
+            least = math.ceil(batch_size / (batch_size // world_size))
+            raise InputError(
+                f"train.chunk_size is {self.train.chunk_size}, but {world_size} ranks need at "
+                f"least {least}. It counts the images of all ranks together."
+            )
+
+    def _check_images(self) -> None:
+        batch_size = self.train.batch_size
+        seen = inputs.glance("data.path", self.data.path, "train", batch_size)
+        if seen.images < batch_size:
+            raise InputError(
+                f"train.batch_size is {batch_size}, but data.path has only {seen.images} images."
+            )
+        self.check_labels(scoring=self.eval.enabled, seen=seen)
+
+    def _check_weights(self, path: Path) -> None:
+        if not path.exists():
+            raise InputError(f"model.weights is {path}, which does not exist.")
+        if not path.is_dir():
+            return
+        if not RunFolder(path).saved_steps():
+            raise InputError(f"model.weights is {path}, a folder with no checkpoint.")
+        learned = files.read_json(RunFolder(path).learning) or {}
+        theirs, ours = learned.get("settings", {}).get("model.backbone"), self.model.backbone
+        # Other libraries' models may have the same weights under another name.
+        if theirs != ours and {theirs, ours} <= {"convnet", *torchvision_names.NAMES}:
+            raise InputError(f"model.weights is a run of {theirs}. Pass model.backbone={theirs}.")
+
+    def no_labels(self, key: str, example: str) -> InputError:
+        lack = f"{example} in {key} is in no class folder, and has no label"
+        if self.train.supervised:
+            return InputError(f"train.objective=supervised needs labels, but {lack}.")
+        return InputError(
+            f"scores need labels, but {lack}.\n"
+            f"Point {key} at labelled images. To train without scores, leave data.val_path unset."
+        )

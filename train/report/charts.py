@@ -1,0 +1,126 @@
+"""The report's charts, as SVG."""
+
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hpc import logs
+
+Lines = Sequence[Mapping[str, Any]]
+
+MOST_POINTS = 1000
+MOST_NAMED_CLASSES = 25
+CURVES = {
+    "loss": {"loss": "training", "val_loss": "validation"},
+    "learning rate": {"lr": ""},
+    "accuracy": {
+        "contrastive_top1": "contrastive",
+        "online_top1": "online probe",
+        "train_top1": "training",
+        "knn_top1": "kNN",
+        "linear_top1": "linear",
+        "top1": "validation",
+    },
+    "effective rank": {"effective_rank": ""},
+    "images a second": {"images_per_s": ""},
+    "share of time waiting for data": {"data_wait_fraction": ""},
+}
+
+
+def curves(lines: Lines) -> dict[str, str]:
+    restarts = [line["step"] for line in lines if "startup_s" in line][1:]
+    drawn = {}
+    for title, series in CURVES.items():
+        axes = _axes(title, 3.7, 2.5)
+        for key, label in series.items():
+            if points := [(line["step"], line[key]) for line in lines if key in line]:
+                axes.plot(
+                    *_thinned(points), "o-" if len(points) < 20 else "-", label=label, lw=1.2, ms=4
+                )
+        if not axes.lines:
+            continue
+        if len(axes.lines) > 1:
+            axes.legend(frameon=False, fontsize=7)
+        for step in restarts:
+            axes.axvline(step, color="gray", linestyle="--", linewidth=0.8)
+        axes.set_xlabel("step", fontsize=8)
+        axes.set_ylim(bottom=None if title == "loss" else 0)
+        drawn[title.replace(" ", "-")] = _svg(axes)
+    return drawn
+
+
+def seconds_spent(lines: Lines) -> dict[str, float]:
+    """Work that a crash undid, and time in the queue, are not in the metrics."""
+    trained = [line for line in lines if "loss" in line]
+    steps = np.diff([0, *(line["step"] for line in trained)])
+    took_s = steps * [line["step_s"] for line in trained]
+    waited_s = float(took_s @ [line["data_wait_fraction"] for line in trained])
+    return {
+        "learning": float(took_s.sum()) - waited_s,
+        "waiting for data": waited_s,
+        "scoring": sum(line.get("eval_s", 0) for line in lines),
+        "starting": sum(line.get("startup_s", 0) for line in lines),
+    }
+
+
+def time_spent(lines: Lines) -> str | None:
+    seconds = seconds_spent(lines)
+    if not (total := sum(seconds.values())):
+        return None
+    axes = _axes("", 8, 1.3)
+    bars = axes.barh(list(seconds), list(seconds.values()))
+    labels = [f"{logs.duration(each)} ({each / total:.0%})" for each in seconds.values()]
+    axes.bar_label(bars, labels, padding=4, fontsize=8)
+    axes.set(xticks=[], xlim=(0, 1.2 * max(seconds.values())))
+    axes.spines["bottom"].set_visible(False)
+    axes.invert_yaxis()
+    return _svg(axes)
+
+
+def confusion(cells: Sequence[Sequence[int]], classes: Sequence[str]) -> str:
+    """`cells` holds the true class, the predicted one and a count."""
+    truth, predicted, counts = np.transpose(cells)
+    shares = counts / np.bincount(truth, counts)[truth]
+    side = min(len(classes), MOST_POINTS)
+    picture = np.zeros((side, side), np.float32)
+    np.maximum.at(picture, (truth * side // len(classes), predicted * side // len(classes)), shares)
+    axes = _axes("", 5.5, 5)
+    axes.imshow(picture, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    axes.set(xlabel="predicted", ylabel="true class")
+    if len(classes) <= MOST_NAMED_CLASSES:
+        names = [name.encode(errors="replace").decode()[:20] for name in classes]
+        axes.set_xticks(range(side), names, rotation=45, ha="right", parse_math=False)
+        axes.set_yticks(range(side), names, parse_math=False)
+        for row, column, count, share in zip(truth, predicted, counts, shares, strict=True):
+            color = "white" if share > 0.5 else "black"
+            axes.text(column, row, count, ha="center", va="center", fontsize=7, color=color)
+    return _svg(axes)
+
+
+def _thinned(points: list[tuple[int, float]]) -> Any:
+    """Average neighbours, so that a long run's page stays small."""
+    groups = np.array_split(np.array(points), min(len(points), MOST_POINTS))
+    return np.transpose([group.mean(0) for group in groups])
+
+
+def _axes(title: str, width: float, height: float) -> Axes:
+    axes = Figure((width, height), layout="constrained").add_subplot()
+    axes.set_title(title, loc="left", fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8)
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    text = io.StringIO()
+    assert isinstance(axes.figure, Figure)
+    # The browser draws the text, and has fonts for scripts that matplotlib lacks.
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(action="ignore"):
+        axes.figure.savefig(text, format="svg", metadata={"Date": None})
+    return text.getvalue()
