@@ -41,11 +41,11 @@ wait_for() {
 }
 
 install_tools() {
-    if ! { have slurmd && have munged && have ip && have nft && have mmdebstrap; }; then
+    if ! { have slurmd && have munged && have ip && have nft && have ps && have mmdebstrap; }; then
         have apt-get || fail "Slurm is missing, and there is no apt-get to install it with."
         apt-get update -qq
         DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends \
-            slurm-wlm munge iproute2 nftables mmdebstrap
+            slurm-wlm munge iproute2 nftables procps mmdebstrap
     fi >&2
     if ! have apptainer; then
         local conda
@@ -161,10 +161,14 @@ up() {
 }
 
 # crash HOST: kill what runs in that host's network namespace, and nothing else.
+# On a node that dies, no process sees another's end. If srun's helper did, it would have the other
+# nodes' tasks killed. So all are stopped first, and killed children first: a parent's death would
+# wake its stopped children.
 crash() {
     local pids
-    while mapfile -t pids < <(ip netns pids "$1") && ((${#pids[@]})); do
-        kill -KILL "${pids[@]}" 2>/dev/null || true
+    while pids=$(ip netns pids "$1" | paste --serial --delimiters=,) && [[ $pids ]]; do
+        ps -H -o pid= -p "$pids" | xargs kill -STOP 2>/dev/null || true
+        ps -H -o pid= -p "$pids" | tac | xargs kill -KILL 2>/dev/null || true
         sleep 0.05
     done
 }
