@@ -40,7 +40,8 @@ KNOWN: list[tuple[str, Kind, str]] = [
      "This model can't train on a GPU with train.deterministic=true."),
     (r"Too many open files", "repeats", "Raise `ulimit -n` in cluster.setup."),
     (r"nvImageCodec|nvjpeg.*(error|fail)|Failed to decode", "repeats",
-     "DALI could not decode an image that PIL can. Try data.backend=torchvision."),
+     "DALI could not decode an image that PIL can. Try data.backend=opencv."),
+    (r"renders views ended with SIG", "machine", ""),
     (r"FATAL:.*(loop device|Transport endpoint)", "machine", "The image could not be mounted."),
     (r"^FATAL: ", "repeats", "Check container.image and container.binds."),
     (r"Stale file handle|Input/output error|Transport endpoint is not connected"

@@ -219,8 +219,11 @@ class WatchdogConfig:
     stall_s: float = 600.0
     """How long every rank may go without progress before the run is ended and restarted."""
 
+    compile_s: float = 3600.0
+    """How long the ranks may take to compile the model, at each start."""
+
     def __post_init__(self) -> None:
-        check_positive(self, "startup_s", "stall_s")
+        check_positive(self, "startup_s", "stall_s", "compile_s")
 
 
 @dataclass(frozen=True, kw_only=True)

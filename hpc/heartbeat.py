@@ -24,6 +24,9 @@ VARIABLE = "SIMCLR_HPC_HEARTBEAT"
 STARTING = "starting"
 """A phase that begins so is timed by watchdog.startup_s, and any other by watchdog.stall_s."""
 
+COMPILING = f"{STARTING}: compiling the model"
+"""This one is timed by watchdog.compile_s."""
+
 DEBUGGING = "waiting in the debugger"
 STACK_FILE, COLLECTIVES_FILE = "stack", "collectives.json"
 _RECORD_BYTES = 128

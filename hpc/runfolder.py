@@ -157,6 +157,11 @@ class RunFolder:
         """The settings and the data that the checkpoints were trained with."""
         return self.path / "learning.json"
 
+    @property
+    def backend(self) -> Path:
+        """The backend that has rendered the run's views."""
+        return self.path / "data" / "backend.json"
+
     def index(self, split: str) -> Path:
         """The list of images that the run started with."""
         return self.path / "data" / f"{split}.index"

@@ -40,6 +40,8 @@ class Watchdog:
 
     @property
     def limit_s(self) -> float:
+        if (beat := heartbeat.read(self._file)) and beat.phase == heartbeat.COMPILING:
+            return self._config.compile_s
         return self._config.startup_s if self.starting else self._config.stall_s
 
     def has_stalled(self) -> bool:
@@ -81,6 +83,9 @@ def blame(reports: Mapping[int, Report], hosts: Sequence[str], limit_s: float) -
     """Name the rank that the others wait for. `hosts` has each rank's."""
     ranks, finding = _culprits(reports, len(hosts))
     silence = f"no progress for {limit_s:g} s"
+    if any(report.phase == heartbeat.COMPILING for report in reports.values()):
+        cause = f"the model was not compiled in {limit_s:g} s.\n"
+        return Failure(cause=cause + "Raise watchdog.compile_s, or pass train.compile=false.")
     blamed_hosts = {reports[rank].host if rank in reports else hosts[rank] for rank in ranks}
     if len(blamed_hosts) != 1:  # Several nodes don't break at once: what they share does.
         phases = sorted({report.phase for report in reports.values()})

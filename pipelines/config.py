@@ -12,6 +12,8 @@ from hpc.schema import Verbatim, check_range
 Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Path
 """Where images are: a published set by name, or a path."""
 
+Backend = Literal["auto", "dali", "opencv", "torchvision"]
+
 STAGE_VARIABLE = "SIMCLR_HPC_TASK_STAGE"
 """Set by the supervisor to `data.stage_dir`, since a container lacks the node's variables."""
 
@@ -27,15 +29,17 @@ class DataConfig:
     val_path: Location | None = None
     """Labelled images to score on. Unset: no scores, except for a set that is given by name."""
 
-    backend: Literal["auto", "dali", "torchvision"] = "auto"
-    """What renders the views. `auto` is DALI, or torchvision on a system that DALI has no build
-    for."""
+    backend: Backend = "auto"
+    """What renders the views. `auto` is DALI on an NVIDIA GPU and opencv elsewhere. In a run that
+    has a checkpoint, it is the backend that the run has used."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where images are decoded and views rendered. `auto` is where the model is."""
+    """Where images are decoded and views rendered. `auto` is where the model is. opencv always
+    renders on the CPU."""
 
     threads: int | None = None
-    """Threads for decoding and rendering on each rank. Unset: the CPUs that the rank has."""
+    """Threads for decoding and rendering on each rank, or opencv's worker processes. Unset: the
+    CPUs that the rank has."""
 
     shuffle: Literal["auto", "global", "blocks"] = "auto"
     """`blocks` reads 16 neighbouring images at a time. `auto` chooses it for shards with 100,000
@@ -51,6 +55,8 @@ class DataConfig:
     def __post_init__(self) -> None:
         check_range(self, "threads", least=1)
         check_range(self, "max_bad_fraction", least=0, most=1)
+        if self.backend == "opencv" and self.device == "cuda":
+            raise SettingError("device", "is cuda, but data.backend=opencv renders on the CPU.")
 
     @property
     def validation(self) -> Location | None:

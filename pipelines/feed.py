@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
@@ -22,6 +22,16 @@ _Order = TypeVar("_Order")
 _Output = TypeVar("_Output")
 
 
+class Piece(NamedTuple):
+    """A run of images in a batch. Unless the images are large, it is the whole batch."""
+
+    key: int
+    first: int
+    """The position of its first image in the batch."""
+
+    is_last: bool
+
+
 @dataclass(frozen=True)
 class Picked:
     key: int
@@ -33,6 +43,10 @@ class Picked:
     bad: dict[str, str]
     """The reason, by name."""
 
+    first: int = 0
+    is_last: bool = True
+    """These are as in `Piece`."""
+
 
 class Feed:
     def __init__(
@@ -42,12 +56,18 @@ class Feed:
         *,
         stand_ins: Callable[[int, int], Iterable[int]] | None = None,
         block_size: int = 1,
+        piece_size: int | None = None,
     ) -> None:
-        """`decodes` tries the backend's decoder. `stand_ins` takes a key and a place."""
+        """`decodes` tries the backend's decoder. `stand_ins` takes a key and a place.
+
+        With a `piece_size`, each batch goes through in pieces of so many images. They are large
+        then, so reading them in blocks would save no time and take much memory.
+        """
         self._source = source
         self._decodes = decodes
         self._stand_ins = stand_ins
-        self._reader = Reader(source, block_size)
+        self._piece_size = piece_size
+        self._reader = Reader(source, 1 if piece_size else block_size)
 
     def run(
         self,
@@ -66,7 +86,7 @@ class Feed:
                 yield order
 
         in_flight: deque[Picked] = deque()
-        fresh = (prepared(self._pick(*read)) for read in self._reader.ahead(wanted))
+        fresh = (prepared(self._pick(*read)) for read in self.read(wanted))
         again: Iterator[tuple[Picked, _Order]] = iter(())
         with contextlib.closing(in_background(fresh, ORDERS_AHEAD)) as orders:
             while True:
@@ -80,17 +100,31 @@ class Feed:
                 again = iter([*(prepared(self._pick_again(each)) for each in in_flight), *again])
                 in_flight.clear()
 
-    def _pick(self, key: int, planned: Indices, found: Found) -> Picked:
+    def read(self, wanted: Iterable[tuple[int, Indices]]) -> Iterator[tuple[Piece, Indices, Found]]:
+        """Yield each piece of each batch, with its indices and what was found there."""
+
+        def split() -> Iterator[tuple[Piece, Indices]]:
+            for key, indices in wanted:
+                size = self._piece_size or len(indices)
+                for first in range(0, len(indices), size):
+                    end = first + size
+                    yield Piece(key, first, end >= len(indices)), indices[first:end]
+
+        return self._reader.ahead(split())
+
+    def _pick(self, piece: Piece, planned: Indices, found: Found) -> Picked:
+        key, first, is_last = piece
         indices, samples, bad = planned.copy(), [], {}
         for place, sample in enumerate(found):
             if isinstance(sample, BadImage):
                 bad[self._source.name(planned[place])] = str(sample)
-                indices[place], sample = self._stand_in(key, place, bad)
+                indices[place], sample = self._stand_in(key, first + place, bad)
             samples.append(sample)
-        return Picked(key, planned, indices, samples, bad)
+        return Picked(key, planned, indices, samples, bad, first, is_last)
 
     def _pick_again(self, picked: Picked) -> Picked:
-        return self._pick(picked.key, picked.planned, self._reader.now(picked.planned.tolist()))
+        piece = Piece(picked.key, picked.first, picked.is_last)
+        return self._pick(piece, picked.planned, self._reader.now(picked.planned.tolist()))
 
     def _stand_in(self, key: int, place: int, bad: dict[str, str]) -> tuple[int, Sample]:
         if self._stand_ins is None:

@@ -24,6 +24,39 @@ Warp = Callable[[NDArray[np.float32]], torch.Tensor]
 level's, and gives (image, size, size, 3 * levels) on a scale of 255."""
 
 
+@dataclass(frozen=True)
+class Gaze:
+    """Where to look in each image of a batch. `Scene.look` explains the points and the angles."""
+
+    mirrored: NDArray[np.bool_]
+    points: Floats
+    angles: Floats
+
+    def matrices(self, config: ViewsConfig) -> NDArray[np.float32]:
+        """Return them as (fixation, level, image, 2, 3)."""
+        cos, sin = np.cos(np.radians(self.angles)), np.sin(np.radians(self.angles))
+        rotation = np.stack([np.stack([cos, -sin], -1), np.stack([sin, cos], -1)], -2)
+        size, windows = config.size, config.windows
+        levels = []
+        for window, side in zip(windows, pyramid_sides(config), strict=True):
+            linear = rotation * window / windows[0] / size  # in shares of the image
+            shift = self.points - linear @ [size / 2, size / 2]
+            matrix = np.concatenate([linear, shift[..., None]], -1)
+            matrix[self.mirrored, :, 0] = [0, 0, 1] - matrix[self.mirrored, :, 0]
+            levels.append(side * matrix)
+        return np.moveaxis(np.array(levels, np.float32), 2, 0)
+
+    def scene(self, config: ViewsConfig, picked: Picked, warp: Warp) -> "Scene":
+        return Scene(
+            config=config,
+            indices=picked.indices,
+            bad=picked.bad,
+            mirrored=self.mirrored,
+            planned=(self.points, self.angles),
+            warp=warp,
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scene:
     """A batch of decoded images, to look at as often as you like."""
@@ -49,55 +82,38 @@ class Scene:
                 f"points is {where.shape}, not ({count}, 2) or ({count}, fixations, 2)"
             )
         turns = np.broadcast_to(_array(angles), where.shape[:-1]).reshape(count, -1)
-        matrices = self._matrices(where.reshape(count, -1, 2), np.radians(turns))
+        gaze = Gaze(self.mirrored, where.reshape(count, -1, 2), turns)
+        matrices = gaze.matrices(self.config)
         views = torch.stack([self.warp(np.ascontiguousarray(each)) for each in matrices], dim=1)
         for channel, (mean, std) in enumerate(zip(MEAN, STD, strict=True)):
             views[..., channel::3].sub_(mean).div_(std)
         return views.flatten(0, 1).permute(0, 3, 1, 2)
-
-    def _matrices(self, points: Floats, turns: Floats) -> NDArray[np.float32]:
-        """Return them as (fixation, level, image, 2, 3)."""
-        cos, sin = np.cos(turns), np.sin(turns)
-        rotation = np.stack([np.stack([cos, -sin], -1), np.stack([sin, cos], -1)], -2)
-        size, windows = self.config.size, self.config.windows
-        levels = []
-        for window, side in zip(windows, pyramid_sides(self.config), strict=True):
-            linear = rotation * window / windows[0] / size  # in shares of the image
-            shift = points - linear @ [size / 2, size / 2]
-            matrix = np.concatenate([linear, shift[..., None]], -1)
-            matrix[self.mirrored, :, 0] = [0, 0, 1] - matrix[self.mirrored, :, 0]
-            levels.append(side * matrix)
-        return np.moveaxis(np.array(levels, np.float32), 2, 0)
 
 
 def pyramid_sides(config: ViewsConfig) -> list[int]:
     return [round(config.size * config.windows[0] / window) for window in config.windows]
 
 
+def random_gaze(config: ViewsConfig, uniforms: Floats) -> Gaze:
+    angles = config.max_angle * (2 * uniforms[..., 2] - 1)
+    return Gaze(uniforms[:, 0, 3] < config.flip_probability, uniforms[..., :2], angles)
+
+
+def fixed_gaze(config: ViewsConfig, images: int) -> Gaze:
+    """For scoring: the centre, and then a ring around it."""
+    ring = config.eval_fixations - 1
+    around = 2 * np.pi * (np.arange(ring) + 0.5) / max(ring, 1)
+    offsets = np.concatenate([[[0, 0]], 0.3 * np.stack([np.cos(around), np.sin(around)], -1)])
+    points = np.tile(0.5 + offsets, (images, 1, 1))
+    return Gaze(np.zeros(images, bool), points, np.zeros((images, ring + 1)))
+
+
 def random_scene(config: ViewsConfig, picked: Picked, warp: Warp, uniforms: Floats) -> Scene:
-    return Scene(
-        config=config,
-        indices=picked.indices,
-        bad=picked.bad,
-        mirrored=uniforms[:, 0, 3] < config.flip_probability,
-        planned=(uniforms[..., :2], config.max_angle * (2 * uniforms[..., 2] - 1)),
-        warp=warp,
-    )
+    return random_gaze(config, uniforms).scene(config, picked, warp)
 
 
 def fixed_scene(config: ViewsConfig, picked: Picked, warp: Warp) -> Scene:
-    """For scoring: the centre, and then a ring around it."""
-    count, ring = len(picked.indices), config.eval_fixations - 1
-    around = 2 * np.pi * (np.arange(ring) + 0.5) / max(ring, 1)
-    offsets = np.concatenate([[[0, 0]], 0.3 * np.stack([np.cos(around), np.sin(around)], -1)])
-    return Scene(
-        config=config,
-        indices=picked.indices,
-        bad=picked.bad,
-        mirrored=np.zeros(count, bool),
-        planned=(np.tile(0.5 + offsets, (count, 1, 1)), np.zeros((count, ring + 1))),
-        warp=warp,
-    )
+    return fixed_gaze(config, len(picked.indices)).scene(config, picked, warp)
 
 
 def _array(values: ArrayLike) -> Floats:

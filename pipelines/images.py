@@ -96,12 +96,15 @@ def is_bitmap(sample: Sample) -> bool:
     return sample.data[:2].tobytes() == b"BM"
 
 
+def is_jpeg(sample: Sample) -> bool:
+    return sample.data.ndim == 1 and sample.data[:2].tobytes() == _JPEG_START
+
+
 def is_plain_jpeg(sample: Sample) -> bool:
     """Whether it is a JPEG that needs no turning."""
-    content = sample.data.tobytes() if sample.data.ndim == 1 else b""
-    if not content.startswith(_JPEG_START):
+    if not is_jpeg(sample):
         return False
-    with _opened(content) as image:
+    with _opened(sample.data.tobytes()) as image:
         return _orientation(image) not in _UPRIGHT and image.mode in ("RGB", "L")
 
 

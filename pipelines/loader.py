@@ -5,17 +5,18 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 
 from hpc.errors import InputError
-from pipelines import foveation, views
+from pipelines import delivery, foveation, pieces, views
 from pipelines.config import ViewsConfig
 from pipelines.feed import LEFT_OUT, Feed, Picked
-from pipelines.foveation import Scene
+from pipelines.foveation import Gaze, Scene
 from pipelines.images import Sample
 from pipelines.plan import Plan, share
 from pipelines.reader import Indices
@@ -23,17 +24,41 @@ from pipelines.sources import Source
 from pipelines.views import Order, OrderShape, Views
 
 Wanted = Iterable[tuple[int, Indices]]
+Rendered = Iterator[tuple[Picked, torch.Tensor]]
+"""Views as (images, views, size, size, channels): normalised float32, or uint8 on the host."""
+
+BACKENDS = {
+    "dali": ("nvidia.dali", "nvidia-dali-cuda120"),
+    "opencv": ("cv2", "opencv-python-headless"),
+    "torchvision": ("torchvision", "torchvision"),
+}
+"""The module that each backend needs, and the package that has it."""
 
 
-def choose_backend(wanted: str) -> str:
-    if wanted == "torchvision" or (wanted == "auto" and sys.platform != "linux"):
-        return "torchvision"
-    if not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")):
+def fastest_backends(device: torch.device | None) -> list[str]:
+    """Return the backends for a device, the fastest first. On a CPU, opencv wins at every size."""
+    on_gpu = device is not None and device.type == "cuda"
+    names = ["dali", "opencv", "torchvision"] if on_gpu else ["opencv", "dali", "torchvision"]
+    return [name for name in names if name != "dali" or sys.platform == "linux"]
+
+
+def is_installed(backend: str) -> bool:
+    try:
+        return importlib.util.find_spec(BACKENDS[backend][0]) is not None
+    except ModuleNotFoundError:  # The package above it is missing too.
+        return False
+
+
+def choose_backend(wanted: str, device: torch.device | None = None) -> str:
+    """`device` is where the views are to be rendered. None is the CPU."""
+    if wanted == "auto":
+        return next(filter(is_installed, fastest_backends(device)))
+    if not is_installed(wanted):
         raise InputError(
-            f"DALI is not installed for {sys.executable}.\n"
-            "Install nvidia-dali-cuda120, or use the slower data.backend=torchvision."
+            f"the backend {wanted} is not installed for {sys.executable}.\n"
+            f"Install {BACKENDS[wanted][1]}, or pass data.backend={choose_backend('auto', device)}."
         )
-    return "dali"
+    return wanted
 
 
 @dataclass(frozen=True)
@@ -58,17 +83,19 @@ class Loader:
     backend: str
     device: torch.device
     threads: int
+    destination: torch.device | None = None
+    """The device that batches are sent to, if it is not the one that renders them."""
 
     def training(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
     ) -> Iterator[Batch]:
         """Yield a global rank's share of each step's batch."""
-        count = self.config.per_image
-        if self.config.kind == "foveated":
-            scenes = self.scenes(plan, steps, rank, world_size)
-            return (Batch(each.look(*each.planned), each.indices, each.bad) for each in scenes)
-
-        config = self.config
+        config, count = self.config, self.config.per_image
+        feed, wanted, shape = self._planned(plan, steps, rank, world_size)
+        shape = replace(shape, views=count)
+        if config.kind == "foveated":
+            gaze = partial(self._planned_gaze, plan)
+            return self._delivered(self._fixations(feed, wanted, shape, gaze))
         if config.kind == "supervised":
             config = replace(config, color_probability=0, gray_probability=0, blur_probability=0)
 
@@ -76,35 +103,35 @@ class Loader:
             uniforms = plan.uniforms(picked.key, picked.planned, count, views.DRAWS_PER_VIEW)
             return views.random_views(config, sizes, uniforms)
 
-        feed, wanted, shape = self._planned(plan, steps, rank, world_size)
         recolored = config.color_probability > 0 or config.gray_probability > 0
-        shape = replace(
-            shape, views=count, recolored=recolored, blurred=config.blur_probability > 0
-        )
-        return self._crops(feed, wanted, shape, choose)
+        shape = replace(shape, recolored=recolored, blurred=config.blur_probability > 0)
+        return self._delivered(self._crops(feed, wanted, shape, choose))
 
     def scenes(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
     ) -> Iterator[Scene]:
         """Yield the same images decoded, for the caller to choose where to look."""
-        for picked, look in self._pyramids(*self._planned(plan, steps, rank, world_size)):
-            count, draws = self.config.fixations, foveation.DRAWS_PER_VIEW
-            uniforms = plan.uniforms(picked.key, picked.planned, count, draws)
-            yield foveation.random_scene(self.config, picked, look, uniforms)
+        for picked, warp in self._pyramids(*self._planned(plan, steps, rank, world_size)):
+            yield self._planned_gaze(plan, picked).scene(self.config, picked, warp)
 
     def centered(self, indices: Indices, batch_size: int) -> Iterator[Batch]:
         """Yield these images in order, seen without any chance, and with the bad ones left out."""
+        config = self.config
         wanted = [(at, indices[at : at + batch_size]) for at in range(0, len(indices), batch_size)]
-        feed, shape = Feed(self.source, self._decodes), self._shape(batch_size)
-        if self.config.kind == "foveated":
-            pyramids = self._pyramids(feed, wanted, shape)
-            scenes = (foveation.fixed_scene(self.config, *each) for each in pyramids)
-            batches = (Batch(each.look(*each.planned), each.indices, each.bad) for each in scenes)
-            return map(_without_bad, batches)
-        crops = self._crops(
-            feed, wanted, shape, lambda _, sizes: views.center_views(self.config, sizes)
-        )
-        return map(_without_bad, crops)
+        feed = Feed(self.source, self._decodes, piece_size=self.piece_size)
+        shape = replace(self._shape(batch_size), views=config.per_scored_image)
+        if config.kind == "foveated":
+            rendered = self._fixations(
+                feed,
+                wanted,
+                shape,
+                lambda picked: foveation.fixed_gaze(config, len(picked.indices)),
+            )
+        else:
+            rendered = self._crops(
+                feed, wanted, shape, lambda _, sizes: views.center_views(config, sizes)
+            )
+        return map(_without_bad, self._delivered(rendered))
 
     def _planned(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
@@ -115,14 +142,24 @@ class Loader:
             self._decodes,
             stand_ins=lambda step, place: plan.stand_ins(step, mine.start + place),
             block_size=plan.block_size,
+            piece_size=self.piece_size,
         )
         wanted = ((step, plan.batch(step)[mine]) for step in steps)
         return feed, wanted, self._shape(mine.stop - mine.start)
 
+    def _planned_gaze(self, plan: Plan, picked: Picked) -> Gaze:
+        count, draws = self.config.fixations, foveation.DRAWS_PER_VIEW
+        uniforms = plan.uniforms(picked.key, picked.planned, count, draws)
+        return foveation.random_gaze(self.config, uniforms)
+
+    @cached_property
+    def piece_size(self) -> int | None:
+        """How many images go through at a time, if they are too large for a whole batch to."""
+        return pieces.images_in_a_piece(self.source)
+
     def _shape(self, images: int) -> OrderShape:
-        return OrderShape(
-            images=images, views=1, size=self.config.size, encoded=self.source.encoded
-        )
+        most = min(images, self.piece_size or images)
+        return OrderShape(images=most, views=1, size=self.config.size, encoded=self.source.encoded)
 
     def _crops(
         self,
@@ -130,28 +167,52 @@ class Loader:
         wanted: Wanted,
         shape: OrderShape,
         choose: Callable[[Picked, Indices], Views],
-    ) -> Iterator[Batch]:
+    ) -> Rendered:
         def order(picked: Picked) -> Order:
             sizes = np.array([(sample.height, sample.width) for sample in picked.samples])
             return Order(picked.samples, choose(picked, sizes))
 
-        render = partial(
-            self._module("backend").render, shape=shape, device=self.device, threads=self.threads
-        )
-        for picked, output in feed.run(wanted, order, render):
-            yield Batch(output.flatten(0, 1).permute(0, 3, 1, 2), picked.indices, picked.bad)
+        render = self._renderer(self._module("backend").render, shape)
+        return pieces.joined(feed.run(wanted, order, render), pieces.join_views)
+
+    def _fixations(
+        self, feed: Feed, wanted: Wanted, shape: OrderShape, gaze_at: Callable[[Picked], Gaze]
+    ) -> Rendered:
+        """A backend that can do both stages at once is given the fixations with the files."""
+
+        def order(picked: Picked) -> tuple[list[Sample], np.ndarray]:
+            return picked.samples, np.moveaxis(gaze_at(picked).matrices(self.config), 2, 0)
+
+        if both_stages := getattr(self._module("foveation"), "fixations", None):
+            render = self._renderer(both_stages, shape, sides=foveation.pyramid_sides(self.config))
+            yield from pieces.joined(feed.run(wanted, order, render), pieces.join_views)
+            return
+        for picked, warp in self._pyramids(feed, wanted, shape):
+            scene = gaze_at(picked).scene(self.config, picked, warp)
+            yield (
+                picked,
+                scene.look(*scene.planned).permute(0, 2, 3, 1).unflatten(0, (-1, shape.views)),
+            )
 
     def _pyramids(
         self, feed: Feed, wanted: Wanted, shape: OrderShape
     ) -> Iterator[tuple[Picked, foveation.Warp]]:
-        render = partial(
-            self._module("foveation").pyramids,
-            shape=shape,
-            sides=foveation.pyramid_sides(self.config),
-            device=self.device,
-            threads=self.threads,
-        )
-        return feed.run(wanted, lambda picked: picked.samples, render)
+        sides = foveation.pyramid_sides(self.config)
+        render = self._renderer(self._module("foveation").pyramids, shape, sides=sides)
+        return pieces.joined(feed.run(wanted, lambda each: each.samples, render), pieces.join_warps)
+
+    def _delivered(self, rendered: Rendered) -> Iterator[Batch]:
+        destination = self.destination or self.device
+        if destination.type == "cuda" and (self.backend == "opencv" or self.device.type == "cpu"):
+            rendered = delivery.uploaded(rendered, destination)
+        for picked, output in rendered:
+            output = delivery.normalized(output) if output.dtype == torch.uint8 else output
+            yield Batch(output.flatten(0, 1).permute(0, 3, 1, 2), picked.indices, picked.bad)
+
+    def _renderer(
+        self, render: Callable[..., Iterator[Any]], shape: OrderShape, **more: Any
+    ) -> Callable[[Iterator[Any]], Iterator[Any]]:
+        return partial(render, shape=shape, device=self.device, threads=self.threads, **more)
 
     def _decodes(self, sample: Sample) -> bool:
         return bool(self._module("backend").decodes(sample, self.device))

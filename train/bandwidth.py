@@ -5,15 +5,17 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Collection, Sequence
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from hpc import network
+from hpc import files, nccl, network
 from train.world import World
 
 BYTES = {"cuda": 2**28, "cpu": 2**24}
@@ -63,15 +65,20 @@ def best(trials: Sequence[Trial]) -> dict[str, str]:
     return chosen
 
 
-def tune(ranks: World) -> list[Trial]:
-    """Time each candidate in fresh processes, because NCCL reads its settings only once."""
+def tune(ranks: World, device: torch.device | None = None) -> list[Trial]:
+    """Time each candidate in fresh processes, because NCCL reads its settings only once.
+
+    `device` is what they use, if it is not the ranks' own. A GPU in exclusive mode takes only one
+    process, so for that the ranks must have joined on the CPU.
+    """
+    device = device or ranks.device
     shared = set.intersection(*ranks.from_all(_interfaces()))
     several_nodes = len({card.host for card in ranks.cards}) > 1
-    on_tcp = any("NET/Socket" in used for used in ranks.from_all(ranks.transports))
-    return [
-        (variables, _trial(variables, ranks))
-        for variables in candidates(shared if several_nodes else (), nccl_on_tcp=on_tcp)
-    ]
+    with tempfile.NamedTemporaryFile() as log:
+        default = _trial({}, ranks, device, nccl_log=log.name)
+        on_tcp = ranks.any("NET/Socket" in nccl.transports(files.tail(Path(log.name), 10**7)))[0]
+    _, *others = candidates(shared if several_nodes else (), nccl_on_tcp=on_tcp)
+    return [({}, default), *((each, _trial(each, ranks, device)) for each in others)]
 
 
 def _interfaces() -> set[str]:
@@ -84,14 +91,16 @@ def _interfaces() -> set[str]:
     }
 
 
-def _trial(variables: dict[str, str], ranks: World) -> float | None:
+def _trial(
+    variables: dict[str, str], ranks: World, device: torch.device, nccl_log: str = os.devnull
+) -> float | None:
     with network.reserve_port() as reservation:
         port = ranks.from_rank_zero(reservation.getsockname()[1])
-        # NCCL's log would overwrite this rank's, or mix with the result.
-        env = os.environ | variables | {"MASTER_PORT": str(port), "NCCL_DEBUG_FILE": os.devnull}
+        env = os.environ | variables | {"MASTER_PORT": str(port)}
+        env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": nccl_log}
         speed = None
         with contextlib.suppress(subprocess.SubprocessError):
-            command = [sys.executable, "-P", "-m", __name__, str(ranks.device)]
+            command = [sys.executable, "-P", "-m", __name__, str(device)]
             output = subprocess.check_output(command, env=env, timeout=TRIAL_S)
             speed = float(output.split()[-1])
     speeds = ranks.from_all(speed)

@@ -10,10 +10,23 @@ from pipelines.plan import share
 # torch 2.13 renamed it.
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
+_as_one_of_many = False
+
+
+def act_as_one_of_many() -> None:
+    """Make a single rank run the code of several, collectives included, so that it can be timed."""
+    global _as_one_of_many
+    _as_one_of_many = True
+
+
+def is_alone() -> bool:
+    """Whether this rank may skip the collectives."""
+    return dist.get_world_size() == 1 and not _as_one_of_many
+
 
 def gather_rows(rows: torch.Tensor, total: int) -> torch.Tensor:
     """Join every rank's `share` of `total` rows, in order of rank. Gradient flows back."""
-    gathered: torch.Tensor = _GatherRows.apply(rows, total) if len(rows) < total else rows
+    gathered: torch.Tensor = rows if is_alone() else _GatherRows.apply(rows, total)
     return gathered
 
 
@@ -26,7 +39,7 @@ def gather_alike(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -
 
 def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
     """In place."""
-    if dist.get_world_size() > 1:
+    if not is_alone():
         dist.all_reduce(tensor)
     return tensor
 

@@ -121,8 +121,9 @@ class TrainConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     """`auto` is bf16 on GPUs that have it, fp16 with loss scaling on others, and fp32 on CPUs."""
 
-    compile: bool = False
-    """Run the model through torch.compile. What it builds is cached for later starts."""
+    compile: Literal["auto"] | bool = "auto"
+    """Run the model through torch.compile. `auto` does so on a GPU where the compiler works, and
+    not on a CPU. What it builds is cached for later starts."""
 
     compress_gradients: bool = False
     """Send gradients as bf16, which halves the traffic and rounds them."""
@@ -142,6 +143,10 @@ class TrainConfig:
     @property
     def supervised(self) -> bool:
         return self.objective == "supervised"
+
+    def compiles_on(self, device_type: str) -> bool:
+        """Runs on a CPU are short, so there `auto` saves the minutes that compiling takes."""
+        return device_type == "cuda" if self.compile == "auto" else self.compile
 
     @property
     def chunks(self) -> int:

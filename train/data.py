@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,13 +13,14 @@ from numpy.typing import NDArray
 
 from hpc.errors import InputError
 from hpc.runfolder import RunFolder
-from pipelines.config import Location
+from pipelines.config import Backend, Location
 from pipelines.formats import Split
 from pipelines.index import Index
-from pipelines.loader import Loader, choose_backend
+from pipelines.loader import Loader
 from pipelines.plan import BLOCK_SIZE, Plan, shuffled
 from pipelines.sources import FileSource, Source, Subset, open_source
 from pipelines.staging import staged
+from train import view_backend
 from train.recipe import TrainingRecipe
 from train.world import World
 
@@ -35,8 +37,11 @@ class Data:
     """The lists of images that the run folder does not have yet."""
 
     @classmethod
-    def open(cls, recipe: TrainingRecipe, *, scoring: bool) -> "Data":
-        backend = choose_backend(recipe.data.backend)
+    def open(
+        cls, recipe: TrainingRecipe, *, scoring: bool, device: torch.device | None = None
+    ) -> "Data":
+        """`device` is the model's, for which the backend is chosen. None is the CPU."""
+        backend = view_backend.choose(recipe, device)
         new_indexes: dict[Split, Index] = {}
 
         def opened(location: Location, split: Split) -> Source:
@@ -54,6 +59,12 @@ class Data:
         if recipe.train.supervised:
             train = _labelled_share(train, recipe.train.label_fraction, recipe.run.seed)
         return cls(recipe=recipe, backend=backend, train=train, val=val, new_indexes=new_indexes)
+
+    def with_backend(self, backend: str) -> "Data":
+        """Return the same images, with a recipe that names a backend for all of its loaders."""
+        device = "auto" if backend == "opencv" else self.recipe.data.device
+        named = replace(self.recipe.data, backend=cast(Backend, backend), device=device)
+        return replace(self, backend=backend, recipe=replace(self.recipe, data=named))
 
     def on_this_node(self, world: World) -> "Data":
         """Stage the images, if asked to. The ranks have met: one node may take an hour longer."""
@@ -102,9 +113,10 @@ def loader_for(
     return Loader(
         source=source,
         config=recipe.views,
-        backend=choose_backend(recipe.data.backend),
-        device=torch.device("cpu") if recipe.data.device == "cpu" else device,
+        backend=view_backend.choose(recipe, device),
+        device=view_backend.rendering_device(recipe, device),
         threads=recipe.data.threads or threads,
+        destination=device,
     )
 
 

@@ -44,34 +44,46 @@ def wants_gpu(recipe: Recipe, env: Mapping[str, str], *, has_driver: bool) -> bo
     return has_driver and "SLURM_JOB_ID" not in env
 
 
-def bind(recipe: Recipe, place: Place) -> Bound:
-    """Call this before any CUDA call: otherwise every rank opens a context on GPU 0."""
+def choose_device(recipe: Recipe, place: Place) -> torch.device:
+    """Set CUDA_VISIBLE_DEVICES and return this rank's device, without starting CUDA."""
     driver = _driver_version()
     # With the variable unset, device_count asks NVML. With MIG entries in it, it would start CUDA.
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = torch.cuda.device_count() if given is None else len(layout.visible_gpus(given))
     if not wants_gpu(recipe, os.environ, has_driver=bool(driver or count)):
-        return Bound(device=torch.device("cpu"))
+        return torch.device("cpu")
     if not count:
         raise Problem(no_gpu_message(torch.version.cuda, driver, ""))
     binding = ranks.choose_gpu(place, os.environ, count)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(binding.visible)
+    return torch.device("cuda", binding.ordinal)
+
+
+def bind(recipe: Recipe, place: Place) -> Bound:
+    """Call this before any CUDA call: otherwise every rank opens a context on GPU 0."""
+    return start(choose_device(recipe, place))
+
+
+def start(device: torch.device) -> Bound:
+    """Start CUDA on the device that `choose_device` gave, and describe it."""
+    if device.type == "cpu":
+        return Bound(device=device)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
             detail = str(said[0].message).partition("\n")[0] if said else ""
-            raise Problem(no_gpu_message(torch.version.cuda, driver, detail))
+            raise Problem(no_gpu_message(torch.version.cuda, _driver_version(), detail))
 
-    torch.cuda.set_device(binding.ordinal)
-    gpu = torch.cuda.get_device_properties(binding.ordinal)
+    torch.cuda.set_device(device)
+    gpu = torch.cuda.get_device_properties(device)
     check_architecture(gpu.name, (gpu.major, gpu.minor), torch.cuda.get_arch_list())
-    entry = binding.visible[binding.ordinal]
+    entry = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[device.index]
     return Bound(
-        device=torch.device("cuda", binding.ordinal),
+        device=device,
         name=gpu.name,
         uuid=entry if entry.startswith("MIG-") else str(gpu.uuid),
         memory=gpu.total_memory,
-        has_time_limit=_has_time_limit(binding.ordinal),
+        has_time_limit=_has_time_limit(device.index),
         native_bf16=gpu.major >= 8,
     )
 

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +10,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from hpc import cache
-from train import batchnorm, memory, objectives, optim, profiling
+from train import batchnorm, compiling, memory, objectives, optim, profiling
 from train.chunks import Chunked
 from train.collectives import my_share
 from train.network import Network
@@ -39,13 +37,17 @@ class Learner:
         model = self.network.model
         batchnorm.share_statistics(model, recipe.train.batch_norm, world)
         self._ddp = _distributed(model, recipe)
-        self._module = _compiled(self._ddp, world.rank) if recipe.train.compile else self._ddp
+        self._module = compiling.compiled(self._ddp, recipe.train, world)
         self._optimizer = optim.make_optimizer(recipe.optim, model)
         self._scaler = torch.amp.GradScaler(
             world.device.type, enabled=self.network.precision == torch.float16
         )
         self._probe = _online_probe(recipe, self.network)
         self._rehearse()
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._module is not self._ddp
 
     def backward(self, views: torch.Tensor, labels: torch.Tensor) -> Figures:
         """Set the gradients to the global batch's. `views` and `labels` are this rank's."""
@@ -130,7 +132,8 @@ class Learner:
         """Make one pass and undo it.
 
         DDP regroups the gradients after its first pass, which changes the order of their sums.
-        Without this a resumed run would differ from an unbroken one in the last bit.
+        Without this a resumed run would differ from an unbroken one in the last bit. It is also
+        the pass that compiles the model, for every shape that a step has.
         """
         before = copy.deepcopy(self.network.model.state_dict())
         views, device = self._recipe.views, self._world.device
@@ -162,19 +165,3 @@ def _distributed(model: torch.nn.Module, recipe: TrainingRecipe) -> DistributedD
     if recipe.train.compress_gradients:
         ddp.register_comm_hook(None, bf16_compress_hook)
     return ddp
-
-
-def _compiled(ddp: DistributedDataParallel, rank: int) -> Any:
-    # torch's own cache is in /tmp, which a requeue loses. It takes file locks, which fail across
-    # nodes, so each rank has a folder.
-    own = cache.folder() / "compiled" / f"rank-{rank}"
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, _default_compile_cache()):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(own)
-    return torch.compile(ddp, dynamic=False)
-
-
-def _default_compile_cache() -> str:
-    """Importing torch._dynamo sets the variable to this."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    return default_cache_dir()

@@ -7,7 +7,16 @@ from functools import partial
 from hpc import heartbeat, lifecycle, stopping
 from hpc.errors import DONE, STOPPED
 from hpc.runfolder import Attempt, RunFolder
-from train import batchnorm, checkpoints, conclusion, optim, profiling, scoring, weights
+from train import (
+    batchnorm,
+    checkpoints,
+    conclusion,
+    optim,
+    profiling,
+    scoring,
+    view_backend,
+    weights,
+)
 from train.bad_files import BadFiles, TooManyBad
 from train.data import Data
 from train.learner import Learner
@@ -39,6 +48,7 @@ class Training:
         self._trace = attempt.path / "trace.json"
         heartbeat.beat(f"{heartbeat.STARTING}: building the model")
         self.learner = Learner(recipe, world, data.train.classes)
+        heartbeat.beat(f"{heartbeat.STARTING}: loading the weights")
         self._resume()
         self.bad_files = BadFiles(folder, world, len(data.train), recipe.data.max_bad_fraction)
         self.stragglers = Stragglers(self.learner.network, world, recipe.eval.batch_size)
@@ -136,4 +146,5 @@ class Training:
         if world.rank == 0:
             checkpoints.set_aside_later_ones(folder, self.learner.step)
             self.data.keep_indexes(folder)
+            view_backend.record(folder, self.data.backend)
             lifecycle.record_learning(folder, learning)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pipelines.loader import Batch
+from pipelines.feed import Feed
+from pipelines.loader import BACKENDS, Batch, is_installed
 from pipelines.plan import share
-from pipelines.reader import BATCHES_AHEAD, Reader
+from pipelines.reader import BATCHES_AHEAD
 from train.data import Data
 from train.learner import Learner
 from train.world import World
@@ -25,8 +26,9 @@ def measure(data: Data, world: World, seconds: float) -> dict[str, Any]:
     mine = share(plan.batch_size, world.rank, world.size)
     steps = itertools.count()  # Shared, so that no measure finds the files of another in a cache.
 
-    def batches() -> Iterator[Batch]:
-        return loader.training(plan, steps, world.rank, world.size)
+    def batches(backend: str) -> Iterator[Batch]:
+        own = data.with_backend(backend).loader(source, world.device, world.threads)
+        return own.training(plan, steps, world.rank, world.size)
 
     def learn(batch: Batch) -> None:
         learner.learn(batch.views, data.labels(batch.indices), lr=0.0)
@@ -42,19 +44,23 @@ def measure(data: Data, world: World, seconds: float) -> dict[str, Any]:
         _settle(world)
         return round(count * plan.batch_size / (time.monotonic() - began), 1)
 
-    reads = Reader(source, plan.block_size).ahead((n, plan.batch(n)[mine]) for n in steps)
-    figures = {"storage_images_per_s": rate(reads, BATCHES_AHEAD + plan.block_size)}
+    feed = Feed(source, lambda _: True, block_size=plan.block_size, piece_size=loader.piece_size)
+    pieces = feed.read((n, plan.batch(n)[mine]) for n in steps)
+    reads = (piece for piece, _, _ in pieces if piece.is_last)
+    figures: dict[str, Any] = {"storage_images_per_s": rate(reads, BATCHES_AHEAD + plan.block_size)}
     ready = next(loader.training(plan, [0], world.rank, world.size))
     figures["model_images_per_s"] = rate(map(learn, itertools.repeat(ready)))
-    before = _collectives_so_far()
+    before = _collectives_so_far(world)
     learn(ready)
-    figures["collectives_per_step"] = _collectives_so_far() - before
-    figures["loader_images_per_s"] = rate(batches())
-    figures["step_images_per_s"] = rate(map(learn, batches()))
+    figures["collectives_per_step"] = _collectives_so_far(world) - before
+    figures["step_images_per_s"] = rate(map(learn, batches(loader.backend)))
+    figures["backends"] = {name: rate(batches(name)) for name in _backends(data, world)}
+    figures["loader_images_per_s"] = figures["backends"][loader.backend]
     return figures | {
         "world_size": world.size,
         "device": world.device.type,
         "device_name": world.bound.name,
+        "compiled": learner.is_compiled,
         "threads": loader.threads,
         "backend": loader.backend,
         "encoded": source.encoded,
@@ -69,7 +75,14 @@ def _settle(world: World) -> None:
     world.any(False)
 
 
-def _collectives_so_far() -> int:
-    """Count those of all the ranks, which leaves out batch norm within a node."""
-    assert dist.group.WORLD
-    return int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[attr-defined]
+def _backends(data: Data, world: World) -> list[str]:
+    """Return the recipe's own, and the others that every rank has."""
+    missing = world.any(*(not is_installed(name) for name in BACKENDS))
+    found = [name for name, lacking in zip(BACKENDS, missing, strict=True) if not lacking]
+    return list(dict.fromkeys([data.backend, *found]))
+
+
+def _collectives_so_far(world: World) -> int:
+    """Count those of DDP, the loss and batch norm."""
+    groups = set(dist.distributed_c10d._world.pg_map) - {world.control}
+    return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]

@@ -17,7 +17,7 @@ from hpc import cgroups, files, heartbeat, launch, logs, nccl, network, ranks, s
 from hpc.errors import InputError
 from hpc.ranks import Place
 from hpc.runfolder import Attempt
-from train import meeting, process
+from train import collectives, meeting, process
 from train.device import Bound, bind
 from train.meeting import Card
 from train.recipe import TrainingRecipe
@@ -53,7 +53,7 @@ class World:
 
     def any(self, *flags: bool) -> list[bool]:
         """Return, for each flag, whether any rank raised it."""
-        if self.size == 1:
+        if collectives.is_alone():
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.int32)
         dist.all_reduce(votes, group=self.control)
@@ -131,8 +131,10 @@ def join(
     # Without a supervisor only rank 0 has a place for its log.
     nccl_log = _keep_nccl_log(attempt, place.rank) if bound.uuid and attempt else None
     # A watchdog knows better than a timeout which rank is at fault, and whether any is.
-    timeout = timedelta(seconds=max(recipe.watchdog.stall_s, recipe.watchdog.startup_s))
-    timeout = timedelta(days=7) if heartbeat.is_watched() else timeout
+    limits_s = [recipe.watchdog.stall_s, recipe.watchdog.startup_s]
+    if recipe.train.compiles_on(bound.device.type):  # A rank with a warm cache waits for the rest.
+        limits_s.append(recipe.watchdog.compile_s)
+    timeout = timedelta(days=7) if heartbeat.is_watched() else timedelta(seconds=max(limits_s))
     control = _start_groups(store, place, bound.device, timeout)
     transports = nccl.transports(files.tail(nccl_log, 10**7)) if nccl_log else []
     warnings += filter(None, [nccl.slow_transport_warning(transports, node)])
@@ -209,8 +211,9 @@ def _peer_address(card: Card, cards: Sequence[Card]) -> str:
 def _set_nccl_up(recipe: TrainingRecipe, node: nccl.Node) -> list[str]:
     """Set what a supervisor, if there is one, has not. Return any warning."""
     already = nccl.configured(os.environ) | dict(os.environ)
-    if recipe.train.batch_norm == "node" and "NCCL_LAUNCH_ORDER_IMPLICIT" not in already:
-        # A node's collectives overlap DDP's, and two communicators at once could deadlock.
+    shared = recipe.train.batch_norm in ("global", "node")
+    if shared and "NCCL_LAUNCH_ORDER_IMPLICIT" not in already:
+        # Batch norm's collectives overlap DDP's, and two communicators at once could deadlock.
         os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
     os.environ.update({s.name: s.value for s in nccl.settings(recipe.nccl, node, already)})
     return nccl.debugging_warnings(os.environ, recipe.nccl, node)

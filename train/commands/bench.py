@@ -18,10 +18,16 @@ RESULT = "bench.json"
 KEEPS_UP = 0.9
 """The whole step should reach this share of the model's own rate."""
 
+WORTH_CHANGING = 1.1
+"""Another backend must be faster by this factor, since timings vary."""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe.add_arguments(parser)
     parser.add_argument("--seconds", type=float, default=5, help="for each measure (5)")
+    parser.add_argument(
+        "--as-many", action="store_true", help="on one rank, run the code of several ranks"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_argument("--submit", action="store_true", help="do it in a Slurm job, and wait")
     parser.set_defaults(wait=True)
@@ -44,6 +50,7 @@ def main(args: argparse.Namespace) -> int:
     )
     folder = jobs.folder_for(args)
     args.argv = ["bench", str(folder), f"--seconds={args.seconds}"]  # The job reads its own copy.
+    args.argv += ["--as-many"] * args.as_many
     with contextlib.redirect_stdout(sys.stderr):
         exit_status = jobs.submit(settings, args, folder)
     if exit_status == DONE:
@@ -52,14 +59,17 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace, settings: TrainingRecipe) -> int:
-    from train import timing, world
+    from train import collectives, timing, world
     from train.data import Data
 
+    if args.as_many:
+        collectives.act_as_one_of_many()
     with process.exit_on_failure():
         place, bound = world.take_place(settings)
-        data = Data.open(settings, scoring=False)
+        data = Data.open(settings, scoring=False, device=bound.device)
         same = settings.shared_settings() | data.identity()
         with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
+            data = data.with_backend(ranks.from_rank_zero(data.backend))
             figures = timing.measure(data.on_this_node(ranks), ranks, args.seconds)
     if place.rank == 0:
         figures["bottleneck"], figures["advice"] = verdict(figures, settings)
@@ -80,7 +90,7 @@ def verdict(figures: dict[str, Any], settings: TrainingRecipe) -> tuple[str, lis
     if loader > model and (step >= KEEPS_UP * model or not on_gpu):
         shared = figures["world_size"] > 1 and train.batch_norm == "global"
         return "model", _true_ones({
-            "Try train.compile=true.": not train.compile,
+            "Try train.compile=true.": not figures.get("compiled"),
             "Leave train.precision at auto.": on_gpu and train.precision in ("fp32", "fp64"),
             "Raise train.chunk_size, or leave it unset, if memory allows.": train.chunks > 1,
             "train.batch_norm=node or gpu cuts collectives, and changes the results.": shared,
@@ -92,8 +102,10 @@ def verdict(figures: dict[str, Any], settings: TrainingRecipe) -> tuple[str, lis
             "Set data.shuffle=blocks.": figures["sharded"] and not figures["blocks"],
             "Set data.stage_dir to a folder on the node.": not settings.data.stage_dir,
         })  # fmt: skip
+    rates = figures.get("backends") or {figures["backend"]: loader}
+    fastest = max(rates, key=rates.__getitem__)
     return "loader", _true_ones({
-        "Use data.backend=dali.": figures["backend"] != "dali",
+        f"Use data.backend={fastest}.": rates[fastest] > WORTH_CHANGING * loader,
         "Leave data.device at auto.": on_gpu and settings.data.device == "cpu",
         f"Give each rank more CPUs than {figures['threads']}, by cluster.cpus_per_task.": True,
         "Shrink large images with `hpc pack --max-side`.": figures["encoded"],
@@ -113,4 +125,7 @@ def _show(figures: dict[str, Any], *, as_json: bool) -> None:
     for part, title in (titles | {"step": "whole step"}).items():
         print(f"  {title:14} {figures[f'{part}_images_per_s']:12,.1f} images/s")
     print(f"  {'collectives':14} {figures['collectives_per_step']:12} a step")
+    print("The loader alone, with each backend:")
+    for backend, rate in figures["backends"].items():
+        print(f"  {backend:14} {rate:12,.1f} images/s")
     print(f"The bottleneck is the {figures['bottleneck']}.", *figures["advice"], sep="\n  ")

@@ -10,14 +10,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from hpc import files, nccl, network
+from hpc import files, logs, nccl, network
 from hpc.doctor import FINDINGS_FILE, Finding
 from hpc.errors import DONE
+from hpc.ranks import Place
 from pipelines.images import BadImage
 from pipelines.plan import shuffled
-from train import bandwidth, process, world
+from train import bandwidth, device, process, world
 from train.collectives import my_share
 from train.data import Data
 from train.recipe import TrainingRecipe
@@ -36,20 +38,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     settings = process.load_recipe(str(args.run), [])
     with process.exit_on_failure():
-        place, bound = world.take_place(settings)
-        data = Data.open(settings, scoring=settings.eval.enabled)
+        place = world.find_place()
+        logs.to_stderr(timed=True, quiet=place.rank != 0)
+        chosen = device.choose_device(settings, place)
+        data = Data.open(settings, scoring=settings.eval.enabled, device=chosen)
+        timed = _tune(settings, place, chosen) if args.tune and place.world_size > 1 else []
+        bound = device.start(chosen)
         with world.join(settings, place, bound, same=data.identity()) as ranks:
             node = nccl.inspect_node(network.interface_towards(os.environ["MASTER_ADDR"]))
             findings = [*_ranks(ranks), *_images(data, ranks), *_network(settings, node, ranks)]
-            record: dict[str, Any] = {}
-            if args.tune and ranks.size > 1:
-                timed = bandwidth.tune(ranks)
-                findings += [_trial(*each) for each in timed]
-                record["best"] = bandwidth.best(timed)
+            findings += [_trial(*each) for each in timed]
+            record: dict[str, Any] = {"best": bandwidth.best(timed)} if timed else {}
             if ranks.rank == 0:
                 record["findings"] = [asdict(finding) for finding in findings]
                 files.write_json(args.run / FINDINGS_FILE, record)
     return DONE
+
+
+def _tune(settings: TrainingRecipe, place: Place, chosen: torch.device) -> list[bandwidth.Trial]:
+    """Run the trials before this process takes its GPU, which may allow only one process."""
+    with world.join(settings, place, device.Bound(device=torch.device("cpu")), same={}) as ranks:
+        timed = bandwidth.tune(ranks, chosen)
+        with network.reserve_port() as free:  # The ranks meet again, and not in the old store.
+            os.environ["MASTER_PORT"] = str(ranks.from_rank_zero(free.getsockname()[1]))
+    return timed
 
 
 def _ranks(ranks: World) -> Iterator[Finding]:
@@ -115,7 +127,11 @@ def _network(settings: TrainingRecipe, node: nccl.Node, ranks: World) -> Iterato
 def _trial(variables: dict[str, str], speed: float | None) -> Finding:
     tried = " ".join(f"{name}={value}" for name, value in variables.items()) or "the defaults"
     if speed is None:
-        fix = "Leave this one out." if variables else "The GPUs may allow only one process each."
+        fix = (
+            "Leave this one out."
+            if variables
+            else f"It had {bandwidth.TRIAL_S} s. See the ranks' logs."
+        )
         return Finding("tuning", "warning", f"{tried}: did not work", fix)
     return Finding("tuning", "ok", f"{tried}: {speed:.2f} GB/s")
 

@@ -14,7 +14,7 @@ from hpc.errors import STOPPED, InputError, Problem
 from hpc.ranks import Place
 from hpc.runfolder import Attempt, RunFolder
 from hpc.task import ECHO_DELAY_S
-from train import device, flight_recorder, process, world
+from train import device, flight_recorder, process, view_backend, world
 from train.commands import arguments
 from train.data import Data
 from train.loop import Training
@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
     with process.exit_on_failure(books.fail) if books else process.exit_on_failure():
         settings.check_packages()
         bound = device.bind(settings, place)
-        data = Data.open(settings, scoring=settings.eval.enabled)
+        data = Data.open(settings, scoring=settings.eval.enabled, device=bound.device)
         same = settings.shared_settings() | data.identity()
         with world.join(
             settings, place, bound, same=same, attempt=attempt, rendezvous=args.rendezvous
@@ -51,6 +51,10 @@ def main(args: argparse.Namespace) -> int:
             attempt = Attempt(Path(str(ranks.cards[0].attempt)))
             if books:
                 books.attempt = attempt
+            # Rank 0 decides, since the others may not see the run folder.
+            backend = ranks.from_rank_zero(data.backend)
+            view_backend.explain(settings, bound.device, backend)
+            data = data.with_backend(backend)
             _introduce(data, ranks, attempt)
             data = data.on_this_node(ranks)
             folder = RunFolder(settings.run.dir or attempt.run)

@@ -19,7 +19,7 @@ from train.data import Data
 from train.network import Network
 from train.report import charts, neighbours
 
-PACKAGES = ("python", "torch", "nvidia-dali", "nvidia_dali", "numpy", "pillow", "timm")
+PACKAGES = ("python", "torch", "nvidia-dali", "nvidia_dali", "opencv", "numpy", "pillow", "timm")
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 72rem; margin: 2rem auto;
        padding: 0 1rem; }

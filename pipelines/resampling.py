@@ -1,0 +1,100 @@
+"""Antialiased resizing with PIL's arithmetic, done by matrix products, which are twice as fast.
+
+OpenCV's own resize would give other views: its bicubic kernel is sharper and does not antialias,
+and it takes no box that lies between pixels.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels = NDArray[np.uint8]
+Weights = NDArray[np.float32]
+
+BAND_ROWS = 16
+"""Output rows for each matrix product. More would multiply many zeros, and fewer cost calls."""
+
+LONGEST_CACHED = 1024
+"""The weights for a longer crop take much memory, and are seldom needed twice."""
+
+
+class Kernel(NamedTuple):
+    radius: int
+    weight: Callable[[Weights], Weights]
+    """Takes distances from 0 to the radius, where the weight is 0."""
+
+
+BILINEAR = Kernel(1, lambda x: 1 - x)
+BICUBIC = Kernel(
+    2, lambda x: np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+)
+
+
+class _Band(NamedTuple):
+    """A few output rows, the input rows that they are made from, and the weights of those."""
+
+    outputs: slice
+    inputs: slice
+    weights: Weights
+
+
+def resize(pixels: Pixels, box: Sequence[float], size: int, kernel: Kernel = BICUBIC) -> Pixels:
+    """Resize the box (top, left, bottom, right) of an RGB image to a square.
+
+    As in PIL, the kernel sees past the box's edge, and the width is resized and rounded first.
+    """
+    top, left, bottom, right = box
+    rows, down = _axis(top, bottom, pixels.shape[0], size, kernel)
+    columns, across = _axis(left, right, pixels.shape[1], size, kernel)
+    return _mix_columns(_mix_columns(pixels[rows, columns], across, size), down, size)
+
+
+def _mix_columns(pixels: Pixels, bands: Sequence[_Band], size: int) -> Pixels:
+    """Resize the second axis, and return it as the first. Two calls so resize both."""
+    rows = cv2.transpose(pixels).reshape(pixels.shape[1], -1)
+    mixed = np.empty((size, rows.shape[1]), np.uint8)
+    for outputs, inputs, weights in bands:
+        band = weights @ rows[inputs].astype(np.float32)
+        # This rounds and clamps to 8 bits in one pass.
+        cv2.addWeighted(band, 1, band, 0, 0, dst=mixed[outputs], dtype=cv2.CV_8U)
+    return mixed.reshape(size, -1, 3)
+
+
+def _axis(
+    start: float, end: float, length: int, size: int, kernel: Kernel
+) -> tuple[slice, list[_Band]]:
+    """Return the part of an axis that the kernel reaches, and the bands that resize that part."""
+    reach = kernel.radius * max(1, (end - start) / size)
+    first, last = max(0, math.floor(start - reach)), min(length, math.ceil(end + reach))
+    bands = _cached_bands if last - first <= LONGEST_CACHED else _bands
+    return slice(first, last), bands(start - first, end - first, last - first, size, kernel)
+
+
+def _bands(start: float, end: float, length: int, size: int, kernel: Kernel) -> list[_Band]:
+    scale = (end - start) / size
+    stretch = max(1, scale)
+    centers = start + scale * (np.arange(size) + 0.5)
+    firsts = np.maximum(0, centers - kernel.radius * stretch + 0.5).astype(int)
+    taps = firsts + np.arange(math.ceil(2 * kernel.radius * stretch))[:, None]
+    distances = np.abs((taps + (0.5 - centers)).astype(np.float32) / stretch)
+    weights = kernel.weight(np.minimum(distances, kernel.radius)) * (taps < length)
+    weights /= weights.sum(0)
+
+    count = size if size <= 2 * BAND_ROWS else BAND_ROWS
+    starts = firsts[::count]
+    places = taps - starts.repeat(count)[:size]
+    matrix = np.zeros((size, places.max() + 1), np.float32)
+    matrix[np.arange(size), places] = weights
+    bands = []
+    for row, first in zip(range(0, size, count), starts.tolist(), strict=True):
+        outputs, width = slice(row, row + count), min(matrix.shape[1], length - first)
+        bands.append(_Band(outputs, slice(first, first + width), matrix[outputs, :width]))
+    return bands
+
+
+_cached_bands = lru_cache(maxsize=1024)(_bands)

@@ -1,0 +1,63 @@
+"""Which backend renders a run's views. They round differently, so a run keeps its first one."""
+
+import logging
+import sys
+
+import torch
+
+from hpc import files
+from hpc.runfolder import RunFolder
+from pipelines.loader import BACKENDS, choose_backend, fastest_backends
+from train.recipe import TrainingRecipe
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+def rendering_device(recipe: TrainingRecipe, device: torch.device | None) -> torch.device:
+    """`device` is the model's."""
+    return torch.device("cpu") if device is None or recipe.data.device == "cpu" else device
+
+
+def choose(recipe: TrainingRecipe, device: torch.device | None) -> str:
+    wanted = recipe.data.backend
+    kept = _used_so_far(recipe) if wanted == "auto" else None
+    return choose_backend(kept or wanted, rendering_device(recipe, device))
+
+
+def explain(recipe: TrainingRecipe, device: torch.device, chosen: str) -> None:
+    """Tell the user if the backend is not the fastest, or not the one that the run has used."""
+    used, fastest = _used_so_far(recipe), fastest_backends(rendering_device(recipe, device))[0]
+    if recipe.data.backend != "auto":
+        if chosen != (_recorded(recipe) or chosen) and used:
+            log.warning(
+                f"the run has used {used} so far, and {chosen} rounds its views differently."
+            )
+    elif chosen == used != fastest:
+        log.info(
+            f"The run keeps {used}, which it began with. data.backend={fastest} may be faster."
+        )
+    elif chosen != fastest:
+        log.warning(f"{BACKENDS[fastest][1]} is not installed, so {chosen} renders the views.")
+
+
+def record(folder: RunFolder, backend: str) -> None:
+    folder.backend.parent.mkdir(exist_ok=True)
+    files.write_json(folder.backend, {"format_version": FORMAT_VERSION, "backend": backend})
+
+
+def _used_so_far(recipe: TrainingRecipe) -> str | None:
+    if not recipe.has_checkpoint:
+        return None
+    # A run with no record is from a release in which `auto` meant DALI wherever it has a build.
+    used = _recorded(recipe) or "dali"
+    return "torchvision" if used == "dali" and sys.platform != "linux" else used
+
+
+def _recorded(recipe: TrainingRecipe) -> str | None:
+    file = recipe.run.dir and RunFolder(recipe.run.dir).backend
+    if not file or (stored := files.read_json(file)) is None:
+        return None
+    files.check_version(file, stored.get("format_version"), FORMAT_VERSION)
+    return str(stored["backend"])
