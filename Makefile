@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check lint bench gpu-check
+.PHONY: run test check lint bench gpu-pack gpu-check
 
 # Train on the demo set. Overrides go in ARGS: make run ARGS="train.epochs=20"
 run: .venv/installed
@@ -18,9 +18,13 @@ check: lint
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
-# The GPU tests and the benchmark, ending in a table for docs/performance.md.
-gpu-check: .venv/installed-dev
-	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+# The small packages that gpu-check needs on an offline machine that has only torch and OpenCV.
+gpu-pack:
+	$(PYTHON) -m benchmarks.gpu_check --pack
+
+# Test and time the GPU path. After gpu-pack, it installs nothing and runs with PYTHON.
+gpu-check: $(if $(wildcard .gpu-pack),,.venv/installed-dev)
+	$(if $(wildcard .gpu-pack),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,75 +1,148 @@
-"""Run the GPU tests and the benchmarks, and end in tables for docs/performance.md.
+"""Test and time the GPU path in four parts, each of which ends within 8 minutes.
 
-python -m benchmarks.gpu_check
+This file needs only the standard library, so that it starts on a machine that has nothing but
+torch, torchvision and OpenCV. benchmarks/gpu_steps.py does the work.
 """
 
-import importlib.util
+import argparse
+import contextlib
 import json
+import os
+import shutil
+import signal
 import subprocess
 import sys
-import tempfile
-from collections import Counter
+import sysconfig
+import time
+import venv
 from pathlib import Path
-from xml.etree import ElementTree
 
-import torch
+ROOT = Path(__file__).resolve().parent.parent
+PACK = ROOT / ".gpu-pack"
+PACKED = ["braceexpand", "omegaconf", "psutil", "pytest", "pyyaml", "rich", "submitit>=1.5.4,<1.6"]
 
-from benchmarks import images
-from benchmarks.measuring import heading, row
-from tests.driver import ROOT, command
+PARTS = {
+    1: ["main_job"],
+    2: [
+        "speed ours compiled bf16",
+        "speed plain compiled bf16",
+        "speed ours eager bf16",
+        "speed ours eager fp16",
+        "speed ours compiled fp16",
+        "speed plain eager fp16",
+        "speed lightly compiled bf16",
+        "loaders",
+    ],
+    3: ["tests test_gpu.py", "tests pipelines/test_loader.py pipelines/test_foveation.py"],
+    4: ["cifar"],
+}
+"""Each part's steps, the most valuable first. Each step names a function in gpu_steps.py."""
 
-TESTS = ["test_gpu.py", "pipelines/test_loader.py", "pipelines/test_foveation.py"]
-"""The files with GPU tests. The others need more packages even to be collected."""
-
-IMAGES_A_GPU, BYTES_AN_IMAGE = 256, 200e6
-"""For ResNet-50: the most, and a bound on the memory that one takes in 16 bits."""
-
-
-def run_tests(report: Path) -> dict[str, Counter[str]]:
-    """Return each test's outcomes, over all its cases."""
-    pytest = [sys.executable, "-m", "pytest", "-m", "gpu", f"--junit-xml={report}"]
-    subprocess.run([*pytest, *(ROOT / "tests" / name for name in TESTS)])
-    outcomes: dict[str, Counter[str]] = {}
-    for case in ElementTree.parse(report).iter("testcase"):
-        name = case.attrib["name"].partition("[")[0].removeprefix("test_").replace("_", " ")
-        outcome = "passed" if len(case) == 0 else "FAILED"
-        if (skipped := case.find("skipped")) is not None:
-            outcome = f"skipped ({skipped.attrib['message'].partition(':')[0]})"
-        outcomes.setdefault(name, Counter())[outcome] += 1
-    return outcomes
+STOPPING_S = 25
+UNFINISHED = 75
 
 
-def main(scratch: Path) -> int:
-    if not torch.cuda.is_available():
-        sys.exit(
-            "error: torch finds no GPU here. On a cluster: srun --gpus-per-node=2 make gpu-check"
-        )
-    gpu, count = torch.cuda.get_device_properties(0), torch.cuda.device_count()
-    has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
-    backend = "dali" if has_dali else "torchvision"
-    outcomes = run_tests(scratch / "tests.xml")
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for parts 1, 2 and 4")
+    parser.add_argument("--pack", action="store_true", help=f"only fill {PACK.name}, with pip")
+    parser.add_argument("--part", type=int, choices=PARTS, action="append", help="default: all")
+    parser.add_argument("--cifar", type=Path, help="CIFAR-10, as a folder or an archive")
+    parser.add_argument("--photos", type=Path, help="JPEG files to use in place of made-up ones")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses")
+    parser.add_argument("--folder", type=Path, help="for results and logs (runs/check-DEVICE)")
+    parser.add_argument("--minutes", type=float, default=7.5, help="for each part (7.5)")
+    parser.add_argument("--again", action="store_true", help="repeat the steps that have passed")
+    args = parser.parse_intermixed_args()
+    for given in filter(None, (args.cifar, args.photos)):
+        if not given.exists():
+            parser.error(f"{given} does not exist")
+    if 4 in (args.part or []) and not args.cifar:
+        parser.error("part 4 needs --cifar")
+    args.folder = (args.folder or ROOT / f"runs/check-{args.device}").resolve()
+    return args
 
-    batch = count * min(IMAGES_A_GPU, int(gpu.total_memory / BYTES_AN_IMAGE / 16) * 8)
-    words = [f"data.path={images.jpegs(scratch / 'images', 20_000)}", f"train.batch_size={batch}"]
-    words += [f"data.backend={backend}", "log.trackers=[]", "cluster.launcher=local"]
-    bench = command("bench", "simclr-imagenet.yaml", *words, "--json")
-    peers = [sys.executable, "-m", "benchmarks.peers", "--rounds=1", f"--backend={backend}"]
-    timed, compared = (
-        subprocess.run(line, cwd=folder, stdout=subprocess.PIPE, text=True)
-        for line, folder in ((bench, scratch), (peers, ROOT))
+
+def pack() -> int:
+    shutil.rmtree(PACK, ignore_errors=True)
+    pip = [sys.executable, "-m", "pip", "install", "--no-compile", f"--target={PACK}"]
+    return subprocess.run([*pip, *PACKED]).returncode
+
+
+def python_with_pack(folder: Path) -> Path:
+    """Return a Python that imports this checkout, the machine's packages, and then the pack.
+
+    PYTHONPATH would not do, because the tests and each run's snapshot replace it.
+    """
+    venv.create(folder, clear=True, symlinks=True)
+    places = [str(ROOT), *filter(None, sys.path), str(PACK)]
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    (packages / "places.pth").write_text(
+        f"import site; [site.addsitedir(place) for place in {places!r}]\n"
     )
+    return folder / "bin/python"
 
-    heading(f"{count} x {gpu.name}, torch {torch.__version__}, views by {backend}", "result")
-    for name, found in outcomes.items():
-        row(name, ", ".join(f"{number} {outcome}" for outcome, number in found.items()))
-    for part in ("loader", "model", "step"):
-        rate = timed.returncode == 0 and json.loads(timed.stdout)[f"{part}_images_per_s"]
-        row(f"ResNet-50, batch {batch}: {part}", f"{rate:,.0f} images/s" if rate else "FAILED")
-    print(compared.stdout)
-    failed = not outcomes or any(found["FAILED"] for found in outcomes.values())
-    return int(bool(failed or timed.returncode or compared.returncode))
+
+def run_until(deadline: float, command: list[str], log: Path) -> int:
+    """Return the exit status. At the deadline, a run that is training saves before it ends."""
+    with log.open("w") as output:
+        step = subprocess.Popen(
+            command, cwd=log.parent, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        return step.wait(deadline - time.monotonic())
+    except subprocess.TimeoutExpired:
+        return UNFINISHED
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(step.pid, signal.SIGTERM)
+            for _ in range(10 * STOPPING_S):
+                time.sleep(0.1)
+                step.poll()
+                os.killpg(step.pid, 0)  # This raises once all of its processes have ended.
+            os.killpg(step.pid, signal.SIGKILL)
+
+
+def run_part(number: int, python: Path, args: argparse.Namespace) -> list[int]:
+    """Print each step's result as it comes, and return the steps' exit statuses."""
+    deadline, statuses = time.monotonic() + 60 * args.minutes, []
+    given = {"photos": args.photos, "cifar": args.cifar if number == 4 else None}
+    options = {name: str(path.resolve()) for name, path in given.items() if path}
+    options |= {"device": args.device, "overrides": args.overrides if number != 3 else []}
+    for step in PARTS[number]:
+        name = "-".join([str(number), *step.replace("/", " ").split()])
+        result, log = args.folder / f"{name}.json", args.folder / f"{name}.log"
+        print(f"\nPart {number}: {step}", flush=True)
+        if args.again or not result.exists() or json.loads(result.read_text())["given"] != options:
+            result.unlink(missing_ok=True)
+            words = ["-um", "benchmarks.gpu_steps", result, json.dumps(options), *step.split()]
+            statuses.append(run_until(deadline, [python, *words], log))
+        if result.exists():
+            lines = json.loads(result.read_text())["lines"]
+        elif statuses[-1] == UNFINISHED:
+            print(f"  Time is up. The same command goes on from here. The log is {log}.")
+            break
+        else:
+            lines = [*log.read_text(errors="replace").splitlines()[-30:], f"FAILED. See {log}."]
+        print(*(f"  {line}" for line in lines), sep="\n", flush=True)
+    return statuses
+
+
+def main() -> int:
+    args = parse()
+    if args.pack:
+        return pack()
+    python = python_with_pack(args.folder / "venv")
+    if subprocess.run([python, "-m", "benchmarks.machine", args.device]).returncode:
+        return 1
+    statuses = set()
+    for number in args.part or PARTS:
+        if number == 4 and not args.cifar:
+            print("\nPart 4 is left out, because it needs --cifar.")
+        else:
+            statuses.update(run_part(number, python, args))
+    return 1 if statuses - {0, UNFINISHED} else max(statuses, default=0)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        sys.exit(main(Path(name)))
+    sys.exit(main())

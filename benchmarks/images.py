@@ -1,4 +1,4 @@
-"""Made-up images that cost as much to read and decode as real ones."""
+"""The benchmarks' images. Made-up ones cost about as much to read and decode as real ones."""
 
 from pathlib import Path
 
@@ -15,15 +15,15 @@ def picture(seed: int, width: int, height: int) -> Image.Image:
     return Image.fromarray(pixels.astype(np.uint8))
 
 
-def jpegs(folder: Path, count: int, width: int = 500, height: int = 375) -> Path:
+def jpegs(folder: Path, count: int, width: int = 500, height: int = 375, classes: int = 1) -> Path:
     """Past the first hundred, the files are hard links."""
-    (folder / "all").mkdir(parents=True)
-    for number in range(count):
-        file = folder / f"all/{number:07d}.jpg"
+    files = [folder / f"{number % classes:04d}/{number:07d}.jpg" for number in range(count)]
+    for number, file in enumerate(files):
+        file.parent.mkdir(parents=True, exist_ok=True)
         if number < 100:
             picture(number, width, height).save(file, quality=92)
         else:
-            file.hardlink_to(folder / f"all/{number % 100:07d}.jpg")
+            file.hardlink_to(files[number % 100])
     return folder
 
 
@@ -35,4 +35,21 @@ def cifar(folder: Path, count: int) -> Path:
     for name in ("data_batch_1.bin", "test_batch.bin"):
         (folder / name).write_bytes(rows)
     (folder / "batches.meta.txt").write_text("all")
+    return folder
+
+
+def cifar_in_memory(top: Path, folder: Path) -> Path:
+    """Write the class folders in top/train and top/test in CIFAR-10's binary layout."""
+    folder.mkdir(exist_ok=True)
+    classes = sorted(each.name for each in (top / "train").iterdir() if each.is_dir())
+    for split, name in (("train", "data_batch_1.bin"), ("test", "test_batch.bin")):
+        with (folder / name).open("wb") as rows:
+            for label, title in enumerate(classes):
+                for file in sorted((top / split / title).glob("[!.]*")):
+                    with Image.open(file) as image:
+                        if image.size != (32, 32):
+                            raise ValueError(f"{file} is {image.size}, and not 32 by 32 pixels")
+                        planes = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+                    rows.write(bytes([label]) + planes.tobytes())
+    (folder / "batches.meta.txt").write_text("\n".join(classes))
     return folder

@@ -92,13 +92,15 @@ def _plain_loss(first: torch.Tensor, second: torch.Tensor, temperature: float) -
     return F.cross_entropy(logits, itself.roll(len(first)))
 
 
-def steps(rival: str, data: Data, world: World) -> Iterator[None]:
+def trainer(rival: str, data: Data, world: World) -> Callable[[torch.Tensor], None]:
+    """Return a function that takes one step on a batch. It is compiled whenever ours would be."""
     recipe, on_gpu = data.recipe, world.device.type == "cuda"
     network = Network(recipe, world.bound)
     model = network.model
     if on_gpu and world.size > 1:  # On CPUs it is not to be had, which spares them its cost.
         model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
     ddp = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    module = torch.compile(ddp) if recipe.train.compiles_on(world.device.type) else ddp
     optimizer = optim.make_optimizer(recipe.optim, model)
     scaler = torch.amp.GradScaler(world.device.type, enabled=network.precision == torch.float16)
 
@@ -110,10 +112,15 @@ def steps(rival: str, data: Data, world: World) -> Iterator[None]:
 
         loss = NTXentLoss(recipe.train.temperature, gather_distributed=world.size > 1)
 
-    for views in batches(rival, data, world):
-        outputs, _ = network.run(ddp, views.contiguous(memory_format=torch.channels_last))
+    def step(views: torch.Tensor) -> None:
+        outputs, _ = network.run(module, views.contiguous(memory_format=torch.channels_last))
         optimizer.zero_grad()
         scaler.scale(loss(*outputs.float().chunk(2))).backward()
         scaler.step(optimizer)
         scaler.update()
-        yield
+
+    return step
+
+
+def steps(rival: str, data: Data, world: World) -> Iterator[None]:
+    yield from map(trainer(rival, data, world), batches(rival, data, world))

@@ -87,8 +87,13 @@ def unbroken_run(tmp_path_factory):
     return _local_run(tmp_path_factory, TINY, ranks=2)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run test_gpu.py's tests on the CPU")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    rehearsed = item.config.getoption("--rehearse") and item.path.name == "test_gpu.py"
+    if item.get_closest_marker("gpu") and not rehearsed:
         import torch
 
         if not torch.cuda.is_available():

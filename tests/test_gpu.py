@@ -1,6 +1,8 @@
-"""Training on real GPUs. These need neither DALI nor any package for development but pytest."""
+"""Training on real GPUs. These need neither DALI nor any package for development but pytest.
 
-import importlib.util
+With --rehearse they run on the CPU, so that a mistake in a test costs no GPU time.
+"""
+
 import json
 from pathlib import Path
 
@@ -12,91 +14,105 @@ from tests.driver import EXACT, STOP_AT_FOUR, assert_same_losses, hpc, losses, m
 
 pytestmark = pytest.mark.gpu
 
-BARE = ["log.trackers=[]", "log.report=false", "data.backend=torchvision"]
-SAME_VIEWS = [*EXACT, *BARE, "data.device=cpu"]
+GPUS = torch.cuda.device_count()
+DEVICE = "cuda" if GPUS else "cpu"
+UP_TO_TWO = min(2, GPUS or 2)
+
+BARE = ["log.trackers=[]", "log.report=false", "train.compile=false", f"train.device={DEVICE}"]
+SAME_VIEWS = [*EXACT, *BARE, "data.backend=opencv"]
+
+AS_MANY = "from train import collectives; collectives.act_as_one_of_many()\n"
+"""With this prelude, a single GPU runs shared batch norm and every collective."""
 
 
-def gpus(least):
-    if torch.cuda.device_count() < least:
-        pytest.skip(f"it needs {least} GPUs")
-    return least
+def needs_gpus(least):
+    if least > GPUS:
+        pytest.skip(f"it needs {least} GPUs" if least > 1 else "it needs a GPU")
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("more", [[], ["optim.name=lars", "train.chunk_size=50"]], ids=str)
+@pytest.mark.parametrize(
+    "more", [[], ["optim.name=lars", "train.chunk_size=50"], ["train.compile=true"]], ids=str
+)
 def test_gpus_log_the_losses_of_a_cpu(ranks, more):
-    forked.hpc("train", *SAME_VIEWS, *more, "train.device=cuda", "run.dir=gpu", ranks=gpus(ranks))
-    forked.hpc("train", *SAME_VIEWS, *more, "train.device=cpu", "run.dir=cpu")
+    if GPUS:
+        needs_gpus(ranks)
+    forked.hpc("train", *SAME_VIEWS, *more, "run.dir=gpu", ranks=ranks, prelude=AS_MANY)
+    on_cpu = ["train.device=cpu", "train.compile=false", "run.dir=cpu"]
+    forked.hpc("train", *SAME_VIEWS, *more, *on_cpu)
     assert_same_losses("gpu", "cpu")
 
 
 def test_each_rank_binds_its_own_gpu_and_nccl_joins_them():
-    count = gpus(max(2, torch.cuda.device_count()))
+    needs_gpus(2)
     output = hpc("submit", *EXACT, *BARE, "cluster.launcher=local", "run.dir=run")
-    assert [rank["device"] for rank in status("run")["ranks"]] == [
-        f"cuda:{n}" for n in range(count)
-    ]
+    assert [rank["device"] for rank in status("run")["ranks"]] == [f"cuda:{n}" for n in range(GPUS)]
     assert "NCCL sends by" in output
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_mixed_precision_learns_from_views_made_on_the_gpu(precision):
-    has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
-    words = [*BARE, *["data.backend=dali"] * bool(has_dali), f"train.precision={precision}"]
-    ranks = min(2, torch.cuda.device_count())
-    forked.hpc("train", "simclr.yaml", *words, "train.device=cuda", "run.dir=run", ranks=ranks)
+@pytest.mark.parametrize(
+    "more", [["train.precision=fp16"], ["train.compile=auto"]], ids=["fp16", "the defaults"]
+)
+def test_mixed_precision_learns(more):
+    if not GPUS:  # A CPU's convolutions are very slow in fp16.
+        more = [word.replace("fp16", "bf16") for word in more]
+    words = ["train", "simclr.yaml", *BARE, *more, "run.dir=run"]
+    output = forked.hpc(*words, ranks=UP_TO_TWO, prelude=AS_MANY)
     before, after = (line for line in metrics("run") if "linear_top1" in line)
     assert after["linear_top1"] > before["linear_top1"] + 0.05
+    assert "compiling failed" not in output
 
 
 def test_a_resumed_run_is_bit_identical():
-    words = ["train", *EXACT, *BARE, "train.device=cuda", "train.precision=auto"]
-    words += ["train.deterministic=true", "eval.enabled=true", "eval.bank_size=500"]
-    forked.hpc(*words, "run.dir=unbroken")
-    forked.hpc(*words, "run.dir=run", prelude=STOP_AT_FOUR, expect=75)
-    forked.hpc(*words, "run.dir=run")
+    words = ["train", *EXACT, *BARE, "train.precision=auto", "train.deterministic=true"]
+    words += ["eval.enabled=true", "eval.bank_size=500"]
+    forked.hpc(*words, "run.dir=unbroken", prelude=AS_MANY)
+    forked.hpc(*words, "run.dir=run", prelude=AS_MANY + STOP_AT_FOUR, expect=75)
+    forked.hpc(*words, "run.dir=run", prelude=AS_MANY)
     assert losses("run") == losses("unbroken")
     assert len(losses("run")) == 10
 
 
 def test_a_step_that_does_not_log_never_waits_for_the_gpu():
+    """The ban lasts from step 3 to step 9, so it covers the loader's uploads too."""
     forbid = """
 import torch
 from train.learner import Learner
-def learn(self, *arguments, learn=Learner.learn):
-    torch.cuda.set_sync_debug_mode("error" if self.step > 2 else "default")
-    figures = learn(self, *arguments)
-    torch.cuda.set_sync_debug_mode("default")
-    return figures
-Learner.learn = learn
+def update(self, lr, update=Learner.update):
+    update(self, lr)
+    if torch.cuda.is_available():
+        torch.cuda.set_sync_debug_mode("error" if 2 < self.step < 9 else "default")
+Learner.update = update
 """
-    words = [*EXACT, *BARE, "train.device=cuda", "train.precision=fp32", "optim.name=lars"]
+    words = [*SAME_VIEWS, "train.precision=fp32", "optim.name=lars", "log.every_steps=10"]
     words += ["eval.enabled=true", "eval.bank_size=500", "run.dir=run"]
-    forked.hpc("train", *words, prelude=forbid, ranks=min(2, torch.cuda.device_count()))
+    forked.hpc("train", *words, prelude=AS_MANY + forbid, ranks=UP_TO_TWO)
     assert json.loads(Path("run/status.json").read_text())["step"] == 10
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("shape", [(6, 5), (6, 5, 4, 4)], ids=str)
-def test_shared_batch_norm_is_torchs_own(dtype, shape):
-    forked.call(_compare_batch_norms, dtype, shape)
+def test_shared_batch_norm_is_torchs_own():
+    forked.call(_compare_batch_norms)
 
 
-def _compare_batch_norms(dtype, shape):
+def _compare_batch_norms():
     import torch.distributed as dist
 
     from train.batchnorm import SharedBatchNorm
 
-    dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
-    results = []
-    for wrap in (lambda layer: layer, lambda layer: SharedBatchNorm(layer, None)):
+    def results(shape, dtype, wrap):
         torch.manual_seed(0)
-        layer = (torch.nn.BatchNorm1d if len(shape) == 2 else torch.nn.BatchNorm2d)(5).cuda()
-        x = torch.randn(shape, device="cuda", dtype=dtype)
+        layer = (torch.nn.BatchNorm1d if len(shape) == 2 else torch.nn.BatchNorm2d)(5).to(DEVICE)
+        x = torch.randn(shape, device=DEVICE, dtype=dtype)
         x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
         y = wrap(layer)(x.requires_grad_())
-        y.backward(torch.randn(shape, device="cuda", dtype=dtype))
-        results.append((y, x.grad, layer.weight.grad, layer.running_var))
-    tolerance = 20 * torch.finfo(dtype).eps
-    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+        y.backward(torch.randn(shape, device=DEVICE, dtype=dtype))
+        return y, x.grad, layer.weight.grad, layer.running_var
+
+    dist.init_process_group("nccl" if GPUS else "gloo")
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        for shape in ((6, 5), (6, 5, 4, 4)):
+            tolerance = 20 * torch.finfo(dtype).eps
+            theirs = results(shape, dtype, lambda layer: layer)
+            ours = results(shape, dtype, lambda layer: SharedBatchNorm(layer, None))
+            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
     dist.destroy_process_group()

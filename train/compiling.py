@@ -2,7 +2,6 @@
 
 import logging
 import os
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,26 +14,57 @@ from train.world import World
 log = logging.getLogger(__name__)
 
 
-def compiled(module: nn.Module, config: TrainConfig, world: World) -> Any:
-    """Return the module to call, and say in the log which it is. Its first call compiles it."""
-    if not config.compiles_on(world.device.type):
-        why = "auto, which is off on a CPU" if config.compile == "auto" else "false"
-        log.info(f"The model is not compiled: train.compile is {why}.")
+class Compiler:
+    """Decides for all ranks alike whether the model is compiled, and says so in the log.
+
+    A compiled rank and an eager one would order their collectives differently, and could deadlock.
+    """
+
+    def __init__(self, config: TrainConfig, world: World) -> None:
+        self._config, self._world = config, world
+        self._faults: list[str] = []
+        self.is_on = config.compiles_on(world.device.type)
+        if not self.is_on:
+            why = "auto, which is off on a CPU" if config.compile == "auto" else "false"
+            log.info(f"The model is not compiled: train.compile is {why}.")
+            return
+        heartbeat.beat(heartbeat.COMPILING)
+        _configure(config, world)
+        logging.getLogger("torch._dynamo.convert_frame").addFilter(self._note_fault)
+        # One small kernel shows within seconds whether the compiler works at all.
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=world.device))
+        self.check("The compiler needs gcc, g++ and Python.h, as in our image.")
+
+    def compiled(self, model: nn.Module) -> nn.Module:
+        """Return the module to call. Its first call compiles it."""
+        if not self.is_on:
+            return model
+        log.info(f"Compiling the model. That takes minutes, unless it is in {cache.folder()}.")
+        # Each shape gets kernels of its own. There are two at most, since chunks differ by an image.
+        module = torch.compile(model, dynamic=False)
+        assert isinstance(module, nn.Module)
         return module
-    heartbeat.beat(heartbeat.COMPILING)
-    _configure(config, world)
-    faults = zip(world.cards, world.from_all(_compiler_fault(world.device)), strict=True)
-    if fault := next((f"on {card.host}: {fault}" for card, fault in faults if fault), None):
-        if config.compile != "auto":
-            raise Problem(
-                f"train.compile is true, but the compiler fails {fault}\n"
-                "It needs gcc, g++ and Python.h, as in our image. Or pass train.compile=false."
-            )
-        log.warning(f"the model is not compiled, which is slower. The compiler fails {fault}")
-        return module
-    log.info(f"Compiling the model. That takes minutes, unless {cache.folder()} has it already.")
-    # Each shape gets its own fast kernels. A run has at most two, since chunks differ by one image.
-    return torch.compile(module, dynamic=False)
+
+    def check(self, advice: str = "TORCH_LOGS=dynamo shows more.") -> None:
+        """If compiling has failed on any rank, turn it off, or fail if the user asked for it."""
+        if not self.is_on:
+            return
+        found = zip(self._world.cards, self._world.from_all(self._faults), strict=True)
+        failures = [f"compiling failed on {card.host}: {own[0]}" for card, own in found if own]
+        if not failures:
+            return
+        if self._config.compile != "auto":
+            raise Problem(f"{failures[0]}\n{advice} Or pass train.compile=false.")
+        log.warning(f"the model is not compiled, which is slower, because {failures[0]}\n{advice}")
+        torch.compiler.set_stance("force_eager")
+        self.is_on = False
+
+    def _note_fault(self, record: logging.LogRecord) -> bool:
+        """Keep the cause of an error that torch has suppressed, in place of its long report."""
+        if record.levelno < logging.WARNING or not record.exc_info:
+            return True
+        self._faults.append(" ".join(str(record.exc_info[1]).partition("\n\n")[0].split())[:300])
+        return "TORCH_LOGS" in os.environ
 
 
 def _configure(config: TrainConfig, world: World) -> None:
@@ -47,6 +77,8 @@ def _configure(config: TrainConfig, world: World) -> None:
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
         own = cache.folder() / "compiled" / f"rank-{world.rank}"
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(own)
+    # Triton would build its driver in the home folder, which may be full or read-only.
+    os.environ.setdefault("TRITON_CACHE_DIR", f"{os.environ['TORCHINDUCTOR_CACHE_DIR']}/triton")
     # Without this, our batch norm would make every start trace the backward pass again.
     autograd.autograd_cache_allow_custom_autograd_functions = True
     if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
@@ -54,15 +86,7 @@ def _configure(config: TrainConfig, world: World) -> None:
     # Dropout then draws the same numbers as without the compiler, and in both passes of a chunk.
     inductor.fallback_random = True
     inductor.deterministic = config.deterministic
-    # A model that trains without the compiler must still train by default. torch logs a warning.
-    torch._dynamo.config.suppress_errors = config.compile == "auto"
-
-
-def _compiler_fault(device: torch.device) -> str | None:
-    """Build and run one small kernel. Return the cause if that fails."""
-    try:
-        with torch._dynamo.config.patch(suppress_errors=False):
-            torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-    except Exception as error:  # The compilers, the linker and the driver each raise their own.
-        return str(error).strip().partition("\n")[0][:300] or type(error).__name__
-    return None
+    # A rank whose compiler fails must finish its pass, because the others wait in its collectives.
+    # torch can only carry on like that if it compiles the backward pass along with the forward one.
+    torch._dynamo.config.suppress_errors = True
+    autograd.force_non_lazy_backward_lowering = True

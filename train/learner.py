@@ -10,9 +10,10 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from train import batchnorm, compiling, memory, objectives, optim, profiling
+from train import batchnorm, memory, objectives, optim, profiling
 from train.chunks import Chunked
 from train.collectives import my_share
+from train.compiling import Compiler
 from train.network import Network
 from train.online_probe import MOST_CLASSES, OnlineProbe
 from train.recipe import TrainingRecipe
@@ -36,18 +37,19 @@ class Learner:
         self._objective = objectives.load(recipe.train)
         model = self.network.model
         batchnorm.share_statistics(model, recipe.train.batch_norm, world)
-        self._ddp = _distributed(model, recipe)
-        self._module = compiling.compiled(self._ddp, recipe.train, world)
+        self._compiler = Compiler(recipe.train, world)
+        self._ddp = _distributed(self._compiler.compiled(model), recipe)
         self._optimizer = optim.make_optimizer(recipe.optim, model)
         self._scaler = torch.amp.GradScaler(
             world.device.type, enabled=self.network.precision == torch.float16
         )
         self._probe = _online_probe(recipe, self.network)
         self._rehearse()
+        self._compiler.check()
 
     @property
     def is_compiled(self) -> bool:
-        return self._module is not self._ddp
+        return self._compiler.is_on
 
     def backward(self, views: torch.Tensor, labels: torch.Tensor) -> Figures:
         """Set the gradients to the global batch's. `views` and `labels` are this rank's."""
@@ -124,7 +126,7 @@ class Learner:
         random.manual_seed(hash((self._recipe.run.seed, self.step, chunk, self._world.rank)))
         # Flattened with the channels last, so that a copy keeps that layout.
         flat = views.permute(0, 1, 3, 4, 2).flatten(0, 1).contiguous().permute(0, 3, 1, 2)
-        outputs, features = self.network.run(self._module, flat)
+        outputs, features = self.network.run(self._ddp, flat)
         shape = views.shape[:2]
         return outputs.to(self.network.dtype).unflatten(0, shape), features.unflatten(0, shape)
 

@@ -56,7 +56,7 @@ def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(clu
     assert json.loads(Path("run/eval.json").read_text())["images"] == 61
     light("embed", "run", top / "photos", "--out=x.npz", "--submit", "--wait")
     assert np.load("x.npz")["features"].shape == (61, 64)
-    assert "2 x the CPU, views by dali" in light("bench", "run", "--seconds=0.1", "--submit")
+    assert "2 x the CPU, views by opencv" in light("bench", "run", "--seconds=0.1", "--submit")
     assert (status("run")["state"], status("run")["step"]) == ("completed", 10)
 
 

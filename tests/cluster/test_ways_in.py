@@ -28,11 +28,13 @@ ON_CPUS = [*EXACT, "train.device=cpu"]
 TWO_BY_TWO = ["cluster.nodes=2", "cluster.gpus_per_node=2"]
 
 
-def test_the_main_job_runs_on_two_nodes_in_the_image(cluster, image, exact_run):
-    words = [*ON_CPUS, *TWO_BY_TWO, f"container.image={image}", "eval.enabled=true"]
+def test_the_main_job_runs_on_two_nodes_in_the_image(cluster, image):
+    by_dali = [*ON_CPUS, "data.backend=dali"]
+    hpc("submit", *by_dali, "cluster.launcher=local", "cluster.tasks_per_node=1", "run.dir=alone")
+    words = [*by_dali, *TWO_BY_TWO, f"container.image={image}", "eval.enabled=true"]
     output = run([sys.executable, "-m", "hpc.submit", *words, "--wait"])
     (folder,) = Path("runs").iterdir()
-    assert_same_losses(folder, exact_run)
+    assert_same_losses(folder, "alone")
     assert "views by dali" in output
     assert "Scores at step 10" in output
     found = status(folder)

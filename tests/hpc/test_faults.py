@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from hpc import causes, finish, lifecycle, stopping, watchdog
+from hpc import causes, finish, heartbeat, lifecycle, stopping, watchdog
 from hpc.config import WatchdogConfig
 from hpc.runfolder import Attempt, Failure, Status
 from hpc.stacks import Report
@@ -159,7 +159,7 @@ class Watched:
     def __init__(self, folder):
         self.now = 0
         self.files = [folder / "first", folder / "second"]
-        config = WatchdogConfig(startup_s=300, stall_s=60)
+        config = WatchdogConfig(startup_s=300, stall_s=60, compile_s=900)
         self.dogs = [
             watchdog.Watchdog(config, file, Attempt(folder), lambda: self.now)
             for file in self.files
@@ -189,6 +189,15 @@ def test_the_watchdog_allows_more_time_for_starting(tmp_path):
     watched.beat(1, "after step 1")
     assert not watched.fires_within(55)
     assert watched.fires_within(10)
+
+
+def test_the_watchdog_allows_still_more_time_for_compiling_and_then_says_so(tmp_path):
+    watched = Watched(tmp_path)
+    for rank in (0, 1):
+        watched.beat(rank, heartbeat.COMPILING)
+    assert not watched.fires_within(890)
+    assert watched.fires_within(30)
+    assert "Raise watchdog.compile_s" in blame(*[{"phase": heartbeat.COMPILING}] * 4).cause
 
 
 def test_a_rank_that_waits_for_a_busy_or_debugged_one_has_not_stalled(tmp_path):

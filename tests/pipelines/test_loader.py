@@ -20,7 +20,7 @@ MEAN_TOLERANCE, VIEW_TOLERANCE = 0.3, 1.0
 """Mean absolute difference between the backends, of 255: over a batch, and in its worst view."""
 
 
-BACKENDS = ["dali", "torchvision"]
+BACKENDS = ["dali", "opencv", "torchvision"]
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 GPU_HINTS = {"preallocate_height_hint": 375, "preallocate_width_hint": 500}
 GPU_HINTS |= {"device_memory_padding": 2_250_000, "host_memory_padding": 1_125_000}
@@ -70,7 +70,11 @@ def test_global_batches_are_bit_identical_on_any_number_of_ranks(location, backe
 @pytest.mark.parametrize("size", [28, 224])
 @pytest.mark.parametrize(
     ("backend", "device"),
-    [("dali", "cpu"), *(pytest.param(name, "cuda:0", marks=pytest.mark.gpu) for name in BACKENDS)],
+    [
+        ("dali", "cpu"),
+        ("opencv", "cpu"),
+        *(pytest.param(name, "cuda:0", marks=pytest.mark.gpu) for name in BACKENDS),
+    ],
 )
 def test_views_match_torchvisions_on_the_cpu(location, size, backend, device):
     (ours,) = batches(loader(location, backend, device, size=size), [0], batch_size=50)
@@ -78,7 +82,8 @@ def test_views_match_torchvisions_on_the_cpu(location, size, backend, device):
     assert ours.shape == (100, 3, size, size)
     assert ours.device == torch.device(device)
     assert ours.is_contiguous(memory_format=torch.channels_last)
-    slack = 1 if device == "cpu" else 5  # nvJPEG upsamples colour in its own way.
+    # nvJPEG upsamples colour in its own way.
+    slack = 1 if device == "cpu" or backend == "opencv" else 5
     assert error(ours, theirs).mean() < MEAN_TOLERANCE * slack
     assert error(ours, theirs).max() < VIEW_TOLERANCE * slack
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from hpc import recipe
 from tests import forked
 from tests.train import gradients
-from train import batchnorm, batchnorm_cpu, optim
+from train import batchnorm, optim
 from train.config import OptimConfig, TrainConfig
 from train.models import Model
 from train.objectives import simclr
@@ -90,32 +90,33 @@ def alone():
 
 
 @pytest.mark.usefixtures("alone")
-def test_torchs_own_sync_batch_norm_is_right_with_our_cpu_kernels_in_place_of_cudas(monkeypatch):
-    """So they take and give what CUDA's do, and our layer's calls hold on a GPU as well."""
-    from torch.nn.modules._functions import SyncBatchNorm
-
-    for name in dir(batchnorm_cpu):
-        if name.startswith("batch_norm_"):
-            assert hasattr(torch, name)
-            monkeypatch.setattr(torch, name, getattr(batchnorm_cpu, name))
-
-    def theirs(layer, x):
-        statistics = layer.running_mean, layer.running_var, layer.eps, layer.momentum
-        return SyncBatchNorm.apply(x, layer.weight, layer.bias, *statistics, dist.group.WORLD, 1)
-
+@pytest.mark.parametrize("as_compiled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(9, 3), (5, 3, 4, 4)], ids=str)
+def test_both_spellings_of_shared_batch_norm_are_torchs_own(shape, dtype, as_compiled, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: as_compiled)
     results = []
-    for run in (
-        torch.nn.BatchNorm2d.forward,
-        theirs,
-        lambda n, x: batchnorm.SharedBatchNorm(n, None)(x),
-    ):
+    for wrap in (lambda layer: layer, lambda layer: batchnorm.SharedBatchNorm(layer, None)):
         torch.manual_seed(0)
-        layer, x = torch.nn.BatchNorm2d(3).double(), torch.randn(5, 3, 4, 4).double() * 3 + 1
+        layer = (torch.nn.BatchNorm1d if len(shape) == 2 else torch.nn.BatchNorm2d)(3)
+        layer.to(torch.promote_types(dtype, torch.float32))
         torch.nn.init.normal_(layer.weight)
-        y = run(layer, x.requires_grad_())
+        x = (torch.randn(shape) * 3 + 1).to(dtype).requires_grad_()
+        y = wrap(layer)(x)
         y.backward(torch.randn_like(y))
-        results.append((y, x.grad, layer.weight.grad, layer.bias.grad, layer.running_var))
-    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=1e-12)
+        results.append((y, x.grad, layer.weight.grad, layer.bias.grad, layer.state_dict()))
+    tolerance = max(1e-12, 4 * torch.finfo(dtype).eps)
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.usefixtures("alone")
+def test_batch_norm_counts_past_the_largest_int32(monkeypatch):
+    """A rank with 2**32 values is stood in for by a tensor that takes no memory."""
+    own = torch.tensor([5.0]), torch.tensor([2.0])
+    monkeypatch.setattr(batchnorm, "_own_statistics", lambda _: own)
+    x = torch.zeros(1).expand(2**16, 1, 2**8, 2**8)
+    found = batchnorm._statistics(x, dist.group.WORLD.group_name, 1)
+    assert [each.item() for each in found] == [5, 2, 2**32]
 
 
 @pytest.fixture

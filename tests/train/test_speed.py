@@ -87,6 +87,14 @@ def test_bench_times_the_recipes_ranks_and_counts_their_collectives():
     assert (found["world_size"], found["collectives_per_step"]) == (2, 16)
     output = forked.hpc("bench", *words, "train.batch_norm=gpu", "eval.enabled=false", ranks=2)
     assert '"collectives_per_step": 3,' in output
+    assert list(found["backends"]) == ["opencv", "dali", "torchvision"]
+    assert found["loader_images_per_s"] == found["backends"]["opencv"]
+
+
+@pytest.mark.parametrize(("flags", "collectives"), [([], 1), (["--as-many"], 16)], ids=str)
+def test_one_rank_can_run_the_collectives_of_many(flags, collectives):
+    words = ["simclr.yaml", "train.device=cpu", "train.batch_size=16", "--seconds=0.01", "--json"]
+    assert f'"collectives_per_step": {collectives},' in forked.hpc("bench", *words, *flags)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +116,7 @@ def test_bench_names_the_bottleneck(rates, bottleneck, advice):
     )
     figures |= {"device": "cuda", "world_size": 8, "backend": "torchvision", "threads": 4}
     figures |= {"encoded": True, "sharded": False, "blocks": False}
+    figures["backends"] = {"torchvision": rates[1], "opencv": 4000, "dali": 6000}
     found, changes = verdict(figures, recipe.load("simclr.yaml"))
     assert (found, advice in changes[0]) == (bottleneck, True)
 
@@ -145,16 +154,3 @@ def test_dropout_repeats_after_a_stop():
     assert_same_losses("run", "unbroken")
     Path("mine.py").unlink()  # The snapshot has it.
     forked.hpc("export", "run", "--out=mine.pt")
-
-
-@pytest.mark.slow
-def test_a_compiled_model_gives_the_same_losses_and_its_cache_is_kept(monkeypatch):
-    monkeypatch.setenv("SIMCLR_HPC_CACHE", str(Path("cache").absolute()))
-    Path("mine.py").write_text(
-        "from torch.nn import *\ndef net(): return Sequential(Flatten(), Linear(192, 9), ReLU())"
-    )
-    words = ["train", *ON_CPUS, "model.backbone=mine:net", "views.size=8", "model.head_layers=1"]
-    forked.hpc(*words, "run.dir=plain")
-    forked.hpc(*words, "train.compile=true", ranks=2)
-    assert_same_losses("run", "plain")
-    assert all(list(Path(f"cache/compiled/rank-{rank}/fxgraph").iterdir()) for rank in (0, 1))

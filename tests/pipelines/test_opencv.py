@@ -1,0 +1,99 @@
+"""What is particular to the opencv backend. test_loader.py compares all backends."""
+
+import io
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from hpc import causes
+from hpc.errors import Problem
+from pipelines import images, opencv_pixels, resampling
+from tests.driver import is_alive, photo, wait_until
+from tests.pipelines.test_loader import (
+    MEAN_TOLERANCE,
+    VIEW_TOLERANCE,
+    batches,
+    error,
+    loader,
+    turned,
+)
+
+
+@pytest.mark.parametrize("kernel", ["BICUBIC", "BILINEAR"])
+def test_resizing_is_pils_for_any_box(kernel):
+    random = np.random.default_rng(0)
+    for _ in range(60):
+        height, width, size = random.integers(1, [300, 1500, 100]).tolist()
+        pixels = random.integers(0, 256, (height, width, 3), np.uint8)
+        top, left = random.uniform(0, [height - 1, width - 1]).astype(np.float32).tolist()
+        ends = random.uniform([top + 1, left + 1], [height, width])
+        bottom, right = ends.astype(np.float32).tolist()
+        ours = resampling.resize(
+            pixels, (top, left, bottom, right), size, getattr(resampling, kernel)
+        )
+        theirs = Image.fromarray(pixels).resize(
+            (size, size), Image.Resampling[kernel], (left, top, right, bottom)
+        )
+        difference = np.abs(ours - np.asarray(theirs, int))
+        assert (difference.max() <= 2, difference.mean() < 0.1) == (True, True)
+
+
+@pytest.mark.parametrize(("shrinking", "reduction"), [(7.9, 1), (8, 2), (16, 4), (99, 8)])
+def test_a_jpeg_is_decoded_as_small_as_the_views_allow(shrinking, reduction):
+    photo(0, 160, 243).save(file := io.BytesIO(), "JPEG")
+    pixels, found = opencv_pixels.decode(images.inspect(file.getvalue()), shrinking)
+    assert (found, pixels.shape) == (reduction, (160 // reduction, -(-243 // reduction), 3))
+
+
+def test_views_of_large_jpegs_match_torchvisions_even_if_they_are_turned():
+    Path("large").mkdir()
+    for number, size in enumerate([(1200, 1600), (1201, 1603), (403, 602)]):
+        photo(number, *size).save(f"large/{number}.jpg", quality=90)
+        turned(photo(number, *size), f"large/{number}-turned.jpg", quality=90)
+    ours, theirs = (
+        torch.cat(batches(loader(Path("large").absolute(), name, size=16), range(3), batch_size=6))
+        for name in ("opencv", "torchvision")
+    )
+    assert error(ours, theirs).mean() < MEAN_TOLERANCE
+    assert error(ours, theirs).max() < VIEW_TOLERANCE
+
+
+def workers_of(parent):
+    children = psutil.Process(parent).children()
+    return [n for n in children if is_alive(n.pid) and "pipelines.workers" in n.cmdline()]
+
+
+def test_workers_outlive_a_request_to_stop_and_a_killed_one_restarts_the_run():
+    demo = loader("demo", "opencv")
+    expected = batches(demo, range(3))
+    assert len(workers := workers_of(None)) >= 2
+    for worker in workers:
+        worker.send_signal(signal.SIGTERM)
+        worker.send_signal(signal.SIGINT)
+    torch.testing.assert_close(batches(demo, range(3)), expected, rtol=0, atol=0)
+
+    for worker in workers:
+        worker.kill()
+    with pytest.raises(Problem, match="ended with SIGKILL") as raised:
+        batches(demo, range(3))
+    assert causes.diagnose(f"error: {raised.value}", 1).kind == "machine"
+
+
+def test_workers_end_with_a_trainer_that_is_killed(start):
+    code = (
+        "import sys; sys.path.insert(0, sys.argv[1])\n"
+        "from tests.pipelines.test_loader import batches, loader\n"
+        "batches(loader('demo', 'opencv'), range(4)); print(flush=True)\n"
+        "import time; time.sleep(100)"
+    )
+    trainer = start([sys.executable, "-c", code, Path(__file__).parents[2]])
+    trainer.stdout.readline()
+    assert len(workers := workers_of(trainer.pid)) == 2
+    trainer.kill()
+    wait_until(lambda: not any(is_alive(worker.pid) for worker in workers), timeout=20)
