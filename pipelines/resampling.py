@@ -46,7 +46,7 @@ class _Band(NamedTuple):
 def resize(pixels: Pixels, box: Sequence[float], size: int, kernel: Kernel = BICUBIC) -> Pixels:
     """Resize the box (top, left, bottom, right) of an RGB image to a square.
 
-    As in PIL, the kernel sees past the box's edge, and the width is resized and rounded first.
+    As in PIL, the kernel sees past the box's edge, and each of the two passes rounds to 8 bits.
     """
     top, left, bottom, right = box
     rows, down = _axis(top, bottom, pixels.shape[0], size, kernel)

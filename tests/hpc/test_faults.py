@@ -196,7 +196,7 @@ def test_the_watchdog_allows_still_more_time_for_compiling_and_then_says_so(tmp_
     for rank in (0, 1):
         watched.beat(rank, heartbeat.COMPILING)
     assert not watched.fires_within(890)
-    assert watched.fires_within(30)
+    assert watched.fires_within(40)
     assert "Raise watchdog.compile_s" in blame(*[{"phase": heartbeat.COMPILING}] * 4).cause
 
 

@@ -25,7 +25,7 @@ def test_only_large_images_go_through_in_pieces():
 def test_pieces_give_the_views_and_stand_ins_of_whole_batches(backend, kind, monkeypatch):
     folder = photo_folder("photos", 24).absolute()
     spoil(folder)
-    config = {"kind": kind, "fixations": 2, "size": 6} if kind == "foveated" else {"size": 8}
+    config = {"kind": kind, "fixations": 2, "size": 8} if kind == "foveated" else {"size": 8}
     plan = Plan(seed=0, images=24, batch_size=22)
 
     def rendered():

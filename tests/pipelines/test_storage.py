@@ -204,10 +204,11 @@ def test_an_interrupted_pack_is_not_trained_on_and_goes_on_to_the_same_shards(mo
 
 def test_blocks_read_each_block_of_a_shard_in_one_piece_and_give_the_planned_images(monkeypatch):
     packing.pack(open_source("demo", "val"), Path("shards"), packing.Options(320, None, None))
+    shards = loader(Path("shards").absolute(), size=8)
+    assert shards.piece_size is None  # Finding this out reads a few images, once.
     reads, read_part = [], storage.read_part
     monkeypatch.setattr(storage, "read_part", lambda *at: reads.append(at) or read_part(*at))
     plan = Plan(seed=0, images=1000, batch_size=10, block_size=BLOCK_SIZE)
-    shards = loader(Path("shards").absolute(), size=8)
     halves = [list(shards.training(plan, range(100), rank, 2)) for rank in (0, 1)]
     assert 1000 / BLOCK_SIZE <= len(reads) <= 1000 / BLOCK_SIZE + 2 * plan.batch_size
     whole = next(loader("demo", size=8, split="val").training(plan, [57], 0, 1))

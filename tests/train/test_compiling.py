@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import forked
-from tests.driver import EXACT, STOP_AT_FOUR, assert_same_losses, losses
+from tests.driver import EXACT, STOP_AT_FOUR, assert_same_losses, hpc, losses
 
 pytestmark = pytest.mark.slow
 
@@ -19,9 +19,9 @@ import json, torch
 from torch._dynamo.utils import counters
 from train.loop import Training
 def run(self, run=Training.run):
-    before = counters["frames"]["total"]
+    before = counters["stats"]["unique_graphs"]
     status = run(self)
-    counts = {"frames": before, "later_frames": counters["frames"]["total"] - before}
+    counts = {"graphs": before, "later_graphs": counters["stats"]["unique_graphs"] - before}
     counts |= {"breaks": sum(counters["graph_break"].values()), **counters["aot_autograd"]}
     counts["compiled"] = self.learner.is_compiled
     os.write(1, f"COUNTS {json.dumps(counts)}\\n".encode())
@@ -70,8 +70,8 @@ def test_a_large_model_is_traced_once_and_whole(backbone):
     words = [f"model.backbone={backbone}", "views.size=32", "train.batch_size=5", "train.steps=1"]
     words += ["train.precision=fp32", "train.compile=true", "optim.name=sgd"]
     for rank in counts(forked.hpc(*ON_CPUS, *words, ranks=2, prelude=COUNT + TRACE_ONLY)):
-        # One frame is the model, and the other is the trial of the compiler.
-        assert (rank["frames"], rank["later_frames"], rank["breaks"]) == (2, 0, 0)
+        # One graph is the model, and the other is the trial of the compiler.
+        assert (rank["graphs"], rank["later_graphs"], rank["breaks"]) == (2, 0, 0)
         assert rank["compiled"]
 
 
@@ -79,8 +79,8 @@ def test_uneven_chunks_scoring_and_the_last_step_compile_nothing_more():
     words = ["train.batch_size=7", "train.chunk_size=5", "eval.enabled=true", "eval.bank_size=20"]
     output = forked.hpc(*SMALL, *words, "train.compile=true", ranks=2, prelude=COUNT + TRACE_ONLY)
     # Each size of chunk has a pass with gradients and one without. Rank 0 has 2 + 2 images.
-    assert sorted(rank["frames"] for rank in counts(output)) == [1 + 2, 1 + 4]
-    assert [rank["later_frames"] for rank in counts(output)] == [0, 0]
+    assert sorted(rank["graphs"] for rank in counts(output)) == [1 + 2, 1 + 4]
+    assert [rank["later_graphs"] for rank in counts(output)] == [0, 0]
 
 
 def test_compiled_losses_are_the_eager_ones_and_a_restart_finds_the_cache_warm():
@@ -98,7 +98,7 @@ def test_compiled_losses_are_the_eager_ones_and_a_restart_finds_the_cache_warm()
 
 def test_without_a_compiler_true_fails_in_words():
     env = {"CXX": "/nowhere/g++", "SIMCLR_HPC_CACHE": str(Path("cache").absolute())}
-    output = forked.hpc(*SMALL, "train.compile=true", env=env, expect=1)
+    output = hpc(*SMALL, "train.compile=true", env=env, expect=1)  # torch reads CXX on import.
     assert re.search("error: compiling failed on .*/nowhere/g", output)
     assert "Traceback" not in output
 

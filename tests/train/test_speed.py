@@ -22,7 +22,8 @@ def note(name):
     caller = sys._getframe(2)
     while "site-packages" in caller.f_code.co_filename and "optim" not in caller.f_code.co_filename:
         caller = caller.f_back
-    if "site-packages" not in caller.f_code.co_filename and caller.f_code.co_name != "any":
+    on_the_host = caller.f_code.co_name in ("any", "by_workers")
+    if "site-packages" not in caller.f_code.co_filename and not on_the_host:
         os.write(1, f"WAITS after step {steps[-1]} {name} {caller.f_code.co_name}\\n".encode())
 
 class Functions(TorchFunctionMode):
@@ -53,7 +54,7 @@ Learner.update = update
 
 
 def test_only_a_step_that_logs_reads_a_value_from_the_device():
-    """The ranks' vote on stopping is left out: it is made of CPU tensors."""
+    """The vote on stopping and the loader's buffers are left out, because they are CPU tensors."""
     words = ["optim.name=lars", "eval.enabled=true", "eval.bank_size=20", "train.chunk_size=64"]
     output = forked.hpc("train", *ON_CPUS, *words, "log.every_steps=5", ranks=2, prelude=WATCH)
     waits = {line for line in output.splitlines() if line.startswith("WAITS")}
