@@ -40,7 +40,7 @@ class Compiler:
         if not self.is_on:
             return model
         log.info(f"Compiling the model. That takes minutes, unless it is in {cache.folder()}.")
-        # Each shape gets kernels of its own. There are two at most, since chunks differ by an image.
+        # Each shape gets its own kernels. There are two at most, since chunks differ by an image.
         module = torch.compile(model, dynamic=False)
         assert isinstance(module, nn.Module)
         return module

@@ -73,7 +73,8 @@ def workers_of(parent):
 def test_workers_outlive_a_request_to_stop_and_a_killed_one_restarts_the_run():
     demo = loader("demo", "opencv")
     expected = batches(demo, range(3))
-    assert len(workers := workers_of(None)) >= 2
+    workers = workers_of(None)
+    assert len(workers) >= 2
     for worker in workers:
         worker.send_signal(signal.SIGTERM)
         worker.send_signal(signal.SIGINT)
@@ -95,6 +96,7 @@ def test_workers_end_with_a_trainer_that_is_killed(start):
     )
     trainer = start([sys.executable, "-c", code, Path(__file__).parents[2]])
     trainer.stdout.readline()
-    assert len(workers := workers_of(trainer.pid)) == 2
+    workers = workers_of(trainer.pid)
+    assert len(workers) == 2
     trainer.kill()
     wait_until(lambda: not any(is_alive(worker.pid) for worker in workers), timeout=20)
