@@ -15,15 +15,18 @@ def picture(seed: int, width: int, height: int) -> Image.Image:
     return Image.fromarray(pixels.astype(np.uint8))
 
 
-def jpegs(folder: Path, count: int, width: int = 500, height: int = 375, classes: int = 1) -> Path:
-    """Past the first hundred, the files are hard links."""
+def jpegs(
+    folder: Path, count: int, width: int = 500, height: int = 375, classes: int = 1,
+    different: int = 100,
+) -> Path:  # fmt: skip
+    """Only the first files are different. The others are hard links to those."""
     files = [folder / f"{number % classes:04d}/{number:07d}.jpg" for number in range(count)]
     for number, file in enumerate(files):
         file.parent.mkdir(parents=True, exist_ok=True)
-        if number < 100:
+        if number < different:
             picture(number, width, height).save(file, quality=92)
         else:
-            file.hardlink_to(files[number % 100])
+            file.hardlink_to(files[number % different])
     return folder
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from tests import forked
 
@@ -35,6 +36,22 @@ def per_second(work: Iterator[object], count: int, warm_up: int = 8) -> float:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
     return count / (time.monotonic() - began)
+
+
+def steady_rate(work: Iterator[object], turn: int, warm_up: int, seconds: float = 8) -> float:
+    """Time whole turns of `turn` steps, since a DataLoader's workers deliver together.
+
+    Rank 0 decides when to stop, so that all ranks take the same steps.
+    """
+    per_second(work, warm_up, warm_up=0)
+    began, steps, go_on = time.monotonic(), 0, [True]
+    while go_on[0]:
+        per_second(work, 4 * turn, warm_up=0)
+        steps += 4 * turn
+        go_on = [time.monotonic() - began < seconds]
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            dist.broadcast_object_list(go_on)
+    return steps / (time.monotonic() - began)
 
 
 def spread(values: Sequence[float], form: str = ".2f") -> str:

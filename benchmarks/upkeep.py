@@ -19,8 +19,8 @@ RUN = ["simclr.yaml", "cluster.launcher=local", "cluster.tasks_per_node=1", "eva
 RUN += ["log.report=false", "checkpoint.every_minutes=1"]
 READINGS = 10
 IMPORTS = {
-    "torch and DALI": "torch, nvidia.dali.fn",
-    "those and torch._dynamo, which DDP loads": "torch._dynamo, nvidia.dali.fn",
+    "torch": "torch",
+    "torch and torch._dynamo, which DDP loads": "torch._dynamo",
 }
 
 PROBE = """
@@ -43,7 +43,7 @@ def _learn(self, *arguments, learn=Learner.learn):
             print(json.dumps([*reading, psutil.Process().memory_info().rss]), file=file)
     return figures
 
-_learning_s, _LOADER, Learner.learn = [0], ("orders", "reader", "Dummy"), _learn
+_learning_s, _LOADER, Learner.learn = [0], ("orders", "reader", "worker", "Dummy"), _learn
 """
 """Added to the trainer. Above it are its supervisor and the launcher."""
 
