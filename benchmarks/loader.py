@@ -89,7 +89,7 @@ def share_waiting(path: Path, in_threads: bool) -> float:
 
 
 def peak_mb(path: Path, batch: int, backend: str) -> float:
-    """Return the most memory that the loader adds, with its workers, while it renders 256 photos."""
+    """Return the most memory that the loader and its workers add while rendering 256 photos."""
 
     def now() -> int:
         family = [psutil.Process(), *psutil.Process().children()]
