@@ -77,9 +77,8 @@ def python_with_pack(folder: Path) -> Path:
     venv.create(folder, clear=True, symlinks=True)
     places = [str(ROOT), *filter(None, sys.path), str(PACK)]
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-    (packages / "places.pth").write_text(
-        f"import site; [site.addsitedir(place) for place in {places!r}]\n"
-    )
+    lines = (f"import site; site.addsitedir({place!r})\n" for place in places)
+    (packages / "places.pth").write_text("".join(lines))
     return folder / "bin/python"
 
 
