@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -16,22 +17,27 @@ from pipelines.sources import open_source
 from tests import forked
 from tests.driver import ROOT, hpc, losses, photo, status
 
-RELEASES = pytest.mark.parametrize("kept", sorted(ROOT.glob("tests/kept/*")), ids=lambda p: p.name)
+
+def for_each_sample_with(part):
+    samples = [found.parent for found in sorted(ROOT.glob(f"tests/kept/*/{part}"))]
+    return pytest.mark.parametrize("kept", samples, ids=lambda sample: sample.name)
 
 
-@RELEASES
+@for_each_sample_with("run")
 @pytest.mark.slow
 def test_a_stopped_run_goes_on_as_it_would_have(kept):
     shutil.copytree(kept / "run", "run")
     assert (status("run")["state"], status("run")["step"]) == ("stopped", 4)
     forked.hpc("report", "run")
-    assert "Going on from step 4" in hpc("submit", "run")
+    output = hpc("submit", "run")
+    assert "Going on from step 4" in output
+    assert re.search(r"views by \w+", (kept / "run/logs/job.log").read_text())[0] in output
     unbroken = map(json.loads, (kept / "unbroken-metrics.jsonl").read_text().splitlines())
     # Another CPU may round a pixel the other way.
     assert losses("run") == pytest.approx([n["loss"] for n in unbroken if "loss" in n], abs=1e-3)
 
 
-@RELEASES
+@for_each_sample_with("shards")
 def test_shards_and_their_index_open(kept):
     source, index = open_source(kept / "shards", "train"), Index.read(kept / "shards.index")
     assert [source.classes[label] for label in source.labels] == ["ant", "ant", "bee"]
