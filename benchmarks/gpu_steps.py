@@ -74,6 +74,8 @@ def main_job(given: Given) -> list[str]:
     last = f"checkpoints/step-{steps:08d}.pt"
     ours, theirs = (torch.load(Path(run, last))["model"] for run in ("resumed", "unbroken"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    biases = [value for name, value in ours.items() if name.endswith("bn1.bias")]
+    assert not biases or any(map(torch.any, biases)), "No gradient reached the encoder."
     cold_s, warm_s = (line["startup_s"] for line in metrics("resumed") if "startup_s" in line)
     log = Path("resumed/logs/attempt-001/rank-0.log").read_text().splitlines()
     return [

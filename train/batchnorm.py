@@ -158,7 +158,10 @@ def _affine(x: Tensor, mean: Tensor, slope: Tensor, level: Tensor) -> Tensor:
     """Return (x - mean) * slope + level, channel by channel."""
     if torch.compiler.is_compiling():
         # With `x - mean` in the graph, the compiler would keep it in fp32 for the backward pass.
-        return (x * _by_channel(slope, x) + _by_channel(level - mean * slope, x)).to(x.dtype)
+        y = x * _by_channel(slope, x) + _by_channel(level - mean * slope, x)
+        # If a compiled autograd function ends in a `to` that does nothing, torch 2.11 gives it a
+        # gradient of zero.
+        return y if y.dtype == x.dtype else y.to(x.dtype)
     return F.batch_norm(x, mean, torch.zeros_like(mean), slope, level, eps=1.0)
 
 
