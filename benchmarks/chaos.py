@@ -21,8 +21,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from hpc import observe
-from hpc.runfolder import RunFolder
+from hpc.state import live_status
+from hpc.storage.runfolder import RunFolder
 
 RANKS = 3
 """With two, the order in which gradients are summed could not matter."""
@@ -60,7 +60,7 @@ class Run:
         while not condition():
             if (exit_status := self.launcher.poll()) is not None:
                 if exit_status not in (75, -signal.SIGKILL):
-                    sys.exit(f"The run ended early: {observe.observe(self.folder)[0]}")
+                    sys.exit(f"The run ended early: {live_status.read(self.folder)[0]}")
                 self.start()
             time.sleep(poll_s)
 

@@ -8,9 +8,9 @@ import time
 import torch
 
 from benchmarks.measuring import apart, heading, peak_growth_mb, row
-from hpc import recipe
-from train import world
-from train.learner import Learner
+from hpc.settings import recipe
+from train.distributed import world
+from train.learning.learner import Learner
 
 MODEL = ["model.backbone=resnet18", "views.size=96", "train.device=cpu"]
 

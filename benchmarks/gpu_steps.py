@@ -17,15 +17,16 @@ import torch
 
 from benchmarks import images, machine, rivals
 from benchmarks.measuring import per_second
-from hpc import files, recipe
 from hpc.errors import STOPPED
-from hpc.runfolder import RunFolder
-from pipelines import published
+from hpc.settings import recipe
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
+from pipelines.datasets import published
 from pipelines.loader import BACKENDS, is_installed
 from tests.driver import ROOT, command, losses, metrics
-from train import collectives, world
 from train.data import Data
-from train.learner import Learner
+from train.distributed import collectives, world
+from train.learning.learner import Learner
 
 REHEARSAL = ["model.backbone=resnet18", "model.head_width=64", "views.size=32"]
 REHEARSAL += ["train.batch_size=8", "train.compile=true", "cluster.tasks_per_node=1"]

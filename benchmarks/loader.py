@@ -21,11 +21,11 @@ import torch
 
 from benchmarks import images, machine
 from benchmarks.measuring import apart, heading, per_second, row, spread, steady_rate
-from pipelines import workers
 from pipelines.config import ViewsConfig
 from pipelines.loader import Batch, Loader
 from pipelines.plan import Plan
-from pipelines.sources import open_source
+from pipelines.reading.sources import open_source
+from pipelines.rendering.opencv import workers
 
 ARITHMETIC = "import numpy; a = numpy.ones((200, 200)); [(a @ a)[0, 0] for _ in range(5000)]"
 """Work that shares nothing, to show what a second core of this machine can give at best."""

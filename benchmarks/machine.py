@@ -8,7 +8,7 @@ try:
     import psutil
     import torch
 
-    from hpc import recipe
+    from hpc.settings import recipe
     from pipelines.loader import BACKENDS, is_installed
 
     recipe.load("simclr.yaml", [])

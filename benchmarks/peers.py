@@ -16,12 +16,12 @@ import torch
 
 from benchmarks import images, machine, rivals
 from benchmarks.measuring import apart, heading, row, spread, steady_rate
-from hpc import recipe
+from hpc.settings import recipe
 from pipelines.loader import BACKENDS
 from tests import forked
 from tests.driver import metrics
-from train import world
 from train.data import Data
+from train.distributed import world
 
 WARM_UP_STEPS = 20
 QUIET = ["eval.enabled=false", "log.report=false", "log.trackers=[]"]

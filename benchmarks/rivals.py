@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms as T
 
 from pipelines.config import ViewsConfig
-from pipelines.sources import Source
-from train import optim
+from pipelines.reading.sources import Source
 from train.data import Data
-from train.network import Network
-from train.world import World
+from train.distributed.world import World
+from train.encoders.network import Network
+from train.learning import optim
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # Or it would ask its makers' server.
 

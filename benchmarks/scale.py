@@ -14,7 +14,7 @@ from benchmarks.measuring import apart, heading, peak_growth_mb, row
 from pipelines.config import ViewsConfig
 from pipelines.loader import Loader
 from pipelines.plan import Plan
-from pipelines.sources import open_source
+from pipelines.reading.sources import open_source
 
 CLASSES = 1000
 

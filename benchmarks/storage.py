@@ -13,9 +13,9 @@ import torch
 
 from benchmarks import images
 from benchmarks.measuring import apart, heading, per_second, row, spread
-from hpc import recipe
-from pipelines import packing
-from pipelines.sources import open_source
+from hpc.settings import recipe
+from pipelines.reading import packing
+from pipelines.reading.sources import open_source
 from train.data import Data
 
 DELAY_S, ROUNDS, WARM_UP_STEPS = 0.005, 5, 8

@@ -25,7 +25,7 @@ IMPORTS = {
 
 PROBE = """
 import json, threading, psutil
-from train.learner import Learner
+from train.learning.learner import Learner
 
 def _background_s():
     ours = {t.native_id for t in threading.enumerate()[1:] if not t.name.startswith(_LOADER)}

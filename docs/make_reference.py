@@ -6,7 +6,7 @@ import json
 from itertools import pairwise
 from pathlib import Path
 
-from hpc import schema
+from hpc.settings import schema
 from train.recipe import TrainingRecipe
 
 PAGE = Path(__file__).with_name("reference.md")

@@ -1,14 +1,22 @@
-"""Recipes, run folders, Slurm and containers. Nothing here imports torch or DALI."""
+"""Starting and supervising runs: recipes, run folders, Slurm and containers.
+
+Nothing here imports torch or DALI, so it all runs on a login node.
+"""
 
 import os
+import sys
 from typing import Any
 
+from hpc import old_names
+
 __version__ = "0.1.0"
+
+sys.meta_path.append(old_names.Finder())
 
 
 def load_encoder(run: str | os.PathLike[str], step: int | None = None) -> tuple[Any, Any]:
     """Return a run's encoder, in evaluation mode, and a function from a PIL image to its input."""
     from hpc import catalog
 
-    encoder, preprocess = catalog.load("train.trained:load_encoder")(run, step)
+    encoder, preprocess = catalog.load("train.encoders.trained:load_encoder")(run, step)
     return encoder, preprocess

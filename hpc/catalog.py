@@ -1,6 +1,7 @@
 """Everything that `hpc` loads by name, so that it depends on no other package at import."""
 
 import importlib.util
+import pkgutil
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -16,9 +17,9 @@ BUNDLED_RECIPES = ROOT / "train" / "recipes"
 DEFAULT_RECIPE = "simclr.yaml"
 
 COMMANDS = {
-    "submit": ("hpc.submission", "Check a recipe and submit it, or go on with a run."),
-    "status": ("hpc.status", "Show a run's state and progress, or why it waits or failed."),
-    "cancel": ("hpc.cancel", "Save and stop a run for good."),
+    "submit": ("hpc.commands.submit", "Check a recipe and submit it, or go on with a run."),
+    "status": ("hpc.commands.status", "Show a run's progress, or why it waits or failed."),
+    "cancel": ("hpc.commands.cancel", "Save and stop a run for good."),
     "evaluate": ("train.commands.evaluate", "Score a checkpoint by kNN and a linear probe."),
     "export": ("train.commands.export", "Write an encoder that plain torchvision or timm loads."),
     "embed": ("train.commands.embed", "Write the features of any images."),
@@ -27,12 +28,12 @@ COMMANDS = {
     "pack": ("pipelines.commands.pack", "Write a data set as WebDataset shards."),
     "preview": ("train.commands.preview", "Draw the views that the model will see."),
     "bench": ("train.commands.bench", "Time the loader, the model and the whole step."),
-    "copy": ("hpc.copy_out", "Copy a bundled recipe, script, site profile or definition."),
-    "doctor": ("hpc.doctor", "Test the nodes, image, data and network in a short job."),
-    "shell": ("hpc.shell", "Open a shell in a job's container and environment."),
-    "image": ("hpc.image", "Build the Apptainer image."),
-    "run": ("hpc.supervisor", "Run one supervised task: what srun starts."),
-    "finish": ("hpc.finish", "Record how a job ended: what a batch script runs after srun."),
+    "copy": ("hpc.commands.copy", "Copy a bundled recipe, script, site profile or definition."),
+    "doctor": ("hpc.commands.doctor", "Test the nodes, image, data and network in a short job."),
+    "shell": ("hpc.commands.shell", "Open a shell in a job's container and environment."),
+    "image": ("hpc.commands.image", "Build the Apptainer image."),
+    "run": ("hpc.commands.run", "Run one task of a job. srun starts this."),
+    "finish": ("hpc.commands.finish", "After srun, record the outcome and requeue if need be."),
     "train": ("train.commands.train", "Run the trainer itself, alone or under torchrun."),
     "checkup": ("train.commands.checkup", "Take the measurements of doctor, on one rank."),
 }
@@ -54,9 +55,7 @@ def load(name: str) -> Any:
             assert spec.loader
             sys.modules[package] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[package])
-    module, _, attribute = name.partition(":")
-    loaded = importlib.import_module(module)
-    return getattr(loaded, attribute) if attribute else loaded
+    return pkgutil.resolve_name(name if ":" in name else f"{name}:")
 
 
 def shipped(folder: str) -> Path:

@@ -6,12 +6,13 @@ import io
 import os
 import signal
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpc import __version__, catalog, logs, stopping
+from hpc import __version__, catalog
 from hpc.errors import BAD_INPUT, DONE, FAILED, InputError, Problem, error_text, suggest
+from hpc.process import logs, stopping
+from hpc.process.polling import wait_until
 
 RANK_ZERO_FIRST_S = 5
 
@@ -79,10 +80,7 @@ def _told_by_rank_zero() -> bool:
     supervised = any(name.startswith("SIMCLR_HPC_TASK_") for name in os.environ)
     if supervised or os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
         return False
-    deadline = time.monotonic() + RANK_ZERO_FIRST_S
-    while not stopping.received() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return bool(stopping.received())
+    return wait_until(stopping.received, RANK_ZERO_FIRST_S)
 
 
 def _put_working_folder_last() -> None:

@@ -1,4 +1,4 @@
-"""`python -m hpc.submit` is `python -m hpc submit`. The work is in `hpc.submission`."""
+"""`python -m hpc.submit` is `python -m hpc submit`. The work is in `hpc.commands.submit`."""
 
 import sys
 

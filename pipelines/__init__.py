@@ -1,1 +1,6 @@
-"""Where the images are, what goes in each batch, and the DALI graphs that render it."""
+"""Loading data: where the images are, which go in each batch, and how their views are rendered.
+
+`loader.py` joins these parts, and the sub-packages hold them.
+"""
+
+import hpc  # noqa: F401 (it makes the old import paths work)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from hpc.errors import InputError, SettingError
-from hpc.schema import Verbatim, check_range
+from hpc.settings.schema import Verbatim, check_range
 
 Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Path
 """Where images are: a published set by name, or a path."""

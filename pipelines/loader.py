@@ -13,15 +13,15 @@ import numpy as np
 import torch
 
 from hpc.errors import InputError
-from pipelines import delivery, foveation, pieces, views
 from pipelines.config import ViewsConfig
-from pipelines.feed import LEFT_OUT, Feed, Picked
-from pipelines.foveation import Gaze, Scene
-from pipelines.images import Sample
 from pipelines.plan import Plan, share
-from pipelines.reader import Indices
-from pipelines.sources import Source
-from pipelines.views import Order, OrderShape, Views
+from pipelines.reading.feed import LEFT_OUT, Feed, Picked
+from pipelines.reading.images import Sample
+from pipelines.reading.reader import Indices
+from pipelines.reading.sources import Source
+from pipelines.rendering import delivery, foveation, pieces, views
+from pipelines.rendering.foveation import Gaze, Scene
+from pipelines.rendering.views import Order, OrderShape, Views
 
 Wanted = Iterable[tuple[int, Indices]]
 Rendered = Iterator[tuple[Picked, torch.Tensor]]
@@ -172,7 +172,7 @@ class Loader:
             sizes = np.array([(sample.height, sample.width) for sample in picked.samples])
             return Order(picked.samples, choose(picked, sizes))
 
-        render = self._renderer(self._module("backend").render, shape)
+        render = self._renderer(self._module("crops").render, shape)
         return pieces.joined(feed.run(wanted, order, render), pieces.join_views)
 
     def _fixations(
@@ -183,7 +183,7 @@ class Loader:
         def order(picked: Picked) -> tuple[list[Sample], np.ndarray]:
             return picked.samples, np.moveaxis(gaze_at(picked).matrices(self.config), 2, 0)
 
-        if both_stages := getattr(self._module("foveation"), "fixations", None):
+        if both_stages := getattr(self._module("foveated"), "fixations", None):
             render = self._renderer(both_stages, shape, sides=foveation.pyramid_sides(self.config))
             yield from pieces.joined(feed.run(wanted, order, render), pieces.join_views)
             return
@@ -198,7 +198,7 @@ class Loader:
         self, feed: Feed, wanted: Wanted, shape: OrderShape
     ) -> Iterator[tuple[Picked, foveation.Warp]]:
         sides = foveation.pyramid_sides(self.config)
-        render = self._renderer(self._module("foveation").pyramids, shape, sides=sides)
+        render = self._renderer(self._module("foveated").pyramids, shape, sides=sides)
         return pieces.joined(feed.run(wanted, lambda each: each.samples, render), pieces.join_warps)
 
     def _delivered(self, rendered: Rendered) -> Iterator[Batch]:
@@ -215,10 +215,10 @@ class Loader:
         return partial(render, shape=shape, device=self.device, threads=self.threads, **more)
 
     def _decodes(self, sample: Sample) -> bool:
-        return bool(self._module("backend").decodes(sample, self.device))
+        return bool(self._module("crops").decodes(sample, self.device))
 
     def _module(self, part: str) -> ModuleType:
-        return importlib.import_module(f"pipelines.{self.backend}_{part}")
+        return importlib.import_module(f"pipelines.rendering.{self.backend}.{part}")
 
 
 def _without_bad(batch: Batch) -> Batch:

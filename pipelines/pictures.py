@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from pipelines import images, views
-from pipelines.images import BadImage
 from pipelines.loader import Loader
 from pipelines.plan import Plan
-from pipelines.sources import Source
+from pipelines.reading import images
+from pipelines.reading.images import BadImage
+from pipelines.reading.sources import Source
+from pipelines.rendering import views
 
 TILE, GAP, TILES_ACROSS = 112, 4, 12
 MOST_VIEWS = 2

@@ -30,7 +30,7 @@ TINY += ["eval.enabled=false", "checkpoint.every_steps=4", "train.device=cpu", "
 """A run to interrupt. An epoch has 20 steps."""
 
 STOP_AT_FOUR = """
-from train.learner import Learner
+from train.learning.learner import Learner
 def update(self, lr, update=Learner.update):
     update(self, lr)
     if self.step == 4:
@@ -131,7 +131,7 @@ class Brake:
         self.env = altered_code(
             "braked",
             f"""
-from train.learner import Learner
+from train.learning.learner import Learner
 def _update(self, lr, update=Learner.update):
     update(self, lr)
     if os.environ.get("RANK", "0") == "0":
@@ -172,7 +172,7 @@ def photo_folder(folder, count, classes=("",)):
 
 def clothes_folder(folder, count):
     """Real images, from the demo set, as JPEG files in class folders."""
-    from pipelines.sources import open_source
+    from pipelines.reading.sources import open_source
 
     source = open_source("demo", "val")
     for index in range(count):

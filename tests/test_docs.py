@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from hpc import catalog, layers, schema
+from hpc import catalog
+from hpc.settings import schema, yaml_reader
 from tests.driver import EXACT, ROOT, assert_same_losses, hpc, losses, photo_folder
 from train.recipe import TrainingRecipe
 
@@ -45,7 +46,7 @@ def test_command_lines_parse(page):
         catalog.load(catalog.COMMANDS[name][0]).add_arguments(parser)
         words = shlex.split(rest, comments=True)
         given = getattr(parser.parse_intermixed_args(words), "overrides", [])
-        layers.from_overrides([word for word in given if word != "key=value"], TrainingRecipe)
+        yaml_reader.from_overrides([word for word in given if word != "key=value"], TrainingRecipe)
 
 
 def test_the_messages_to_look_up_are_ones_that_we_give():

@@ -21,7 +21,7 @@ UP_TO_TWO = min(2, GPUS or 2)
 BARE = ["log.trackers=[]", "log.report=false", "train.compile=false", f"train.device={DEVICE}"]
 SAME_VIEWS = [*EXACT, *BARE, "data.backend=opencv"]
 
-AS_MANY = "from train import collectives; collectives.act_as_one_of_many()\n"
+AS_MANY = "from train.distributed import collectives; collectives.act_as_one_of_many()\n"
 """With this prelude, a single GPU runs shared batch norm and every collective."""
 
 
@@ -77,7 +77,7 @@ def test_a_step_that_does_not_log_never_waits_for_the_gpu():
     """The ban lasts from step 3 to step 9, so it covers the loader's uploads too."""
     forbid = """
 import torch
-from train.learner import Learner
+from train.learning.learner import Learner
 def update(self, lr, update=Learner.update):
     update(self, lr)
     if torch.cuda.is_available():
@@ -97,7 +97,7 @@ def test_shared_batch_norm_is_torchs_own():
 def _compare_batch_norms():
     import torch.distributed as dist
 
-    from train.batchnorm import SharedBatchNorm
+    from train.distributed.batchnorm import SharedBatchNorm
 
     def results(shape, dtype, wrap):
         torch.manual_seed(0)

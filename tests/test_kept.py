@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipelines import images
-from pipelines.index import Index
-from pipelines.sources import open_source
+from pipelines.datasets.index import Index
+from pipelines.reading import images
+from pipelines.reading.sources import open_source
 from tests import forked
 from tests.driver import ROOT, hpc, losses, photo, status
 

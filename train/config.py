@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from hpc.errors import SettingError, suggest
-from hpc.schema import Shaped, check_positive, check_range
+from hpc.settings.schema import Shaped, check_positive, check_range
 from train import torchvision_names
 
 Objective = Literal["simclr", "supervised"]

@@ -12,17 +12,17 @@ import torch
 from numpy.typing import NDArray
 
 from hpc.errors import InputError
-from hpc.runfolder import RunFolder
+from hpc.storage.runfolder import RunFolder
 from pipelines.config import Backend, Location
+from pipelines.datasets.index import Index
 from pipelines.formats import Split
-from pipelines.index import Index
 from pipelines.loader import Loader
 from pipelines.plan import BLOCK_SIZE, Plan, shuffled
-from pipelines.sources import FileSource, Source, Subset, open_source
-from pipelines.staging import staged
+from pipelines.reading.sources import FileSource, Source, Subset, open_source
+from pipelines.reading.staging import staged
 from train import view_backend
+from train.distributed.world import World
 from train.recipe import TrainingRecipe
-from train.world import World
 
 log = logging.getLogger(__name__)
 

@@ -4,26 +4,23 @@ import logging
 import time
 from functools import partial
 
-from hpc import heartbeat, lifecycle, stopping
 from hpc.errors import DONE, STOPPED
-from hpc.runfolder import Attempt, RunFolder
-from train import (
-    batchnorm,
-    checkpoints,
-    conclusion,
-    optim,
-    profiling,
-    scoring,
-    view_backend,
-    weights,
-)
-from train.bad_files import BadFiles, TooManyBad
+from hpc.process import heartbeat, stopping
+from hpc.state import lifecycle
+from hpc.storage.runfolder import Attempt, RunFolder
+from train import view_backend
 from train.data import Data
-from train.learner import Learner
-from train.monitor import Monitor
+from train.distributed import batchnorm
+from train.distributed.world import World
+from train.encoders import checkpoints, weights
+from train.evaluation import scoring
+from train.learning import optim, profiling
+from train.learning.learner import Learner
+from train.monitoring import completion
+from train.monitoring.bad_files import BadFiles, TooManyBad
+from train.monitoring.monitor import Monitor
+from train.monitoring.stragglers import Stragglers
 from train.recipe import TrainingRecipe
-from train.stragglers import Stragglers
-from train.world import World
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +67,7 @@ class Training:
             raise
         self.monitor.flush()
         if self.monitor.journal:
-            conclusion.conclude(self.folder, self.data, self.learner, self.monitor, self.world)
+            completion.wrap_up(self.folder, self.data, self.learner, self.monitor, self.world)
         return DONE
 
     def _train(self) -> None:

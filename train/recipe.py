@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from hpc import catalog, files
-from hpc.config import Recipe
+from hpc import catalog
 from hpc.errors import InputError, SettingError
-from hpc.runfolder import RunFolder
-from hpc.schema import flatten
-from pipelines import inputs, published
+from hpc.settings.config import Recipe
+from hpc.settings.schema import flatten
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
 from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig
-from pipelines.inputs import Glance
+from pipelines.datasets import inputs, published
+from pipelines.datasets.inputs import QuickCheck
 from train import torchvision_names
 from train.config import (
     CheckpointConfig,
@@ -93,7 +94,7 @@ class TrainingRecipe(Recipe):
             self.has_checkpoint or self.run.command
         ):
             try:
-                catalog.load("train.weights:fetch")(self.model)
+                catalog.load("train.encoders.weights:fetch")(self.model)
             except ModuleNotFoundError as error:
                 log.info(f"The job will fetch model.weights, since {error.name} is not here.")
 
@@ -105,16 +106,18 @@ class TrainingRecipe(Recipe):
         if not (self.container.image or self.cluster.python):  # The job has this Python.
             self.check_packages()
 
-    def check_labels(self, *, scoring: bool, seen: Glance | None = None) -> None:
+    def check_labels(self, *, scoring: bool, seen: QuickCheck | None = None) -> None:
         """`seen` is a glance at data.path, if one was taken."""
-        glances = {"data.path": seen or inputs.glance("data.path", self.data.path, "train", 1000)}
+        checks = {
+            "data.path": seen or inputs.quick_check("data.path", self.data.path, "train", 1000)
+        }
         if scoring and self.data.val_path:
-            glances["data.val_path"] = inputs.glance(
+            checks["data.val_path"] = inputs.quick_check(
                 "data.val_path", self.data.val_path, "val", 100
             )
-        for key, glance in glances.items():
-            if glance.unlabelled and (self.train.supervised or len(glances) > 1):
-                raise self.no_labels(key, glance.unlabelled)
+        for key, check in checks.items():
+            if check.unlabelled and (self.train.supervised or len(checks) > 1):
+                raise self.no_labels(key, check.unlabelled)
 
     def check_packages(self) -> None:
         needs: dict[str, str] = dict.fromkeys(self.log.trackers, "log.trackers")
@@ -142,7 +145,7 @@ class TrainingRecipe(Recipe):
 
     def _check_images(self) -> None:
         batch_size = self.train.batch_size
-        seen = inputs.glance("data.path", self.data.path, "train", batch_size)
+        seen = inputs.quick_check("data.path", self.data.path, "train", batch_size)
         if seen.images < batch_size:
             raise InputError(
                 f"train.batch_size is {batch_size}, but data.path has only {seen.images} images."

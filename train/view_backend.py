@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from hpc import files
-from hpc.runfolder import RunFolder
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
 from pipelines.loader import BACKENDS, choose_backend, fastest_backends
 from train.recipe import TrainingRecipe
 
@@ -57,7 +57,4 @@ def _used_so_far(recipe: TrainingRecipe) -> str | None:
 
 def _recorded(recipe: TrainingRecipe) -> str | None:
     file = recipe.run.dir and RunFolder(recipe.run.dir).backend
-    if not file or (stored := files.read_json(file)) is None:
-        return None
-    files.check_version(file, stored.get("format_version"), FORMAT_VERSION)
-    return str(stored["backend"])
+    return files.read_versioned(file, FORMAT_VERSION).get("backend") if file else None

@@ -8,7 +8,7 @@ import importlib
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from hpc.fabric import Node
+from hpc.nccl_profiles.hardware import Node
 
 Profile = Literal["slingshot", "efa", "azure", "infiniband", "roce", "ethernet"]
 """The modules of this package. `auto` takes the first that fits a node."""

@@ -1,7 +1,7 @@
 """Azure's virtual machines with InfiniBand."""
 
-from hpc.fabric import Node
 from hpc.nccl_profiles import Setting, infiniband
+from hpc.nccl_profiles.hardware import Node
 
 
 def fits(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """Amazon's Elastic Fabric Adapter."""
 
-from hpc.fabric import Node
 from hpc.nccl_profiles import Setting
+from hpc.nccl_profiles.hardware import Node
 
 
 def fits(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """Plain TCP, which any node can do."""
 
-from hpc.fabric import Node
 from hpc.nccl_profiles import Setting
+from hpc.nccl_profiles.hardware import Node
 
 FAST_MBIT = 100_000
 

@@ -1,7 +1,7 @@
 """InfiniBand."""
 
-from hpc.fabric import Node
 from hpc.nccl_profiles import Setting
+from hpc.nccl_profiles.hardware import Node
 
 
 def fits(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """RDMA over Ethernet."""
 
-from hpc.fabric import Node
 from hpc.nccl_profiles import Setting
+from hpc.nccl_profiles.hardware import Node
 
 
 def fits(node: Node) -> bool:

@@ -1,1 +1,4 @@
-"""The commands that work on a data set alone."""
+"""The commands that work on a data set alone, with one module for each.
+
+`hpc/catalog.py` lists them.
+"""

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from hpc import schema
 from hpc.errors import InputError
+from hpc.settings import schema
 from pipelines.config import Location
 
 

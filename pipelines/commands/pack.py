@@ -6,10 +6,14 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from hpc import catalog, jobs, launch, logs, recipe
+from hpc import catalog
+from hpc.commands import as_job
 from hpc.errors import DONE, InputError
-from pipelines import inputs, published
+from hpc.process import logs
+from hpc.settings import recipe
+from hpc.tasks import launch
 from pipelines.commands import arguments
+from pipelines.datasets import inputs, published
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="of the shuffle (0)")
     add("--no-shuffle", action="store_true", help="keep the order of SOURCE")
     add("--workers", type=int, metavar="N", help="shards to write at once (2 a CPU, up to 32)")
-    jobs.add_arguments(parser)
+    as_job.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -34,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
                 f"--{name.replace('_', '-')} is {value}, but must be at least {least}."
             )
     settings = recipe.load(str(catalog.BUNDLED_RECIPES / catalog.DEFAULT_RECIPE), args.overrides)
-    inputs.glance("SOURCE", args.source, args.split, 1)
+    inputs.quick_check("SOURCE", args.source, args.split, 1)
     dest = args.dest.absolute()
     if dest == args.source:
         raise InputError("DEST is SOURCE. Choose a new folder.")
@@ -46,10 +50,12 @@ def main(args: argparse.Namespace) -> int:
         dest.mkdir(parents=True, exist_ok=True)
         one_task = replace(settings.cluster, nodes=1, gpus_per_node=0, tasks_per_node=1)
         shown = [dest, *inputs.folders(args.source)]
-        return jobs.submit(replace(settings, cluster=one_task), args, jobs.folder_for(args), shown)
+        return as_job.submit(
+            replace(settings, cluster=one_task), args, as_job.folder_for(args), shown
+        )
 
-    from pipelines import packing
-    from pipelines.sources import open_source
+    from pipelines.reading import packing
+    from pipelines.reading.sources import open_source
 
     options = packing.Options(
         args.shard_size, args.max_side, None if args.no_shuffle else args.seed

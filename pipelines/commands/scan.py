@@ -5,20 +5,17 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hpc import progress
 from hpc.errors import DONE
-from pipelines import images, storage
+from hpc.process import progress
 from pipelines.commands import arguments
-from pipelines.images import BadImage
-from pipelines.sources import Content, Source, open_source
+from pipelines.reading import images, storage
+from pipelines.reading.images import BadImage
+from pipelines.reading.sources import Content, Source, open_source
 
-IMAGES_A_TASK, TASKS_AT_ONCE = 16, 256
 CLASSES_SHOWN = 20
 
 
@@ -36,9 +33,9 @@ def main(args: argparse.Namespace) -> int:
 def scan(source: Source) -> dict[str, Any]:
     sizes: Counter[tuple[int, int]] = Counter()
     bad, size_on_disk = [], 0
-    for index, (size, outcome) in enumerate(
-        progress.shown(_tried(source), len(source), "Scanning")
-    ):
+    threads = min(storage.READERS, 4 * (os.cpu_count() or 1))
+    tried = storage.in_parallel(lambda run: [*map(_try, source.fetch(run))], len(source), threads)
+    for index, (size, outcome) in enumerate(progress.shown(tried, len(source), "Scanning")):
         size_on_disk += size
         if isinstance(outcome, str):
             bad.append({"file": source.name(index), "reason": outcome})
@@ -55,21 +52,8 @@ def scan(source: Source) -> dict[str, Any]:
     }
 
 
-def _tried(source: Source) -> Iterator[tuple[int, tuple[int, int] | str]]:
-    """Yield each image's bytes, with its width and height or what is wrong with it."""
-    every, at_once = range(len(source)), IMAGES_A_TASK * TASKS_AT_ONCE
-    with ThreadPoolExecutor(min(storage.READERS, 4 * (os.cpu_count() or 1))) as pool:
-        for start in every[::at_once]:
-            tasks = [every[at : at + IMAGES_A_TASK] for at in every[start:][:at_once:IMAGES_A_TASK]]
-            for outcomes in pool.map(partial(_try_some, source), tasks):
-                yield from outcomes
-
-
-def _try_some(source: Source, indices: range) -> list[tuple[int, tuple[int, int] | str]]:
-    return [_try(content) for content in source.fetch(indices)]
-
-
 def _try(content: Content) -> tuple[int, tuple[int, int] | str]:
+    """Return an image's size in bytes, and its width and height or what is wrong with it."""
     if isinstance(content, BadImage):
         return 0, str(content)
     if isinstance(content, np.ndarray):

@@ -3,7 +3,6 @@
 The delimiter and the column of paths are those under which the first lines name real files.
 """
 
-import codecs
 import csv
 import logging
 import os
@@ -13,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from hpc.errors import InputError
+from hpc.storage import files
 from pipelines.formats import Entry, Split, Watch, is_image
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,7 @@ SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", "")
 LABEL_HEADINGS = ("label", "class", "class_name", "category", "target", "class_id", "labels", "y")
 NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null")
 
-_WHOLE_LINE, _SPACE = "\n", " "
-_DELIMITERS = ("\t", ",", ";", "|", _WHOLE_LINE, _SPACE)
+_DELIMITERS = ("\t", ",", ";", "|", " ")
 _SAMPLED_LINES = 50
 _LINES_FOR_FOLDERS = 200_000
 
@@ -50,8 +49,7 @@ def _entries(path: Path) -> Iterator[Entry]:
     def names_a_file(cell: str) -> bool:
         return os.path.isfile(path.parent / _tidy(cell))  # noqa: PTH113 (takes any text)
 
-    encoding = _encoding(path)
-    sample = list(islice(_lines(path, encoding), _SAMPLED_LINES))
+    sample = list(islice(_lines(path), _SAMPLED_LINES))
     if not sample:
         return
     found = {
@@ -70,7 +68,7 @@ def _entries(path: Path) -> Iterator[Entry]:
 
     heading: list[str] = []
     labels: list[int] | None = None
-    for row in _rows(_lines(path, encoding), delimiter):
+    for row in _rows(_lines(path), delimiter):
         cell = row[column] if column < len(row) else ""
         if is_image(cell) or names_a_file(cell):
             if labels is None:
@@ -101,23 +99,16 @@ def _label_column(path: Path, heading: list[str], rows: list[list[str]], paths: 
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    rows: Iterable[list[str]]
-    if delimiter == _WHOLE_LINE:
-        rows = ([line] for line in lines)
-    elif delimiter == _SPACE:  # "a photo.jpg 3": the label is what follows the extension.
-        rows = (_split_after_path(line) for line in lines)
-    else:
-        rows = (_cells(line, delimiter) for line in lines)
-    return ([cell.strip() for cell in row] for row in rows)
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    if '"' not in line:
-        return line.split(delimiter)
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    """Each line is parsed alone, so that a stray quote can't swallow the lines after it."""
+    for line in lines:
+        rows = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        yield [
+            cell.strip() for cell in (_split_after_path(line) if delimiter == " " else next(rows))
+        ]
 
 
 def _split_after_path(line: str) -> list[str]:
+    """In "a photo.jpg 3", the label is what follows the extension."""
     match = re.fullmatch(r'(".*"|.*\.\w{3,4})\s+(.*)', line.strip())
     return [line] if is_image(line.strip()) or not match else [match[1].strip('"'), match[2]]
 
@@ -131,24 +122,11 @@ def _plain_number(label: str) -> str:
     return re.sub(r"^(\d+)[.,]0+$", r"\1", label) if label.endswith("0") else label
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
+def _lines(path: Path) -> Iterator[str]:
+    with files.open_text(path) as file:
         for number, line in enumerate(file, 1):
             if "\0" in line or len(line) > 100_000:
                 raise InputError(f"{path}, line {number}: not a list of files. Save it as CSV.")
             line = line.rstrip("\n\x1a").lstrip("\ufeff")
             if line.strip() and (not line.startswith("#") or is_image(line.split(",")[0])):
                 yield line
-
-
-def _encoding(path: Path) -> str:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    with path.open("rb") as file:
-        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        try:
-            while piece := file.read(2**22):
-                decoder.decode(piece)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8"

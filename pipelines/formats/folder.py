@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpc import heartbeat
 from hpc.errors import InputError
+from hpc.process import heartbeat
 from pipelines.formats import Entry, Split, Watch, is_image
 
 LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from hpc import files
 from hpc.errors import InputError
+from hpc.storage import files
 from pipelines.formats import Entry, Split, Watch, base, is_image
 from pipelines.formats.folder import is_litter
 
@@ -53,6 +53,8 @@ def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
         watch(shard)
         try:
             yield from _samples(shard, str(shard.relative_to(top)), classes[shard.parent])
+        except UnicodeDecodeError as error:
+            raise InputError(f"{shard} has a label that is not UTF-8: {error.object!r}.") from None
         except tarfile.TarError as error:
             raise InputError(
                 f"{shard} is not a whole, uncompressed tar file: {error}.\n"
@@ -82,13 +84,10 @@ def _shards(path: Path) -> list[Path]:
 
 
 def _classes(folder: Path) -> dict[str, str]:
-    manifest = files.read_json(folder / MANIFEST)
-    if manifest is None:
-        return {}
-    files.check_version(folder / MANIFEST, manifest.get("format_version"), MANIFEST_VERSION)
-    if not manifest["complete"]:
+    manifest = files.read_versioned(folder / MANIFEST, MANIFEST_VERSION)
+    if manifest and not manifest["complete"]:
         raise InputError(f"{folder} is only partly packed. Run the same `hpc pack` again.")
-    return {str(number): name for number, name in enumerate(manifest["classes"])}
+    return {str(number): name for number, name in enumerate(manifest.get("classes", []))}
 
 
 def _samples(shard: Path, name: str, classes: dict[str, str]) -> Iterator[Entry]:
@@ -98,7 +97,7 @@ def _samples(shard: Path, name: str, classes: dict[str, str]) -> Iterator[Entry]
             sample, label = list(group), None
             for member in sample:
                 if member.name.endswith(".cls") and (file := tar.extractfile(member)):
-                    label = file.read(1000).decode(errors="replace").strip()
+                    label = file.read(1000).decode("utf-8-sig").strip()
             # Any further image is a mask or the like, and has a longer name: a.seg.png.
             images = [member for member in sample if is_image(member.name)]
             if image := min(images, key=lambda member: member.name.count("."), default=None):

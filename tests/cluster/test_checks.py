@@ -91,7 +91,7 @@ def test_a_blocked_port_is_named(cluster):
 
 def test_a_bad_name_is_told_from_a_bad_route(cluster):
     def ask(host):
-        code = f"from hpc import network; network.wait_for_port({host!r}, 29500, 0)"
+        code = f"from hpc.node import network; network.wait_for_port({host!r}, 29500, 0)"
         return run(cluster.command("on", cluster.nodes[1], "python", "-c", code), expect=1)
 
     assert "the name does not resolve" in ask("nowhere")  # The nodes have no name server.

@@ -3,14 +3,17 @@ from pathlib import Path
 
 import pytest
 
-from hpc import batch, layout, partitions, recipe
 from hpc.errors import InputError
-from hpc.runfolder import RunFolder
+from hpc.scheduler import batch_script, layout, partitions
+from hpc.settings import recipe
+from hpc.storage.runfolder import RunFolder
 
 
 def script(*overrides):
     settings = recipe.load("simclr.yaml", ["cluster.python=python3", *overrides])
-    return batch.script(settings, layout.of(settings, on_slurm=True), [RunFolder(Path("/my run"))])
+    return batch_script.script(
+        settings, layout.of(settings, on_slurm=True), [RunFolder(Path("/my run"))]
+    )
 
 
 def options(*overrides):
@@ -66,7 +69,7 @@ def test_options_that_would_break_the_job_are_refused(overrides, message):
 def test_the_environment_neither_beats_the_script_nor_carries_a_surrounding_job(monkeypatch):
     for name in ("SBATCH_PARTITION", "SBATCH_ACCOUNT", "SLURM_JOB_ID", "SLURM_CONF", "MASTER_PORT"):
         monkeypatch.setenv(name, "1")
-    env = batch.sbatch_environment(script("cluster.partition=gpu"))
+    env = batch_script.sbatch_environment(script("cluster.partition=gpu"))
     left = {name for name in env if name.startswith(("SBATCH", "SLURM", "MASTER"))}
     assert left == {"SBATCH_ACCOUNT", "SLURM_CONF"}
 

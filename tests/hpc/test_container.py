@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from hpc import container, image, recipe
-from hpc.config import ContainerConfig
+from hpc.commands import image
 from hpc.errors import InputError
+from hpc.node import container
+from hpc.settings import recipe
+from hpc.settings.config import ContainerConfig
 
 
 def test_only_the_jobs_variables_go_in():

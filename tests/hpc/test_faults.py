@@ -7,10 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from hpc import causes, finish, heartbeat, lifecycle, stopping, watchdog
-from hpc.config import WatchdogConfig
-from hpc.runfolder import Attempt, Failure, Status
-from hpc.stacks import Report
+from hpc.commands import finish
+from hpc.process import heartbeat, stopping
+from hpc.settings.config import WatchdogConfig
+from hpc.state import diagnosis, lifecycle
+from hpc.storage.runfolder import Attempt, Failure, Status
+from hpc.tasks import watchdog
+from hpc.tasks.stacks import Report
 
 
 def traceback(last):
@@ -42,13 +45,13 @@ def traceback(last):
     ],
 )
 def test_last_words_give_the_cause(output, returncode, kind, text):
-    cause = causes.diagnose(output, returncode)
+    cause = diagnosis.diagnose(output, returncode)
     assert cause.kind == kind
     assert text in cause.text
 
 
 def test_a_kill_for_memory_would_repeat():
-    cause = causes.diagnose("", -signal.SIGKILL, out_of_memory=True)
+    cause = diagnosis.diagnose("", -signal.SIGKILL, out_of_memory=True)
     assert (cause.kind, "cluster.mem_gb" in cause.text) == ("repeats", True)
 
 
@@ -62,7 +65,7 @@ def test_only_the_first_failure_is_kept(tmp_path):
 def states(failure, saved_steps, status=None):
     status, seen = status or Status(total_steps=99), []
     for step in saved_steps:
-        status = lifecycle.verdict(status, failure, saved_step=step, max_restarts=2)
+        status = lifecycle.next_status(status, failure, saved_step=step, max_restarts=2)
         seen.append(status.state)
         status = replace(status, reason=stopping.TIME_LIMIT if status.reason else None)
     return seen

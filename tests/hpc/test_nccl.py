@@ -2,9 +2,9 @@ import socket
 
 import pytest
 
-from hpc import nccl, network
-from hpc.config import NcclConfig
 from hpc.errors import Problem
+from hpc.node import nccl, network
+from hpc.settings.config import NcclConfig
 
 
 def port(device, layer, state="4: ACTIVE"):

@@ -1,8 +1,11 @@
 import pytest
 
-from hpc import cgroups, launch, layout, ranks, recipe
 from hpc.errors import InputError
-from hpc.ranks import Binding, Place
+from hpc.node import cgroups
+from hpc.scheduler import layout, ranks
+from hpc.scheduler.ranks import Binding, Place
+from hpc.settings import recipe
+from hpc.tasks import launch
 
 SECOND_OF_TWO = Place(rank=3, world_size=4, local_rank=1, tasks_on_node=2)
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpc import recipe
-from hpc.config import slurm_seconds
 from hpc.errors import InputError
+from hpc.settings import recipe
+from hpc.settings.config import slurm_seconds
 
 
 def load(text, *overrides):

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from hpc.errors import InputError
-from pipelines import formats, index, published
-from pipelines.sources import open_source
+from pipelines import formats
+from pipelines.datasets import index, published
+from pipelines.reading.sources import open_source
 from tests.driver import coco_of, photo_folder
 
 

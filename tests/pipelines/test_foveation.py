@@ -5,8 +5,8 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from pipelines import views
 from pipelines.plan import Plan
+from pipelines.rendering import views
 from tests.driver import photo
 from tests.pipelines.test_loader import (
     BACKENDS,
@@ -89,14 +89,12 @@ def test_a_model_can_choose_where_to_look_next_and_ranks_share_the_planned_fixat
 
 def test_both_stages_are_on_the_gpu():
     pytest.importorskip("nvidia.dali")
-    from pipelines import dali_foveation
+    from pipelines.rendering.dali import foveated
 
     shape = views.OrderShape(images=4, views=1, size=30, encoded=True)
     options = {"batch_size": 4, "num_threads": 1, "device_id": None}
-    placed = placed_operators(
-        dali_foveation.stage_one(iter([]), shape, [30, 640], GPU_HINTS, **options)
-    )
-    placed |= placed_operators(dali_foveation.stage_two(2, 30, True, **options))
+    placed = placed_operators(foveated.stage_one(iter([]), shape, [30, 640], GPU_HINTS, **options))
+    placed |= placed_operators(foveated.stage_two(2, 30, True, **options))
     assert {name for name, device in placed if device == "cpu"} <= {
         "ExternalSource",
         "_ExternalSource",

@@ -9,11 +9,12 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as F
 
 from hpc.errors import Problem
-from pipelines import images, views
 from pipelines.config import ViewsConfig
 from pipelines.loader import Loader
 from pipelines.plan import Plan
-from pipelines.sources import open_source
+from pipelines.reading import images
+from pipelines.reading.sources import open_source
+from pipelines.rendering import views
 from tests.driver import photo, photo_folder, run
 
 MEAN_TOLERANCE, VIEW_TOLERANCE = 0.3, 1.0
@@ -126,13 +127,13 @@ def placed_operators(graph):
 @pytest.mark.parametrize("encoded", [True, False])
 def test_the_gpu_graph_does_all_pixel_work_with_operators_that_a_gpu_has(encoded):
     pytest.importorskip("nvidia.dali")
-    from pipelines import dali_backend
+    from pipelines.rendering.dali import crops
 
     shape = views.OrderShape(
         images=4, views=2, size=224, encoded=encoded, recolored=True, blurred=True
     )
     options = {"batch_size": 4, "num_threads": 1, "device_id": None}
-    placed = placed_operators(dali_backend.graph(iter([]), shape, GPU_HINTS, **options))
+    placed = placed_operators(crops.graph(iter([]), shape, GPU_HINTS, **options))
     on_cpu = {name for name, device in placed if device == "cpu"}
     pixel_work = {"Resize", "CoordTransform", "GaussianBlur", "CropMirrorNormalize", "Stack"}
     assert {(name, "gpu") for name in pixel_work} <= placed
@@ -246,7 +247,7 @@ def test_a_set_with_no_good_image_is_an_error():
 
 
 def test_the_resize_that_a_gpu_does_is_pils():
-    from pipelines import torchvision_backend
+    from pipelines.rendering.torchvision import crops
 
     source = open_source(photo_folder("photos", 9).absolute(), "train")
     samples = [source.read(index) for index in range(9)]
@@ -255,16 +256,16 @@ def test_the_resize_that_a_gpu_does_is_pils():
     order = views.Order(samples, views.random_views(ViewsConfig(), sizes, uniforms))
     pixels = [F.pil_to_tensor(images.picture(sample)) for sample in samples]
     for size in (16, 150):
-        ours = torchvision_backend.crops_by_torch(pixels, order, size)
-        for sample, boxes, crops in zip(samples, order.views.box.tolist(), ours, strict=True):
-            difference = (crops - torchvision_backend._crops_by_pil(sample, boxes, size)).abs()
+        ours = crops.crops_by_torch(pixels, order, size)
+        for sample, boxes, own in zip(samples, order.views.box.tolist(), ours, strict=True):
+            difference = (own - crops._crops_by_pil(sample, boxes, size)).abs()
             assert difference.mean() < 0.25
             assert (difference > 1).float().mean() < 0.002  # PIL clamps between its two passes.
 
 
 def test_the_decoders_memory_follows_the_data_within_bounds():
     pytest.importorskip("nvidia.dali")
-    from pipelines.dali_decoding import memory_hints
+    from pipelines.rendering.dali.decoding import memory_hints
 
     def hints(sizes):
         return memory_hints([images.Sample(None, *size) for size in sizes], torch.device("cuda:0"))
@@ -279,7 +280,7 @@ def test_the_decoders_memory_follows_the_data_within_bounds():
 def test_a_large_batch_is_read_within_a_small_limit_of_open_files():
     photo_folder("photos", 300)
     code = (
-        "from pipelines.sources import *; from pipelines.reader import *\n"
+        "from pipelines.reading.sources import *; from pipelines.reading.reader import *\n"
         "reader = Reader(open_source(Path('photos').absolute(), 'train'))\n"
         "batches = reader.ahead([(0, np.arange(300))] * 9)\n"
         "print(sum(type(each) is Sample for *_, found in batches for each in found))"

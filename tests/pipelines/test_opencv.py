@@ -11,9 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
-from hpc import causes
 from hpc.errors import Problem
-from pipelines import images, opencv_pixels, resampling
+from hpc.state import diagnosis
+from pipelines.reading import images
+from pipelines.rendering.opencv import per_image, resampling
 from tests.driver import is_alive, photo, wait_until
 from tests.pipelines.test_loader import (
     MEAN_TOLERANCE,
@@ -48,7 +49,7 @@ def test_resizing_is_pils_for_any_box(kernel):
 @pytest.mark.parametrize(("shrinking", "reduction"), [(7.9, 1), (8, 2), (16, 4), (99, 8)])
 def test_a_jpeg_is_decoded_as_small_as_the_views_allow(shrinking, reduction):
     photo(0, 160, 243).save(file := io.BytesIO(), "JPEG")
-    pixels, found = opencv_pixels.decode(images.inspect(file.getvalue()), shrinking)
+    pixels, found = per_image.decode(images.inspect(file.getvalue()), shrinking)
     assert (found, pixels.shape) == (reduction, (160 // reduction, -(-243 // reduction), 3))
 
 
@@ -67,7 +68,11 @@ def test_views_of_large_jpegs_match_torchvisions_even_if_they_are_turned():
 
 def workers_of(parent):
     children = psutil.Process(parent).children()
-    return [n for n in children if is_alive(n.pid) and "pipelines.workers" in n.cmdline()]
+    return [
+        n
+        for n in children
+        if is_alive(n.pid) and "pipelines.rendering.opencv.workers" in n.cmdline()
+    ]
 
 
 def test_workers_outlive_a_request_to_stop_and_a_killed_one_restarts_the_run():
@@ -84,7 +89,7 @@ def test_workers_outlive_a_request_to_stop_and_a_killed_one_restarts_the_run():
         worker.kill()
     with pytest.raises(Problem, match="ended with SIGKILL") as raised:
         batches(demo, range(3))
-    assert causes.diagnose(f"error: {raised.value}", 1).kind == "machine"
+    assert diagnosis.diagnose(f"error: {raised.value}", 1).kind == "machine"
 
 
 def test_workers_end_with_a_trainer_that_is_killed(start):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from pipelines import pieces
 from pipelines.plan import Plan
-from pipelines.sources import FileSource, open_source
+from pipelines.reading.sources import FileSource, open_source
+from pipelines.rendering import pieces
 from tests.driver import photo, photo_folder
 from tests.pipelines.test_loader import BACKENDS, loader, spoil
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy.stats import ks_2samp, kstest
 from torchvision.transforms import RandomResizedCrop
 
-from pipelines import views
 from pipelines.config import ViewsConfig
 from pipelines.plan import PLAN_VERSION, Plan, share
+from pipelines.rendering import views
 
 
 @given(

@@ -17,13 +17,14 @@ import pytest
 import torch
 from PIL import Image
 
-from hpc import cache, once
 from hpc.errors import InputError, Problem
-from pipelines import packing, published, staging, storage
-from pipelines.images import BadImage
+from hpc.storage import cache, single_writer
+from pipelines.datasets import published
 from pipelines.plan import BLOCK_SIZE, Plan
-from pipelines.reader import Reader
-from pipelines.sources import open_source
+from pipelines.reading import packing, staging, storage
+from pipelines.reading.images import BadImage
+from pipelines.reading.reader import Reader
+from pipelines.reading.sources import open_source
 from tests import forked
 from tests.driver import hpc, losses, photo_folder
 from tests.pipelines.test_loader import loader
@@ -85,10 +86,10 @@ def test_without_internet_submit_says_what_to_fetch_and_where_to_put_it(mirror, 
     "holder", ["another-host 1 0 0", f"{socket.gethostname()} 999999999 0 0", ""]
 )
 def test_the_work_of_a_dead_maker_is_taken_over(monkeypatch, holder):
-    monkeypatch.setattr(once, "ABANDONED_S", 0.3)
+    monkeypatch.setattr(single_writer, "ABANDONED_S", 0.3)
     Path(".thing.claim").write_text(holder)
     Path(".thing.ab12.partial").touch()
-    assert once.once(Path("thing"), lambda: None, lambda: "made") == "made"
+    assert single_writer.find_or_make(Path("thing"), lambda: None, lambda: "made") == "made"
     assert list(Path().iterdir()) == []
 
 
@@ -110,7 +111,8 @@ def test_a_passing_error_is_retried_and_a_lasting_one_is_the_machines(monkeypatc
 
 
 def test_a_mount_that_has_gone_makes_no_file_bad(monkeypatch):
-    from hpc import causes, errors
+    from hpc import errors
+    from hpc.state import diagnosis
 
     monkeypatch.setattr(storage, "RETRY_AFTER_S", ())
     photo_folder("photos/near", 2)
@@ -124,7 +126,7 @@ def test_a_mount_that_has_gone_makes_no_file_bad(monkeypatch):
     shutil.rmtree("photos")
     with pytest.raises(Problem) as told:
         source.fetch([3])
-    assert causes.diagnose(errors.error_text(told.value), 1).kind == "shared"
+    assert diagnosis.diagnose(errors.error_text(told.value), 1).kind == "shared"
 
 
 def test_one_of_two_mounts_going_makes_no_file_bad(monkeypatch):

@@ -4,10 +4,10 @@ import os
 
 import torch
 
-from hpc import recipe
-from train import world
-from train.collectives import my_share
-from train.learner import Learner
+from hpc.settings import recipe
+from train.distributed import world
+from train.distributed.collectives import my_share
+from train.learning.learner import Learner
 
 
 def save(overrides, hosts=None):

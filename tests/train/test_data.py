@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hpc import recipe
 from hpc.errors import InputError
+from hpc.settings import recipe
 from tests import forked
 from tests.driver import (
     EXACT,
@@ -102,13 +102,14 @@ def test_a_node_may_stage_for_longer_than_any_timeout():
     photo_folder("photos", 8)
     slow = """
 import time
-from train import data, meeting
-meeting.HOST_PATIENCE_S = 0
+from train import data
+from train.distributed import handshake
+handshake.HOST_PATIENCE_S = 0
 def staged(*arguments, staged=data.staged):
     time.sleep(5 * int(os.environ["RANK"]))
     return staged(*arguments)
 data.staged = staged
-from hpc import heartbeat
+from hpc.process import heartbeat
 heartbeat.is_watched = lambda: False
 """
     words = ["data.path=photos", "data.stage_dir=local", "watchdog={startup_s: 3, stall_s: 3}"]

@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hpc import recipe
+from hpc.settings import recipe
 from tests import forked
 from tests.train import gradients
-from train import batchnorm, optim
 from train.config import OptimConfig, TrainConfig
-from train.models import Model
+from train.distributed import batchnorm
+from train.encoders.models import Model
+from train.learning import optim
 from train.objectives import simclr
 
 

@@ -6,12 +6,17 @@ import pytest
 import torch
 import torchvision
 
-from hpc import catalog, recipe
+from hpc import catalog
 from hpc.errors import InputError, Problem
+from hpc.settings import recipe
 from pipelines.config import ViewsConfig
-from train import bandwidth, health, memory, optim, stragglers, torchvision_names
+from train import torchvision_names
 from train.config import OptimConfig
-from train.models import Model
+from train.distributed import bandwidth
+from train.encoders.models import Model
+from train.evaluation import health
+from train.learning import optim, out_of_memory
+from train.monitoring import stragglers
 from train.recipe import TrainingRecipe
 
 
@@ -141,7 +146,8 @@ def test_the_memory_estimate_counts_what_the_layers_keep():
     model = model_of("model.head_layers=1", "model.head_out=8")
     maps = 16 * 16 * 16 + 32 * 8 * 8 + 64 * 8 * 8 + 64 * 4 * 4  # before and after each batch norm
     assert (
-        memory.activations_per_view(model, ViewsConfig(size=32)) == 3 * 32 * 32 + 2 * maps + 64 + 8
+        out_of_memory.activations_per_view(model, ViewsConfig(size=32))
+        == 3 * 32 * 32 + 2 * maps + 64 + 8
     )
 
 
@@ -149,8 +155,11 @@ def test_a_batch_that_does_not_fit_gets_a_number_of_gpus():
     settings = recipe.load(
         "simclr.yaml", ["model.backbone=resnet18", "views.size=224", "train.batch_size=4096"]
     )
-    bytes_per_image = 2 * 2 * memory.activations_per_view(Model(settings), settings.views)
-    with pytest.raises(Problem) as told, memory.explained(settings, torch.bfloat16, 2, 16 * 2**30):
+    bytes_per_image = 2 * 2 * out_of_memory.activations_per_view(Model(settings), settings.views)
+    with (
+        pytest.raises(Problem) as told,
+        out_of_memory.explained(settings, torch.bfloat16, 2, 16 * 2**30),
+    ):
         raise torch.OutOfMemoryError
     needed = int(str(told.value).split("it needs ")[1].split()[0])
     least = math.ceil(4096 * bytes_per_image / (16 * 2**30))

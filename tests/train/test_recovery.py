@@ -34,7 +34,7 @@ def signal_at(step, rank, name):
     """Code that makes one rank send itself a signal, in the first attempt to reach a step."""
     return f"""
 import signal
-from train.learner import Learner
+from train.learning.learner import Learner
 def _signalling(self, lr, update=Learner.update):
     update(self, lr)
     if self.step == {step} and os.environ["RANK"] == "{rank}" and not os.path.exists("sent{step}"):
@@ -72,7 +72,7 @@ def test_ctrl_c_at_start_up_and_in_evaluation_loses_nothing(start, unbroken_run)
 
     interrupt = """
 import signal
-from train import scoring
+from train.evaluation import scoring
 def _score(network, *arguments, score=scoring.score):
     if network.model.encoder[1].num_batches_tracked == 20 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGINT)
@@ -105,7 +105,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken_run):
 def test_a_full_disk_costs_no_good_checkpoint():
     full = """
 import resource, signal
-from train.checkpoints import Saver
+from train.encoders.checkpoints import Saver
 def _write(self, state, write=Saver._write):
     write(self, state)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -148,7 +148,7 @@ Training._stop_if_asked = _stop_if_asked
 
 STUCK_IN_C = """
 import ctypes
-from train.learner import Learner
+from train.learning.learner import Learner
 def _update(self, lr, update=Learner.update):
     update(self, lr)
     while self.step == 3 and os.environ["RANK"] == "1":
@@ -171,8 +171,8 @@ def test_the_rank_behind_a_hang_is_named(fault, finding):
 
 
 SLOW_DEVICE = """
-from train import stragglers
-from train.network import Network
+from train.monitoring import stragglers
+from train.encoders.network import Network
 stragglers.EVERY_STEPS = 3
 def _run(self, *arguments, run=Network.run):
     time.sleep(0.2 * (os.environ["RANK"] == "1"))

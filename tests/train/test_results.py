@@ -16,12 +16,12 @@ from PIL import Image
 from torchvision.transforms import functional as F
 
 import hpc as package
-from hpc import recipe
 from hpc.errors import InputError
+from hpc.settings import recipe
 from tests import forked
 from tests.driver import EXACT, STOP_AT_FOUR, losses, metrics, photo, photo_folder
-from train import export, weights
-from train.models import Model
+from train.encoders import export, weights
+from train.encoders.models import Model
 
 ON_CPUS = [*EXACT, "train.device=cpu"]
 
@@ -155,7 +155,7 @@ def test_fine_tuning_published_weights_beats_the_same_run_from_scratch():
 CRASH_AT_SEVEN = """
 import time
 from train import trackers
-from train.learner import Learner
+from train.learning.learner import Learner
 trackers.SEND_EVERY_S = 0.05
 def send(self, *arguments, feed=trackers.Followers._feed):
     open(f"connected-{arguments[0].__module__}", "w").close()

@@ -11,10 +11,10 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from pipelines.sources import open_source
+from pipelines.reading.sources import open_source
 from tests import forked
 from tests.driver import EXACT, assert_same_losses, losses, metrics, photo_folder
-from train import probes
+from train.evaluation import probes
 
 ON_CPUS = [*EXACT, "train.device=cpu"]
 

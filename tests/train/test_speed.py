@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hpc import recipe
+from hpc.settings import recipe
 from tests import forked
 from tests.driver import EXACT, STOP_AT_FOUR, assert_same_losses, hpc, losses
 from train.commands.bench import verdict
@@ -16,7 +16,7 @@ WATCH = """
 import sys, torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from train.learner import Learner
+from train.learning.learner import Learner
 
 def note(name):
     caller = sys._getframe(2)
@@ -39,7 +39,7 @@ class Operators(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 steps = []
-from train import stragglers
+from train.monitoring import stragglers
 stragglers.EVERY_STEPS = 3
 def update(self, lr, update=Learner.update):
     update(self, lr)
@@ -65,7 +65,7 @@ def test_only_a_step_that_logs_reads_a_value_from_the_device():
 def test_the_model_gets_the_loaders_own_memory():
     spy = """
 import torch
-from train.learner import Learner
+from train.learning.learner import Learner
 def learn(self, views, *more, learn=Learner.learn):
     def compare(layer, given):
         same = given[0].data_ptr() == views.data_ptr()
@@ -125,8 +125,8 @@ def test_bench_names_the_bottleneck(rates, bottleneck, advice):
 def test_a_starved_run_warns_once_and_a_profile_shows_the_wait():
     slow_storage = """
 import time
-from pipelines.sources import ArraySource
-from train import monitor
+from pipelines.reading.sources import ArraySource
+from train.monitoring import monitor
 monitor.STARVED_OVER_STEPS = 5
 ArraySource.fetch = lambda *given, fetch=ArraySource.fetch: time.sleep(0.1) or fetch(*given)
 """

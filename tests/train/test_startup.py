@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hpc import recipe
 from hpc.errors import InputError
-from train import device, meeting
-from train.device import Bound
-from train.meeting import Card
+from hpc.settings import recipe
+from train.distributed import device, handshake
+from train.distributed.device import Bound
+from train.distributed.handshake import Card
 
 CUDA_12 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
@@ -68,17 +68,17 @@ def card(rank, **changes):
 
 def test_two_ranks_on_one_gpu_are_both_named():
     with pytest.raises(InputError, match="rank 0 on a and rank 2 on a have the same GPU"):
-        meeting.check([card(0), card(1), card(2, gpu="GPU-0")])
+        handshake.check([card(0), card(1), card(2, gpu="GPU-0")])
 
 
 def test_a_private_dev_shm_is_warned_about_only_within_a_node():
-    assert meeting.check([card(0), card(1, host="b", shm=2)]) == []
-    assert "their own /dev/shm" in meeting.check([card(0), card(1, shm=2)])[0]
+    assert handshake.check([card(0), card(1, host="b", shm=2)]) == []
+    assert "their own /dev/shm" in handshake.check([card(0), card(1, shm=2)])[0]
 
 
 def test_the_masters_address_is_read_or_refused():
-    assert meeting.master_of("tcp://[::1]:5", {}) == ("::1", 5)
-    assert meeting.master_of("env://", {"MASTER_ADDR": "a", "MASTER_PORT": "6"}) == ("a", 6)
+    assert handshake.master_of("tcp://[::1]:5", {}) == ("::1", 5)
+    assert handshake.master_of("env://", {"MASTER_ADDR": "a", "MASTER_PORT": "6"}) == ("a", 6)
     for url in ("env://", "tcp://a", "a:5"):
         with pytest.raises(InputError, match="rendezvous"):
-            meeting.master_of(url, {})
+            handshake.master_of(url, {})

@@ -1,1 +1,4 @@
-"""The commands that need a model. Those that take --submit load torch only to do the work."""
+"""The commands that need a model, with one module for each.
+
+Those that take --submit import torch only when they do the work themselves.
+"""

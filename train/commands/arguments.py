@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from hpc.runfolder import RunFolder
+from hpc.storage.runfolder import RunFolder
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,14 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from hpc import files, jobs, launch, layout, recipe, slurm
+from hpc.commands import as_job
 from hpc.errors import DONE, InputError
-from train import process
+from hpc.scheduler import layout, slurm
+from hpc.settings import recipe
+from hpc.storage import files
+from hpc.tasks import launch
 from train.commands import arguments
+from train.distributed import process
 from train.recipe import TrainingRecipe
 
 RESULT = "bench.json"
@@ -48,19 +52,20 @@ def main(args: argparse.Namespace) -> int:
     settings.check_inputs(
         layout.of(settings, on_slurm=slurm.is_wanted(settings.cluster)).world_size
     )
-    folder = jobs.folder_for(args)
+    folder = as_job.folder_for(args)
     args.argv = ["bench", str(folder), f"--seconds={args.seconds}"]  # The job reads its own copy.
     args.argv += ["--as-many"] * args.as_many
     with contextlib.redirect_stdout(sys.stderr):
-        exit_status = jobs.submit(settings, args, folder)
+        exit_status = as_job.submit(settings, args, folder)
     if exit_status == DONE:
         _show(files.read_json(folder / RESULT), as_json=args.json)
     return exit_status
 
 
 def _measure(args: argparse.Namespace, settings: TrainingRecipe) -> int:
-    from train import collectives, timing, world
     from train.data import Data
+    from train.distributed import collectives, world
+    from train.monitoring import timing
 
     if args.as_many:
         collectives.act_as_one_of_many()
@@ -77,7 +82,7 @@ def _measure(args: argparse.Namespace, settings: TrainingRecipe) -> int:
             files.write_json(attempt.run / RESULT, figures)
         else:
             _show(figures, as_json=args.json)
-    return process.leave(DONE)
+    return process.exit_quickly(DONE)
 
 
 def verdict(figures: dict[str, Any], settings: TrainingRecipe) -> tuple[str, list[str]]:

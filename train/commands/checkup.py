@@ -13,17 +13,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hpc import files, logs, nccl, network
-from hpc.doctor import FINDINGS_FILE, Finding
+from hpc.commands.doctor import FINDINGS_FILE, Finding
 from hpc.errors import DONE
-from hpc.ranks import Place
-from pipelines.images import BadImage
+from hpc.node import nccl, network
+from hpc.process import logs
+from hpc.scheduler.ranks import Place
+from hpc.storage import files
 from pipelines.plan import shuffled
-from train import bandwidth, device, process, world
-from train.collectives import my_share
+from pipelines.reading.images import BadImage
 from train.data import Data
+from train.distributed import bandwidth, device, process, world
+from train.distributed.collectives import my_share
+from train.distributed.world import World
 from train.recipe import TrainingRecipe
-from train.world import World
 
 READ_S = 3.0
 SLOW_NODE = 0.5
@@ -93,12 +95,9 @@ def _images(data: Data, ranks: World) -> Iterator[Finding]:
     typical = statistics.median_high(rate for rate, _ in nodes.values())
     for host, (rate, bytes_per_s) in nodes.items():
         detail = f"{rate:,.0f} images/s, {bytes_per_s / 1e6:,.0f} MB/s"
-        if data.train.encoded and rate < SLOW_NODE * typical:
-            yield Finding(
-                f"reads on {host}", "warning", detail, "Far below the others: exclude it."
-            )
-        else:
-            yield Finding(f"reads on {host}", "ok", detail)
+        slow = data.train.encoded and rate < SLOW_NODE * typical
+        fix = "It is far slower than the other nodes. Exclude it." if slow else ""
+        yield Finding(f"reads on {host}", "warning" if slow else "ok", detail, fix)
 
     loader = data.loader(data.train, ranks.device, ranks.threads)
     views = next(loader.centered(shuffled(0, 0, len(data.train))[:8], 8)).views
@@ -127,12 +126,8 @@ def _network(settings: TrainingRecipe, node: nccl.Node, ranks: World) -> Iterato
 def _trial(variables: dict[str, str], speed: float | None) -> Finding:
     tried = " ".join(f"{name}={value}" for name, value in variables.items()) or "the defaults"
     if speed is None:
-        fix = (
-            "Leave this one out."
-            if variables
-            else f"It had {bandwidth.TRIAL_S} s. See the ranks' logs."
-        )
-        return Finding("tuning", "warning", f"{tried}: did not work", fix)
+        fix = "Leave this setting out." if variables else "See the ranks' logs."
+        return Finding("tuning", "warning", f"{tried}: did not work in {bandwidth.TRIAL_S} s", fix)
     return Finding("tuning", "ok", f"{tried}: {speed:.2f} GB/s")
 
 

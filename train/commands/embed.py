@@ -4,13 +4,14 @@ import argparse
 import logging
 from pathlib import Path
 
-from hpc import files, jobs
+from hpc.commands import as_job
 from hpc.errors import DONE
-from hpc.runfolder import RunFolder
-from pipelines import inputs, published
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
 from pipelines.commands.arguments import add_source, check_output
-from train import process
+from pipelines.datasets import inputs, published
 from train.commands import arguments
+from train.distributed import process
 from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser, "IMAGES")
     arguments.add_overrides(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="the result")
-    jobs.add_arguments(parser)
+    as_job.add_arguments(parser)
     arguments.add_rendezvous(parser)
 
 
@@ -29,22 +30,24 @@ def main(args: argparse.Namespace) -> int:
     folder = arguments.trained_run(args)
     settings = process.load_recipe(str(folder.path), args.overrides)
     check_output(args.out, ".npz")
-    inputs.glance("IMAGES", args.source, args.split, 1)
+    inputs.quick_check("IMAGES", args.source, args.split, 1)
     if not args.submit:
         return _embed(args, settings, folder)
     if not isinstance(args.source, Path):
         published.fetch(args.source)
     shown = [folder.path, args.out.absolute().parent, *inputs.folders(args.source)]
-    return jobs.submit(settings, args, jobs.folder_for(args, folder.path), shown)
+    return as_job.submit(settings, args, as_job.folder_for(args, folder.path), shown)
 
 
 def _embed(args: argparse.Namespace, settings: TrainingRecipe, folder: RunFolder) -> int:
     import numpy as np
 
-    from pipelines.images import warn_of
-    from pipelines.sources import open_source
-    from train import checkpoints, features, world
-    from train.network import Network
+    from pipelines.reading.images import warn_of
+    from pipelines.reading.sources import open_source
+    from train.distributed import world
+    from train.encoders import checkpoints
+    from train.encoders.network import Network
+    from train.evaluation import features
 
     with process.exit_on_failure():
         place, bound = world.take_place(settings)

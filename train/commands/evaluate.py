@@ -5,12 +5,13 @@ import logging
 import sys
 from pathlib import Path
 
-from hpc import files, jobs
+from hpc.commands import as_job
 from hpc.errors import DONE, InputError
-from hpc.runfolder import RunFolder
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
 from pipelines.commands.arguments import check_output
-from train import process
 from train.commands import arguments
+from train.distributed import process
 from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where to write the scores (eval.json, if they are like those in it)",
     )
     parser.add_argument("--predictions", type=Path, metavar="FILE.npz", help="keep every answer")
-    jobs.add_arguments(parser)
+    as_job.add_arguments(parser)
     arguments.add_rendezvous(parser)
 
 
@@ -44,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
     if args.submit:
         settings.check_labels(scoring=True)
         shown = [folder.path, *(out.absolute().parent for out in outputs)]
-        return jobs.submit(settings, args, jobs.folder_for(args, folder.path), shown)
+        return as_job.submit(settings, args, as_job.folder_for(args, folder.path), shown)
 
     bounded = any(override.startswith("eval.bank_size=") for override in args.overrides)
     is_own = args.step is None and not bounded and _measure(settings) == _measure(own)
@@ -61,10 +62,12 @@ def _evaluate(
 ) -> int:  # fmt: skip
     import numpy as np
 
-    from pipelines.images import warn_of
-    from train import checkpoints, scoring, world
+    from pipelines.reading.images import warn_of
     from train.data import Data
-    from train.network import Network
+    from train.distributed import world
+    from train.encoders import checkpoints
+    from train.encoders.network import Network
+    from train.evaluation import scoring
 
     with process.exit_on_failure():
         place, bound = world.take_place(settings)

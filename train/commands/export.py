@@ -5,8 +5,8 @@ from pathlib import Path
 
 from hpc.errors import DONE
 from pipelines.commands.arguments import check_output
-from train import export, trained
 from train.commands import arguments
+from train.encoders import export, trained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

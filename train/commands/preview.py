@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from hpc import recipe
 from hpc.errors import DONE, InputError
+from hpc.settings import recipe
 from pipelines import pictures
 from pipelines.commands.arguments import check_output
 from pipelines.plan import Plan
-from train import process
 from train.data import Data
+from train.distributed import process
 
 MOST_IMAGES = 256
 

@@ -7,13 +7,15 @@ from pathlib import Path
 import torch
 
 from hpc.errors import DONE, Problem
-from hpc.runfolder import RunFolder
+from hpc.storage.runfolder import RunFolder
 from pipelines.commands.arguments import check_output
-from train import checkpoints, process, report
+from train import report
 from train.commands import arguments
 from train.data import Data
-from train.device import Bound
-from train.network import Network
+from train.distributed import process
+from train.distributed.device import Bound
+from train.encoders import checkpoints
+from train.encoders.network import Network
 
 log = logging.getLogger(__name__)
 

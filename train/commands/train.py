@@ -9,17 +9,22 @@ import secrets
 import time
 from pathlib import Path
 
-from hpc import causes, files, heartbeat, launch, lifecycle, logs, ownership, recipe, stopping
 from hpc.errors import STOPPED, InputError, Problem
-from hpc.ranks import Place
-from hpc.runfolder import Attempt, RunFolder
-from hpc.task import ECHO_DELAY_S
-from train import device, flight_recorder, process, view_backend, world
+from hpc.process import heartbeat, logs, stopping
+from hpc.scheduler.ranks import Place
+from hpc.settings import recipe
+from hpc.state import diagnosis, lifecycle, ownership
+from hpc.storage import files
+from hpc.storage.runfolder import Attempt, RunFolder
+from hpc.tasks import launch
+from hpc.tasks.task import ECHO_DELAY_S
+from train import view_backend
 from train.commands import arguments
 from train.data import Data
+from train.distributed import device, flight_recorder, process, world
+from train.distributed.world import World
 from train.loop import Training
 from train.recipe import TrainingRecipe
-from train.world import World
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +41,11 @@ def main(args: argparse.Namespace) -> int:
     logs.to_stderr(timed=True, quiet=place.rank != 0)
     settings = process.load_recipe(args.recipe, args.overrides)
     attempt = process.supervised_attempt()
-    books = None if attempt else _Books(place)
-    if books and place.rank == 0:
-        settings, attempt = books.open(settings, force=args.force)
+    run_state = None if attempt else _OwnRunState(place)
+    if run_state and place.rank == 0:
+        settings, attempt = run_state.open(settings, force=args.force)
 
-    with process.exit_on_failure(books.fail) if books else process.exit_on_failure():
+    with process.exit_on_failure(run_state.fail) if run_state else process.exit_on_failure():
         settings.check_packages()
         bound = device.bind(settings, place)
         data = Data.open(settings, scoring=settings.eval.enabled, device=bound.device)
@@ -49,8 +54,8 @@ def main(args: argparse.Namespace) -> int:
             settings, place, bound, same=same, attempt=attempt, rendezvous=args.rendezvous
         ) as ranks:
             attempt = Attempt(Path(str(ranks.cards[0].attempt)))
-            if books:
-                books.attempt = attempt
+            if run_state:
+                run_state.attempt = attempt
             # Rank 0 decides, since the others may not see the run folder.
             backend = ranks.from_rank_zero(data.backend)
             view_backend.explain(settings, bound.device, backend)
@@ -59,11 +64,11 @@ def main(args: argparse.Namespace) -> int:
             data = data.on_this_node(ranks)
             folder = RunFolder(settings.run.dir or attempt.run)
             exit_status = Training(settings, data, folder, attempt, ranks).run()
-            if books and place.rank == 0:
+            if run_state and place.rank == 0:
                 lifecycle.record_exit(folder, exit_status, stopping.reason())
                 if exit_status == STOPPED:
                     log.info(f"To go on, run this again with run.dir={folder.path}")
-    return process.leave(exit_status)
+    return process.exit_quickly(exit_status)
 
 
 def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
@@ -82,7 +87,7 @@ def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
         files.write_json(attempt.path / "versions.json", versions, durable=False)
 
 
-class _Books:
+class _OwnRunState:
     """Without a supervisor, the trainer keeps the run folder itself."""
 
     def __init__(self, place: Place) -> None:
@@ -104,7 +109,7 @@ class _Books:
             raise Problem(f"{folder.path} was cancelled.")
         lifecycle.check_folder(settings, folder, force=force)
         ownership.claim(folder, ownership.Owner.this_process())
-        lifecycle.fill(settings, folder, force=force)
+        lifecycle.prepare_folder(settings, folder, force=force)
         status = lifecycle.begin_attempt(
             folder, launch=secrets.token_hex(4), master=None, job_id=None
         )
@@ -116,7 +121,7 @@ class _Books:
     def fail(self, output: str, exit_status: int) -> None:
         if self.attempt is None or not self.attempt.path.is_dir():  # The machines share no disk.
             return
-        cause = causes.diagnose(output, exit_status)
+        cause = diagnosis.diagnose(output, exit_status)
         time.sleep(ECHO_DELAY_S if cause.kind == "echo" and not self.attempt.failure() else 0)
         host = launch.host_name(os.environ)
         self.attempt.report(cause.failure(self._place.rank, host, trained_before=False))

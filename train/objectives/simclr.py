@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from train.collectives import gather_rows, my_share
 from train.config import ModelConfig, TrainConfig
+from train.distributed.collectives import gather_rows, my_share
 
 
 def head(config: ModelConfig, width: int, classes: int) -> nn.Module:

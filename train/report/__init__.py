@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from PIL import Image
 
-from hpc import files, logs
-from hpc.runfolder import RunFolder
+from hpc.process import logs
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
 from pipelines import pictures
-from pipelines.sources import Source
-from train import scoring
+from pipelines.reading.sources import Source
 from train.data import Data
-from train.network import Network
+from train.encoders.network import Network
+from train.evaluation import scoring
 from train.report import charts, neighbours
 
 PACKAGES = ("python", "torch", "nvidia-dali", "nvidia_dali", "opencv", "numpy", "pillow", "timm")

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hpc import logs
+from hpc.process import logs
 
 Lines = Sequence[Mapping[str, Any]]
 

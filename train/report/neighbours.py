@@ -6,10 +6,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from hpc import heartbeat
+from hpc.process import heartbeat
 from pipelines.loader import Loader
 from pipelines.plan import shuffled
-from train.network import Network
+from train.encoders.network import Network
 from train.recipe import TrainingRecipe
 
 SAMPLE_VIEWS, BATCH_VIEWS = 512, 64

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from hpc import files, heartbeat
-from hpc.runfolder import FORMAT_VERSION, RunFolder
+from hpc.process import heartbeat
+from hpc.storage import files
+from hpc.storage.runfolder import FORMAT_VERSION, RunFolder
 from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 
-from hpc.schema import flatten
+from hpc.settings.schema import flatten
 from train.trackers import Line, Run, scalars
 
 ID_TAG = "simclr_hpc_id"

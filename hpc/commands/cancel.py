@@ -1,0 +1,75 @@
+"""`hpc cancel`: save and stop for good."""
+
+import argparse
+import contextlib
+import logging
+import os
+import signal
+import socket
+from pathlib import Path
+
+from hpc.errors import DONE, Problem
+from hpc.process.polling import wait_until
+from hpc.scheduler import slurm
+from hpc.state import lifecycle, live_status, ownership
+from hpc.storage.runfolder import RunFolder
+
+log = logging.getLogger(__name__)
+
+KILL_S = 60
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a sweep's")
+    parser.add_argument(
+        "--timeout", type=float, default=120, metavar="S", help="seconds to wait for the save (120)"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    sweep = RunFolder.inside(args.run) if not (args.run / "status.json").exists() else []
+    # The waiting ones first, or they would start in place of those that end.
+    sweep.sort(key=lambda folder: folder.status().state != "pending")
+    for folder in sweep or [RunFolder.existing(args.run)]:
+        _cancel(folder, args.timeout)
+    return DONE
+
+
+def _cancel(folder: RunFolder, timeout_s: float) -> None:
+    status, alive = live_status.read(folder)
+    if not alive or status.state == "completed":
+        print(f"{folder.path} is {status.state}, so there is nothing to cancel.")
+        return
+
+    # The ranks watch for this file, so it reaches them on any host, and no restart follows it.
+    folder.cancel_request.touch()
+    if status.state == "running":
+        print("Asked the run to save and stop.", flush=True)
+        if not _ends_within(folder, timeout_s):
+            log.warning(f"it has not stopped in {timeout_s:g} s. Ending it without a save.")
+    owner = ownership.current(folder)
+    # A launcher whose run has not started may be busy with another of the sweep, and will skip it.
+    if owner and ownership.is_alive(folder, owner) and (owner.job_id or status.state == "running"):
+        _end(owner)
+        if not _ends_within(folder, KILL_S):
+            raise Problem(f"{owner} has not ended yet. It will not restart.")
+
+    if folder.status().state != "completed":
+        lifecycle.record_cancellation(folder, lifecycle.CANCELLED)
+    saved = folder.saved_steps()
+    print(
+        f"{folder.status().state.capitalize()}"
+        + (f", saved at step {saved[-1]}." if saved else ".")
+    )
+
+
+def _end(owner: ownership.Owner) -> None:
+    if owner.job_id:
+        slurm.call("scancel", owner.job_id if owner.batch else f"{owner.job_id}.{owner.step}")
+    elif owner.pid and owner.host == socket.gethostname():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(owner.pid, signal.SIGKILL)
+
+
+def _ends_within(folder: RunFolder, limit_s: float) -> bool:
+    return wait_until(lambda: not live_status.read(folder)[1], limit_s, every_s=0.5)

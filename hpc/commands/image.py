@@ -1,0 +1,84 @@
+"""`hpc image`: build the image that `containers/` defines."""
+
+import argparse
+import logging
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpc import catalog
+from hpc.errors import DONE, InputError, Problem
+from hpc.node import container
+
+log = logging.getLogger(__name__)
+
+TORCH_INDEX = {
+    "12": "https://download.pytorch.org/whl/cu126",
+    "13": "https://download.pytorch.org/whl/cu130",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("out", metavar="OUT.sif", type=Path, help="the image to write")
+    cuda = "12 runs on drivers from 525 and on V100s; 13 needs driver 580 and adds Blackwell"
+    add("--cuda", choices=TORCH_INDEX, default="12", help=cuda)
+    base = "a Debian-like system with Python 3.11 or later: a docker:// address, SIF or folder"
+    add("--base", default="docker://debian:bookworm-slim", help=base)
+    index = "an index to take torch from, or \"pip\" for pip's own (default: PyTorch's for --cuda)"
+    add("--torch-index", metavar="URL", help=index)
+    more = "one more package to install, such as timm, mlflow or wandb"
+    add("--pip", action="append", default=[], metavar="PACKAGE", help=more)
+    add("--force", action="store_true", help="replace OUT.sif if it exists")
+    add("--dry-run", action="store_true", help="only print the build command")
+    add("options", nargs="*", help="after --, more options for `apptainer build`")
+
+
+def main(args: argparse.Namespace) -> int:
+    out: Path = args.out.absolute()
+    if out.exists() and not args.force:
+        raise InputError(f"{out} exists. Pass --force to replace it.")
+    if not os.access(out.parent, os.W_OK):
+        raise InputError(f"the image can't be written: {out.parent} is not a writable folder.")
+
+    runtime = container.find_runtime()
+    command = [runtime, "build"]
+    if args.force:
+        command.append("--force")
+    if os.geteuid() != 0 and Path(runtime).name == "singularity":
+        command.append("--fakeroot")  # Apptainer implies it.
+    for name, value in build_arguments(args.base, args.cuda, args.torch_index, args.pip).items():
+        command += ["--build-arg", f"{name}={value}"]
+    command += [*args.options, str(out), str(catalog.shipped("containers") / "simclr.def")]
+
+    if args.dry_run:
+        print(shlex.join(command))
+        return DONE
+    if subprocess.run(command).returncode != 0:
+        raise Problem(
+            "the build failed, for the reason above. It needs the internet, and about 15 GB in "
+            "APPTAINER_TMPDIR.\nYou can also build on another Linux machine and copy the file."
+        )
+    log.info(f"Built {out}. Use it with {shlex.quote(f'container.image={out}')}")
+    return DONE
+
+
+def build_arguments(
+    base: str, cuda: str, torch_index: str | None, packages: Sequence[str] = ()
+) -> dict[str, str]:
+    """Return the values of the definition's %arguments."""
+    bootstrap, separator, source = base.partition("://")
+    if not separator:
+        if not Path(base).exists():
+            raise InputError(f"--base {base} is neither a file, a folder nor a docker:// address.")
+        bootstrap, source = "localimage", str(Path(base).absolute())
+    torch_index = torch_index or TORCH_INDEX[cuda]
+    if any(mark in torch_index for mark in "'\n"):
+        raise InputError("--torch-index can't hold a quote or a line break. Write ' as %27.")
+    if odd := [name for name in packages if not re.fullmatch(r"[^\s']+", name)]:
+        raise InputError(f'--pip takes one requirement, with no space or quote, not "{odd[0]}".')
+    arguments = {"BOOTSTRAP": bootstrap, "BASE": source, "CUDA": cuda, "TORCH_INDEX": torch_index}
+    return arguments | ({"EXTRA": " ".join(packages)} if packages else {})

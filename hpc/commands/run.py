@@ -1,0 +1,137 @@
+"""`hpc run`: one task of a job, on the host.
+
+Rank 0 opens an attempt in the run folder, and the others read there where to meet. Each then
+starts the program and watches it.
+"""
+
+import argparse
+import contextlib
+import logging
+import os
+import time
+
+from hpc import catalog
+from hpc.errors import DONE, FAILED, Problem
+from hpc.node import container, network
+from hpc.process import logs, stopping
+from hpc.scheduler import slurm
+from hpc.settings import recipe
+from hpc.settings.config import Recipe
+from hpc.state import lifecycle, ownership
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder, Status
+from hpc.tasks import launch
+from hpc.tasks.launch import Launch
+from hpc.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+HANDOVER_S = 120
+"""A job may start before the `submit` that queued it has handed the folder over."""
+
+STOP_PATIENCE_S = 10
+"""How long a task that was told to stop still waits for rank 0, so that all can stop in order."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    launch.add_arguments(parser)
+    parser.add_argument("--force", action="store_true", help="accept changed learning settings")
+
+
+def main(args: argparse.Namespace) -> int:
+    start = launch.from_environment(os.environ)
+    first = start.place.rank == 0
+    logs.to_stderr(timed=True, quiet=not first)
+    try:
+        settings, folder = launch.locate(args, begun="SLURM_RESTART_COUNT" in os.environ)
+    except Problem:
+        if first:
+            _release_the_others(start)
+        raise
+    if lifecycle.is_finished(settings, folder):
+        log.info(f"{folder.path} is complete already.")
+        return DONE
+
+    with contextlib.ExitStack() as stack:
+        if first:
+            wanted = os.environ.get("MASTER_PORT", "")
+            port = stack.enter_context(network.reserve_port(int(wanted) if wanted.isdigit() else 0))
+            try:
+                status = _open_attempt(args, settings, folder, start, port.getsockname()[1])
+            except Problem:
+                _release_the_others(start)
+                raise
+        elif found := _await_attempt(settings, folder, start):
+            status = found
+        else:
+            return FAILED  # Below 2, since srun returns the highest and rank 0 may have that.
+        exit_status = Task(recipe.load(str(folder.path)), folder, start, status).run()
+
+    if first and start.owner and not start.owner.batch:  # No batch script will run `hpc finish`.
+        lifecycle.end_attempt(folder, max_restarts=None)
+    return exit_status
+
+
+def _open_attempt(
+    args: argparse.Namespace, settings: Recipe, folder: RunFolder, start: Launch, port: int
+) -> Status:
+    requeued = "SLURM_RESTART_COUNT" in os.environ or launch.FOLLOW_UP_VARIABLE in os.environ
+    submitted = folder.code.resolve() == catalog.ROOT
+    filled = submitted or (
+        requeued and folder.status_file.exists() and folder.status().job_id == start.job_id
+    )
+    if not filled:
+        container.check(settings.container)
+        if not settings.run.command:
+            settings.check_inputs(start.place.world_size)
+        lifecycle.check_folder(settings, folder, force=args.force)
+    if start.owner:
+        ownership.claim(folder, start.owner, patience_s=HANDOVER_S * submitted)
+        if start.owner.batch and not (submitted or args.evaluate):
+            launch.remember(args, folder)
+    if not filled:
+        lifecycle.prepare_folder(container.with_local_image(settings), folder, force=args.force)
+        log.info(f"Run folder: {folder.path}")
+    elif folder.status().state == "running":  # Slurm restarted the job before `hpc finish` ran.
+        status = lifecycle.end_attempt(folder, max_restarts=settings.cluster.max_restarts)
+        if status.state != "pending":
+            raise Problem(status.reason)
+        log.warning(f"starting again after: {status.reason}")
+
+    peers = [host for host in dict.fromkeys(start.hosts) if host != launch.host_name(os.environ)]
+    address = network.LOOPBACK
+    if peers:
+        peers.append(os.environ.get("SLURM_SRUN_COMM_HOST", peers[0]))
+        address = os.environ.get("MASTER_ADDR") or network.address_for(peers)
+        if address == "localhost" or address.startswith("127."):
+            log.warning(f"the other nodes can't reach MASTER_ADDR={address}, so it is not used.")
+            address = network.address_for(peers)
+    master = f"{address}:{port}"
+    return lifecycle.begin_attempt(folder, launch=start.name, master=master, job_id=start.job_id)
+
+
+def _release_the_others(start: Launch) -> None:
+    """Without --kill-on-bad-exit they would wait all of watchdog.startup_s for rank 0."""
+    if start.owner and start.owner.step and start.place.world_size > 1:
+        with contextlib.suppress(slurm.SlurmError):
+            slurm.call("scancel", "--signal=TERM", f"{start.job_id}.{start.owner.step}")
+
+
+def _await_attempt(settings: Recipe, folder: RunFolder, start: Launch) -> Status | None:
+    """Return the status once it names this launch, or None if told to stop first."""
+    limit_s = settings.watchdog.startup_s
+    deadline = time.monotonic() + limit_s
+    while time.monotonic() < deadline:
+        files.refresh(folder.path.parent)
+        files.refresh(folder.path)
+        if (status := folder.status()).launch == start.name:
+            return status
+        if stopping.reason():
+            deadline = min(deadline, time.monotonic() + STOP_PATIENCE_S)
+        time.sleep(0.05 if start.place.world_size < 32 else 0.5)
+    if stopping.reason():
+        return None
+    raise Problem(
+        f"rank 0 did not start on {start.hosts[0]}, in {limit_s:g} s.\n"
+        f"Either it is stuck, or {folder.path} is not on storage that the nodes share."
+    )

@@ -1,0 +1,152 @@
+"""Asking Slurm's client programs. None of it needs Slurm's accounting."""
+
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpc.errors import InputError, Problem
+from hpc.settings.config import ClusterConfig
+
+ANSWER_S = 60
+CONFIG_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+LIVE_STATES = (
+    *("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"),
+    *("COMPLETING", "STAGE_OUT", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"),
+)
+_NOT_LOCALLY = "To train on this machine instead, pass cluster.launcher=local."
+
+
+class SlurmError(Problem):
+    """A client program failed, or did not answer."""
+
+
+def call(*command: str, env: Mapping[str, str] | None = None) -> str:
+    """Run a client program and return its output."""
+    # Such variables reshape or filter the output that is parsed here.
+    env = {
+        name: value
+        for name, value in (env or os.environ).items()
+        if not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
+    }
+    try:
+        done = subprocess.run(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=ANSWER_S,
+        )
+    except FileNotFoundError:
+        raise SlurmError(f"{command[0]} is not on PATH.") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} gave no answer in {ANSWER_S} s.") from None
+    if done.returncode != 0:
+        said = re.sub(r"(?m)^\w+: (error|fatal): ", "", done.stderr or done.stdout)
+        raise SlurmError("; ".join(said.strip().splitlines()))
+    return done.stdout
+
+
+def call_with_retries(*command: str) -> str:
+    """Like `call`, but wait out a controller that is busy, as it is in a wave of preemptions."""
+    for pause_s in (1, 2, 4, 8):
+        try:
+            return call(*command)
+        except SlurmError as error:
+            if not re.search(r"timed out|Unable to contact|no answer|Zero Bytes", str(error)):
+                raise
+            time.sleep(pause_s)
+    return call(*command)
+
+
+def is_wanted(cluster: ClusterConfig) -> bool:
+    return cluster.launcher == "slurm" or (cluster.launcher == "auto" and is_configured())
+
+
+def is_configured() -> bool:
+    """Whether this machine belongs to a cluster, whether or not its controller answers."""
+    if any(os.environ.get(name) for name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JOB_ID")):
+        return True
+    if any(Path(file).exists() for file in CONFIG_FILES):
+        return True
+    if not shutil.which("sbatch"):
+        return False
+    try:
+        call("scontrol", "ping")
+    except SlurmError as error:
+        return "Could not establish a configuration source" not in str(error)
+    return True
+
+
+def check_controller() -> None:
+    config = os.environ.get("SLURM_CONF")
+    if config and not Path(config).is_file():  # The clients would retry for a minute.
+        raise InputError(f"SLURM_CONF is {config}, which does not exist.\n{_NOT_LOCALLY}")
+    if not shutil.which("sbatch"):
+        raise InputError(f"sbatch is not on PATH. Is there a Slurm module to load?\n{_NOT_LOCALLY}")
+    try:
+        answer = call("scontrol", "ping")
+    except SlurmError as error:
+        answer = str(error)
+    if not re.search(r"\bUP\b", answer):
+        said = answer.strip().partition("\n")[0].partition("; *")[0]
+        raise Problem(f"Slurm's controller does not answer: {said}\n{_NOT_LOCALLY}")
+
+
+def job_id(env: Mapping[str, str]) -> str | None:
+    """Return the id of the job that `env` is in. A task of an array goes by "123_4"."""
+    if "SLURM_ARRAY_TASK_ID" in env:  # One task's SLURM_JOB_ID stands for the whole array.
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env.get("SLURM_JOB_ID")
+
+
+@dataclass(frozen=True)
+class Job:
+    state: str
+    reason: str
+
+    @property
+    def alive(self) -> bool:
+        return self.state in LIVE_STATES
+
+
+def job(id: str) -> Job | None:
+    """Return a job's state, or None once Slurm has forgotten it: minutes after its end."""
+    lines = _queue(id, "--states=all", "--format=%T|%r")
+    return Job(*lines[0].split("|", 1)) if lines else None
+
+
+def step_is_alive(id: str, step: str) -> bool:
+    return any(line.endswith(f".{step}") for line in _queue(id, "--steps", "--format=%i"))
+
+
+def _queue(id: str, *options: str) -> list[str]:
+    try:
+        return call("squeue", "--noheader", f"--jobs={id}", *options).splitlines()
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return []
+        raise
+
+
+def job_fields(id: str) -> dict[str, str]:
+    """Return what `scontrol show job` says. A value with spaces in it is cut at the first."""
+    pairs = re.findall(
+        r"(\S+?)=(\S*)", call_with_retries("scontrol", "--oneliner", "show", "job", id)
+    )
+    return dict(reversed(pairs))
+
+
+def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
+    """Return `env` without what a surrounding job put there, which would steer a new job's srun."""
+    inherited: tuple[str, ...] = ("SIMCLR_HPC_TASK_", "SIMCLR_HPC_FOLLOW_UP", "SIMCLR_HPC_STOP")
+    if "SLURM_JOB_ID" in env:
+        inherited += ("SLURM_", "SLURMD_", "SRUN_", "PMI", "MASTER_", "CUDA_VISIBLE_DEVICES")
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+    return {k: v for k, v in env.items() if k in kept or not k.startswith(inherited)}

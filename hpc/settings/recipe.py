@@ -1,0 +1,225 @@
+"""Recipes: finding them, merging their layers, and writing the result down."""
+
+import argparse
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import MissingMandatoryValue, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hpc import catalog
+from hpc.errors import InputError, SettingError, suggest
+from hpc.settings import schema, yaml_reader
+from hpc.settings.config import Recipe
+from hpc.settings.yaml_reader import Entry, Layer
+from hpc.storage.runfolder import RunFolder
+
+log = logging.getLogger(__name__)
+
+SITE_VARIABLE = "SIMCLR_HPC_SITE"
+SITE_SECTIONS = ("cluster", "container", "nccl", "watchdog", "data")
+MAX_EXTENDS = 20
+
+_DOLLAR = "\0"
+"""Stands in for a literal $ while OmegaConf resolves the rest. No setting can hold it."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recipe", metavar="RECIPE", help="a YAML file, a bundled recipe's name, or a run folder"
+    )
+    parser.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="settings that win"
+    )
+
+
+def named_or_default(words: list[str]) -> list[str]:
+    """For the commands whose RECIPE may be left out."""
+    named = words and ("=" not in words[0] or Path(words[0]).exists())
+    return words if named else [catalog.DEFAULT_RECIPE, *words]
+
+
+def load(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Read and check a recipe, or the recipe of a run folder.
+
+    Later wins: defaults, the site profile, `extends:`, the file, overrides.
+    """
+    cls: type[Recipe] = catalog.load(catalog.RECIPE_CLASS)
+    given = yaml_reader.from_overrides(overrides, cls)
+    if Path(name).is_dir() and RunFolder(Path(name)).config.exists():
+        # The stored recipe holds its site's settings. Only a newly named site changes them.
+        folder = RunFolder(Path(name).absolute())
+        stored = yaml_reader.from_file(folder.config, cls)
+        stored["run.dir"] = Entry(_escape(str(folder.path), Path), name)
+        new_site = _site_layer(given["cluster.site"], cls) if "cluster.site" in given else {}
+        return _build(cls, stored | new_site | given)
+
+    path = _find(name, Path(), "")
+    merged = {"run.name": Entry(_escape(path.stem, str), name)} | _with_parents(path, cls) | given
+    site = merged.get("cluster.site") or Entry(os.environ.get(SITE_VARIABLE), SITE_VARIABLE)
+    return _build(cls, _site_layer(site, cls) | merged)
+
+
+def dump(recipe: Recipe) -> str:
+    """Return YAML that `load` reads back as the same recipe."""
+    escaped = {
+        key: _escape(value, schema.type_of(type(recipe), key))
+        for key, value in schema.flatten(recipe).items()
+    }
+    text = yaml.dump(_nest(escaped), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=999)
+    return text.replace("\xa0", "\\xA0")
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        if tag.endswith(":str") and re.search(r"^None$|^[\u2018-\u201e]|[\n\xa0\x85]", value):
+            style = '"'  # Without quotes, our YAML reader would change or refuse these.
+        return super().represent_scalar(tag, value, style)
+
+
+def _find(name: str, beside: Path, origin: str, but_not: Path | None = None) -> Path:
+    """Return the file that a name means: a path, or else a bundled recipe."""
+    path = beside / os.path.expanduser(name)
+    bundled = {file.name: file for file in sorted(catalog.BUNDLED_RECIPES.glob("*.yaml"))}
+    known = bundled.get(name) or bundled.get(f"{name}.yaml")
+    # A user's simclr.yaml that extends "simclr.yaml" means the bundled one.
+    if path.exists() and not path.is_dir() and not (known and but_not and path.samefile(but_not)):
+        return path
+    if known:
+        if not origin:
+            log.info(f"Using the bundled recipe {known.name}.")
+        return known
+    if path.is_dir():
+        raise InputError(
+            f"{origin}{path} is a folder, and not a run folder: it has no config.yaml.\n"
+            "To go on with a sweep, repeat its command with the same run.dir."
+        )
+    hint = suggest(name, [*bundled, *(file.name for file in beside.glob("*.y*ml"))])
+    raise InputError(
+        f"{origin}there is no recipe {name}.{hint}\nBundled recipes: {', '.join(bundled)}."
+    )
+
+
+def _with_parents(path: Path, cls: type, children: tuple[Path, ...] = ()) -> Layer:
+    if path.resolve() in children or len(children) > MAX_EXTENDS:
+        chain = " -> ".join(file.name for file in (*children, path))
+        raise InputError(f"{path}: extends goes round in a circle, or too deep: {chain}.")
+    layer = yaml_reader.from_file(path, cls)
+    parent = layer.pop(yaml_reader.EXTENDS, None)
+    if parent is None or parent.text is None:
+        return layer
+    if not isinstance(parent.text, str):
+        raise InputError(f"{parent.origin}: extends takes one recipe, not a list.")
+    found = _find(os.path.expandvars(parent.text), path.parent, f"{parent.origin}: ", path)
+    return _with_parents(found, cls, (*children, path.resolve())) | layer
+
+
+def _site_layer(site: Entry, cls: type) -> Layer:
+    if not site.text or not isinstance(site.text, str):
+        return {}
+    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "simclr-hpc/sites"
+    named = {
+        file.stem: file
+        for folder in (catalog.shipped("slurm") / "sites", own)
+        for file in sorted(folder.glob("*.yaml"))
+    }
+    path = Path(os.path.expanduser(os.path.expandvars(site.text)))
+    if not path.is_file():
+        if site.text not in named:
+            raise InputError(
+                f"{site.origin}: cluster.site is {site.text}, which is neither a file nor one "
+                f"of: {', '.join(named)}.\nYour own profiles go in {own}."
+            )
+        path = named[site.text]
+    layer = _with_parents(path, cls)
+    for key, entry in layer.items():
+        if key.partition(".")[0] not in SITE_SECTIONS:
+            raise InputError(f"{entry.origin}: {key} belongs in a recipe, not a site profile.")
+    return layer | {"cluster.site": site}
+
+
+def _build(cls: type[Recipe], layer: Layer) -> Recipe:
+    try:
+        return schema.build(cls, _resolve(cls, layer))
+    except SettingError as error:
+        entry = layer.get(error.key)
+        raise InputError(f"{entry.origin}: {error}" if entry else error) from None
+
+
+def _resolve(cls: type[Recipe], layer: Layer) -> dict[str, schema.Text]:
+    """Lay the settings over the defaults in OmegaConf, and substitute variables and keys."""
+    tree = OmegaConf.create(_nest(schema.flatten(cls())))
+    resolved: dict[str, schema.Text] = {}
+    key = ""
+    try:
+        for key, entry in layer.items():
+            kind = schema.type_of(cls, key)
+            OmegaConf.update(tree, key, _for_omegaconf(entry.text, kind), merge=False)
+        for key in layer:
+            resolved[key] = _as_text(OmegaConf.select(tree, key, throw_on_missing=True))
+    except MissingMandatoryValue:
+        raise SettingError(key, f"is ???, so it must be given: add {key}=...") from None
+    except (OmegaConfBaseException, RecursionError) as error:
+        if unset := re.search(r"Environment variable \W*(\w+)", str(error)):
+            complaint = f"uses ${unset[1]}, which is not set. For a plain $, write $$."
+        else:
+            complaint = f"can't be resolved: {str(error).splitlines()[0]}."
+        raise SettingError(key, complaint) from None
+    return resolved
+
+
+def _for_omegaconf(text: schema.Text, kind: Any) -> Any:
+    if not isinstance(text, str):
+        return text and [_for_omegaconf(item, kind) for item in text]
+    if schema.mentions(kind, schema.Verbatim):
+        return text.replace("$", _DOLLAR)
+    if schema.mentions(kind, Path):
+        text = re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", text.replace("$$", _DOLLAR))
+    return re.sub(r"\$\{([A-Za-z_]\w*)\}", r"${oc.env:\1}", text.replace("$${", _DOLLAR + "{"))
+
+
+def _as_text(value: Any) -> Any:
+    if OmegaConf.is_list(value):
+        return [_as_text(item) for item in value]
+    return None if value is None else str(value).replace(_DOLLAR, "$")
+
+
+def _escape(value: Any, kind: Any) -> Any:
+    """The inverse of `_for_omegaconf`: write a value so that nothing is substituted in it."""
+    if isinstance(value, list):
+        return [_escape(item, kind) for item in value]
+    if isinstance(value, dict):
+        return {name: _escape(item, kind) for name, item in value.items()}
+    if not isinstance(value, str) or schema.mentions(kind, schema.Verbatim):
+        return value
+    return value.replace("$", "$$") if schema.mentions(kind, Path) else value.replace("${", "$${")
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return tree
+
+
+def expand_sweep(sweeps: Iterable[str]) -> list[list[str]]:
+    """Turn ["a=1,2", "b=x"] into the overrides of each run: [["a=1", "b=x"], ["a=2", "b=x"]]."""
+    runs: list[list[str]] = [[]]
+    for sweep in sweeps:
+        key, equals, values = sweep.partition("=")
+        if not equals or not values:
+            raise InputError(f'--sweep takes key=a,b, not "{sweep}".')
+        if key.partition(".")[0] == "cluster" or key in ("run.dir", "run.managed"):
+            raise InputError(f"--sweep can't vary {key}: a job array shares one batch script.")
+        if any(override.startswith(f"{key}=") for override in runs[0]):
+            raise InputError(f"--sweep names {key} twice.")
+        # A comma inside brackets or quotes belongs to the value.
+        choices = re.findall(r"""(?:\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])+""", values)
+        runs = [[*run, f"{key}={choice.strip()}"] for run in runs for choice in choices]
+    return runs

@@ -1,0 +1,202 @@
+"""The turns in a run's life: its folder is filled, an attempt begins, an attempt ends."""
+
+import contextlib
+import itertools
+import os
+import re
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from hpc.errors import DONE, FAILED, STOPPED, InputError
+from hpc.process import stopping
+from hpc.settings import recipe
+from hpc.settings.config import Recipe
+from hpc.state import ownership, postmortem, snapshot
+from hpc.storage import files
+from hpc.storage.runfolder import FORMAT_VERSION, Failure, RunFolder, Status
+
+RUNS = Path("runs")
+CANCELLED = "cancelled by hpc cancel"
+SCANCELLED = "cancelled in Slurm"
+
+
+def folder_name(*parts: object) -> str:
+    return "-".join(re.sub(r"[^\w.=+-]+", "_", str(part))[:100] for part in parts)
+
+
+def unused_folder(name: str, *, reserve: bool) -> Path:
+    """Return a new path under `runs/`. If it is reserved, no other process gets the same."""
+    stem = folder_name(name, time.strftime("%Y%m%d-%H%M%S"))
+    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+    for path in ((RUNS / name).absolute() for name in names):
+        with contextlib.suppress(FileExistsError):
+            if reserve:
+                path.mkdir(parents=True)
+            if reserve or not path.exists():
+                break
+    return path
+
+
+def check_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
+    """Refuse a folder that can't be written, that isn't ours, or that holds another training."""
+    nearest = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"run.dir is {folder.path}, but {nearest} is not a writable folder.")
+    if not (folder.logs / "owners").exists() and not folder.status_file.exists():
+        if RunFolder.inside(folder.path):
+            raise InputError(f"run.dir is {folder.path}, which holds other runs. Name one run.")
+        ours = (folder.config, folder.code, folder.metrics, folder.script, folder.checkpoints)
+        if clash := next((path for path in ours if path.exists()), None):
+            raise InputError(
+                f"run.dir is {folder.path}, which is not a run folder and has a {clash.name} "
+                "of its own. Choose a new folder."
+            )
+    if not force:
+        refuse_changes(folder, settings.learning_settings())
+
+
+def refuse_changes(folder: RunFolder, now: dict[str, object]) -> None:
+    """Refuse to go on from a checkpoint with other learning settings than it was trained with."""
+    if folder.saved_steps() and (changes := _changes(folder, now)):
+        raise InputError(
+            f"{folder.path} was trained with other settings: {'; '.join(changes)}.\n"
+            "Choose a new run.dir, or pass --force to go on with these."
+        )
+
+
+def record_learning(folder: RunFolder, settings: dict[str, object]) -> None:
+    files.write_json(folder.learning, {"format_version": FORMAT_VERSION, "settings": settings})
+
+
+def is_finished(settings: Recipe, folder: RunFolder) -> bool:
+    """Whether there is nothing left to do. A user's own program is the judge of that itself."""
+    done = folder.status().state == "completed" and not settings.run.command
+    return done and not _changes(folder, settings.learning_settings())
+
+
+def _changes(folder: RunFolder, now: dict[str, object]) -> list[str]:
+    before = files.read_versioned(folder.learning, FORMAT_VERSION).get("settings", {})
+    return [
+        f"{key} was {before[key]} and is now {value}".replace(" None", " unset")
+        for key, value in now.items()
+        if key in before and before[key] != value
+    ]
+
+
+def prepare_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
+    """Write the recipe and the code into a folder that the caller owns, and mark it pending."""
+    before = folder.status()
+    snapshot.take(settings, folder)
+    files.write_text(folder.config, recipe.dump(settings))
+    folder.cancel_request.unlink(missing_ok=True)
+    postmortem.divide_job_log(folder)
+    step = max(folder.saved_steps(), default=0)
+    folder.write_status(
+        Status(
+            step=step,
+            total_steps=before.total_steps,
+            restarts=before.restarts,
+            attempt=before.attempt,
+            fault_step=step,
+        )
+    )
+    if force:
+        folder.learning.unlink(missing_ok=True)
+
+
+def record_job(folder: RunFolder, job_id: str) -> None:
+    folder.update_status(job_id=job_id)  # First: the job writes nothing until it has the folder.
+    ownership.hand_over(folder, job_id)
+
+
+def begin_attempt(
+    folder: RunFolder, *, launch: str, master: str | None, job_id: str | None
+) -> Status:
+    on_disk = [int(path.name.partition("-")[2]) for path in folder.logs.glob("attempt-[0-9]*")]
+    number = max([folder.status().attempt, *on_disk]) + 1
+    folder.attempt(number).path.mkdir(parents=True)
+    return folder.update_status(
+        state="running",
+        restarts=number - 1,
+        job_id=job_id,
+        reason=None,
+        exit_status=None,
+        attempt=number,
+        launch=launch,
+        master=master,
+    )
+
+
+def next_status(
+    status: Status, failure: Failure | None, *, saved_step: int, max_restarts: int | None
+) -> Status:
+    """Decide what follows an attempt that stopped (`failure` is None) or failed.
+
+    "pending" means that it is to start again. With `max_restarts` None, nothing can restart it.
+    """
+    progress = saved_step > status.fault_step
+    status = replace(status, faults=0 if progress else status.faults, fault_step=saved_step)
+    if failure is None:
+        if status.total_steps is None:  # Of a user's own program, a save is all that we hear.
+            status, progress = replace(status, faults=0), True
+        if max_restarts is None:
+            return replace(status, state="stopped", exit_status=STOPPED)
+        # A preemption is nobody's fault. A limit too short to save anything would repeat for ever.
+        if progress or status.reason != stopping.TIME_LIMIT:
+            return replace(status, state="pending", launch=None, exit_status=None)
+        cause = "the time limit came before any progress. Raise cluster.time."
+        failure = Failure(cause=cause, transient=True)
+
+    failed = replace(status, state="failed", reason=str(failure), exit_status=failure.exit_status)
+    if not failure.transient or max_restarts is None:
+        return failed
+    if status.faults >= max_restarts:
+        ending = f"Gave up after {status.faults} restarts without progress (cluster.max_restarts)."
+        return replace(failed, reason=f"{failure}\n{ending}")
+    return replace(
+        failed,
+        state="pending",
+        launch=None,
+        exit_status=None,
+        faults=status.faults + 1,
+        failed_hosts=status.failed_hosts + [str(failure.host)] * failure.blames_host,
+    )
+
+
+def end_attempt(
+    folder: RunFolder, *, max_restarts: int | None, exit_status: int | None = None
+) -> Status:
+    """Record the verdict on the newest attempt, once all its ranks have ended."""
+    status = folder.status()
+    if status.state in ("completed", "failed", "cancelled"):
+        return status
+    if folder.cancel_request.exists():
+        return record_cancellation(folder, CANCELLED)
+    failure = (
+        None if status.state == "stopped" else postmortem.failure_of(folder, status, exit_status)
+    )
+    saved_step = max(folder.saved_steps(), default=0)
+    postmortem.divide_job_log(folder)
+    return folder.write_status(
+        next_status(status, failure, saved_step=saved_step, max_restarts=max_restarts)
+    )
+
+
+def record_cancellation(folder: RunFolder, reason: str) -> Status:
+    return folder.update_status(state="cancelled", reason=reason, exit_status=FAILED)
+
+
+def record_exit(folder: RunFolder, exit_status: int, stop_reason: str | None) -> Status:
+    """Record that every rank has completed, or has saved and stopped."""
+    if exit_status == DONE:
+        return folder.update_status(state="completed", reason=None, exit_status=DONE)
+    if folder.cancel_request.exists():
+        return record_cancellation(folder, CANCELLED)
+    reason = stop_reason or "a rank was asked to stop"
+    return folder.update_status(state="stopped", reason=reason, exit_status=STOPPED)
+
+
+def how_to_go_on(folder: RunFolder) -> str:
+    return f"To go on: python -m hpc.submit {shlex.quote(str(folder.path))}"

@@ -1,0 +1,85 @@
+"""The truth about a run: what status.json says, held against whether its processes live."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+from hpc.errors import FAILED
+from hpc.scheduler import slurm
+from hpc.state import lifecycle, ownership, postmortem
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder, Status
+
+
+def read(folder: RunFolder) -> tuple[Status, bool]:
+    """Return the status, and whether a job or process still has the run. Nothing is written."""
+    owner = ownership.current(folder)
+    alive = ownership.is_alive(folder, owner)
+    # Read only now, so that an owner that has just ended has had its last word.
+    status = folder.status()
+    alive = alive or ownership.current(folder) != owner
+    if status.state in ("completed", "failed", "cancelled"):
+        return status, alive
+
+    job = None
+    if owner and owner.job_id and status.job_id:
+        with contextlib.suppress(slurm.SlurmError):
+            job = slurm.job(owner.job_id)
+    if alive and job and job.state == "PENDING":
+        waiting = "waiting in the queue" + (f" ({job.reason})" if job.reason != "None" else "")
+        reason = f"{waiting}, after: {status.reason}" if status.reason else waiting
+        return replace(status, state="pending", reason=reason, exit_status=None), alive
+
+    if alive:
+        failure = status.state == "running" and folder.attempt(status.attempt).failure()
+        if failure:
+            state: Any = "pending" if failure.transient else "failed"
+            status = replace(status, state=state, reason=str(failure))
+        return status, alive
+
+    if why := _why_cancelled(folder, status, job):
+        return replace(status, state="cancelled", reason=why, exit_status=FAILED), alive
+    if status.state == "stopped":
+        return status, alive
+    failure = postmortem.failure_of(folder, status)
+    reason = str(failure) + (f"\nSlurm says: {job.state}." if job and job.state != "FAILED" else "")
+    return replace(status, state="failed", reason=reason, exit_status=failure.exit_status), alive
+
+
+def _why_cancelled(folder: RunFolder, status: Status, job: slurm.Job | None) -> str | None:
+    if folder.cancel_request.exists():
+        return lifecycle.CANCELLED
+    if job:
+        return lifecycle.SCANCELLED if job.state == "CANCELLED" else None
+    # Slurm has forgotten the job. Only a cancel takes one out of the queue without a trace.
+    if status.job_id and status.state == "pending" and not postmortem.last_log_line(folder):
+        return "it left the queue without starting"
+    return None
+
+
+def ranks(folder: RunFolder, status: Status) -> list[dict[str, Any]]:
+    """Return each trainer's rank, host, pid and device in the newest attempt."""
+    return list((status.launch and files.read_json(folder.attempt(status.attempt).ranks)) or [])
+
+
+@dataclass(frozen=True)
+class Pace:
+    step: int
+    loss: float
+    images_per_s: float
+    left_s: float | None
+
+
+def pace(folder: RunFolder, status: Status) -> Pace | None:
+    lines = [line for line in folder.recent_metrics() if "loss" in line][-20:]
+    if not lines:
+        return None
+    step = max(status.step, lines[-1]["step"])
+    left = None if status.total_steps is None else status.total_steps - step
+    return Pace(
+        step,
+        lines[-1]["loss"],
+        median(line["images_per_s"] for line in lines),
+        None if left is None else left * median(line["step_s"] for line in lines),
+    )

@@ -1,0 +1,152 @@
+"""Who is using a run folder, so that two live jobs never share one and a dead job blocks none.
+
+Each claim is a new numbered file, and the highest number owns the folder. Creating a file
+exclusively is atomic on network file systems, where `flock` is not to be relied on.
+"""
+
+import json
+import os
+import socket
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from hpc.errors import InputError
+from hpc.scheduler import slurm
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
+
+SILENCE_S = 900
+"""An owner that can't be asked counts as dead once status.json is this old. It is long enough
+for unequal clocks not to matter."""
+
+FORGOTTEN_S = 60
+"""Slurm remembers a job for minutes. One that it doesn't know, but that wrote status.json within
+this time, runs on another cluster that shares the file system."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Owner:
+    """A Slurm job, one step of a job, or a process."""
+
+    job_id: str | None = None
+    step: str | None = None
+    batch: bool = False
+    """A batch job keeps the folder when its step ends, because it may be requeued."""
+
+    host: str | None = None
+    pid: int | None = None
+    started: float | None = None
+    """Tells the process from a later one with the same pid."""
+
+    folder: str | None = None
+    """Tells the folder from a copy of it."""
+
+    @classmethod
+    def this_process(cls) -> Self:
+        return cls(host=socket.gethostname(), pid=os.getpid(), started=_started(os.getpid()))
+
+    def __str__(self) -> str:
+        return f"job {self.job_id}" if self.job_id else f"process {self.pid} on {self.host}"
+
+
+def current(folder: RunFolder) -> Owner | None:
+    return _newest_claim(folder)[1]
+
+
+def is_alive(folder: RunFolder, owner: Owner | None) -> bool:
+    if owner is None or owner.folder != str(folder.path.resolve()):
+        return False
+    if owner.job_id:
+        try:
+            if owner.step and not owner.batch:
+                return slurm.step_is_alive(owner.job_id, owner.step)
+            job = slurm.job(owner.job_id)
+        except slurm.SlurmError:
+            # Between a stop and its requeue, and in the queue, a live job writes nothing.
+            waits = slurm.is_configured() and owner.batch
+            if waits and folder.status().state == "pending":
+                return True
+            return _written_lately(folder, SILENCE_S, "running", *["stopped"] * waits)
+        return job.alive if job else _written_lately(folder, FORGOTTEN_S, "running")
+    if owner.host == socket.gethostname() and owner.pid and owner.started is not None:
+        started = _started(owner.pid)
+        return started is not None and abs(started - owner.started) < 1
+    return bool(owner.host) and _written_lately(folder, SILENCE_S, "pending", "running")
+
+
+def claim(
+    folder: RunFolder, owner: Owner, *, successor_of: Owner | None = None, patience_s: float = 0
+) -> None:
+    """Take the folder, unless a live owner has it who is not `successor_of`."""
+    _claims(folder).mkdir(parents=True, exist_ok=True)
+    owner = replace(owner, folder=str(folder.path.resolve()))
+    deadline = time.monotonic() + patience_s
+    while True:
+        number, holder = _newest_claim(folder)
+        if holder and _blocks(folder, holder, owner, successor_of):
+            if time.monotonic() >= deadline:
+                raise InputError(
+                    f"{folder.path} is in use by {holder}.\n"
+                    "Stop that with `hpc cancel`, or choose another run.dir."
+                )
+            time.sleep(0.5)
+            continue
+        try:
+            with (_claims(folder) / str(number + 1)).open("x") as file:
+                json.dump(asdict(owner), file)
+        except FileExistsError:
+            continue
+        return
+
+
+def release(folder: RunFolder) -> None:
+    claim(folder, Owner(), successor_of=current(folder))
+
+
+def hand_over(folder: RunFolder, job_id: str) -> None:
+    """Give the folder to the job that its owner has just queued."""
+    claim(folder, Owner(job_id=job_id, batch=True), successor_of=current(folder))
+
+
+def _blocks(folder: RunFolder, holder: Owner, owner: Owner, predecessor: Owner | None) -> bool:
+    if holder in (owner, predecessor):
+        return False
+    if holder.job_id and holder.job_id == owner.job_id:
+        other_step = holder.step not in (None, owner.step) and owner.step is not None
+        return other_step and is_alive(folder, replace(holder, batch=False))
+    return is_alive(folder, holder)
+
+
+def _claims(folder: RunFolder) -> Path:
+    return folder.logs / "owners"
+
+
+def _newest_claim(folder: RunFolder) -> tuple[int, Owner | None]:
+    number = max((int(f.name) for f in _claims(folder).glob("*") if f.name.isdigit()), default=0)
+    for _ in range(20 if number else 0):
+        try:
+            return number, files.to_dataclass(Owner, files.read_json(_claims(folder) / str(number)))
+        except InputError:  # Empty: its writer is about to fill it, or died first.
+            time.sleep(0.1)
+    return number, None
+
+
+def _started(pid: int) -> float | None:
+    """Return when a process started, in seconds since boot, or None if it has ended."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return float(process.create_time() - psutil.boot_time())
+    except psutil.Error:
+        return None
+
+
+def _written_lately(folder: RunFolder, within_s: float, *states: str) -> bool:
+    if not folder.status_file.exists() or folder.status().state not in states:
+        return False
+    return time.time() - folder.status_file.stat().st_mtime < within_s

@@ -1,0 +1,70 @@
+"""Piecing together what ended an attempt, from what its ranks and its job left behind."""
+
+import re
+
+from hpc.errors import BAD_INPUT
+from hpc.process import logs
+from hpc.state import diagnosis
+from hpc.storage import files
+from hpc.storage.runfolder import Attempt, Failure, RunFolder, Status
+
+_DIVIDER = "-" * 80 + "\n"
+
+
+def failure_of(folder: RunFolder, status: Status, exit_status: int | None = None) -> Failure:
+    """Return what ended an attempt that neither completed nor stopped."""
+    output = _job_output(folder)
+    attempt = folder.attempt(status.attempt)
+    reported = attempt.failure() if status.launch else None
+    if reported and not reported.echo:
+        return reported
+    if re.search(r"oom[-_]kill event", output):
+        return Failure(cause="the job ran out of memory.\nRaise cluster.mem_gb.")
+    if status.launch and (failure := _vanished(attempt) or reported):
+        return failure
+
+    if message := diagnosis.own_error(output):
+        if exit_status == BAD_INPUT:
+            return Failure(cause=message, exit_status=BAD_INPUT)
+        return Failure(cause=message, transient=bool(folder.saved_steps()))
+    if not status.launch and folder.script.exists() and not folder.job_log.exists():
+        return Failure(cause="the job left no log.\nIs run.dir on storage that the nodes share?")
+    cause = "the processes ended without a word." if status.launch else "the tasks did not start."
+    if line := last_log_line(folder):
+        cause += f"\nThe job's log ends with: {line}"
+    return Failure(cause=cause, transient=True)
+
+
+def last_log_line(folder: RunFolder) -> str | None:
+    """Return the last line of this attempt's job log that is neither ours nor Slurm's routine."""
+    routine = re.compile(r"$|.*\*\*\* (JOB|STEP) .* CANCELLED")
+    lines = _job_output(folder).splitlines()
+    lines = [line for line in lines if not (logs.TIMED_LINE.match(line) or routine.match(line))]
+    lines = [line for line in lines if not line.startswith("srun: ")] or lines
+    return lines[-1] if lines else None
+
+
+def _job_output(folder: RunFolder) -> str:
+    return files.tail(folder.job_log).rpartition(_DIVIDER)[2]
+
+
+def _vanished(attempt: Attempt) -> Failure | None:
+    """A dead node reports nothing. It shows as the one whose supervisors did not see the end."""
+    witnesses = attempt.witnesses()
+    gone = [each for each in files.read_json(attempt.ranks) or [] if each["rank"] not in witnesses]
+    if not witnesses or len({each["host"] for each in gone}) != 1:
+        return None
+    return Failure(
+        cause="it vanished with its supervisor. The node died, or both were killed.",
+        rank=gone[0]["rank"],
+        host=gone[0]["host"],
+        transient=True,
+        blames_host=True,
+    )
+
+
+def divide_job_log(folder: RunFolder) -> None:
+    """Keep one attempt's errors from being taken for the next one's."""
+    if folder.job_log.exists():
+        with folder.job_log.open("a") as file:
+            file.write(_DIVIDER)

@@ -1,0 +1,139 @@
+"""The copy of the code that a run uses, so that editing the checkout can't change a queued job."""
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hpc import __version__, catalog
+from hpc.errors import InputError
+from hpc.node import container
+from hpc.settings.config import Recipe
+from hpc.storage import files
+from hpc.storage.runfolder import FORMAT_VERSION, RunFolder
+
+log = logging.getLogger(__name__)
+
+MAX_USER_BYTES = 100_000_000
+USER_FOLDER = "user"
+RECORD = "snapshot.json"
+
+
+def take(recipe: Recipe, folder: RunFolder) -> None:
+    """Copy the code to `code/`. An earlier snapshot is kept as `code.1`, `code.2` and so on."""
+    fresh = folder.path / f".code{files.PARTIAL}"
+    shutil.rmtree(fresh, ignore_errors=True)
+    home = _home_for(recipe, folder)
+    copies = {
+        file: file.relative_to(catalog.ROOT)
+        for package in catalog.PACKAGES
+        for file in _files_under(catalog.ROOT / package)
+    }
+    copies |= {file: _place_of(file, home) for file in user_files(recipe)}
+    for source, name in copies.items():
+        (fresh / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, fresh / name)
+    record = {
+        "format_version": FORMAT_VERSION,
+        "version": __version__,
+        "git": _git_state(),
+        "working_folder": str(home),
+        "command": list(recipe.run.command),
+        "image": container.identity(recipe.container),
+    }
+    files.write_json(fresh / RECORD, record)
+
+    if folder.code.exists():
+        names = (folder.path / f"code.{number}" for number in itertools.count(1))
+        kept = folder.code.rename(next(name for name in names if not name.exists()))
+        log.info(f"Took a new snapshot of the code. The one before is kept in {kept}.")
+    fresh.rename(folder.code)
+
+
+def user_files(recipe: Recipe) -> list[Path]:
+    """Return the files of `run.code`."""
+    found = []
+    size = 0
+    for path in recipe.run.code:
+        if not path.exists():
+            raise InputError(f"run.code has {path}, which does not exist.")
+        for file in _files_under(path):
+            size += file.stat().st_size
+            if size > MAX_USER_BYTES:
+                raise InputError(
+                    f"run.code comes to over {MAX_USER_BYTES // 10**6} MB, at {file}. "
+                    "List only the code, and not data or weights."
+                )
+            found.append(file)
+    return found
+
+
+def working_folder(folder: RunFolder) -> Path:
+    """Return the folder at which the relative paths in `run.command` start."""
+    return Path(files.read_json(folder.code / RECORD)["working_folder"])
+
+
+def _home_for(recipe: Recipe, folder: RunFolder) -> Path:
+    """The same command, submitted again from another folder, still means the same files."""
+    before = files.read_json(folder.code / RECORD)
+    same = before and recipe.run.command and before["command"] == list(recipe.run.command)
+    return working_folder(folder) if same and working_folder(folder).is_dir() else Path.cwd()
+
+
+def in_snapshot(folder: RunFolder, word: str) -> str:
+    """Point a word of `run.command` at the snapshot, if it names a file of `run.code`."""
+    home = working_folder(folder)
+    copy = folder.code / _place_of(home / word, home)
+    return str(copy) if os.path.isfile(copy) else word  # noqa: PTH113 (takes words of any length)
+
+
+def user_root(folder: RunFolder) -> Path:
+    """Return the snapshot's copy of the working folder."""
+    return folder.code / USER_FOLDER
+
+
+def fingerprint() -> str:
+    """Return a hash of the code that is running."""
+    digest = hashlib.sha256()
+    for package in catalog.PACKAGES:
+        for file in sorted((catalog.ROOT / package).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def _place_of(file: Path, home: Path) -> Path:
+    file = Path(os.path.normpath(file))
+    if file.is_relative_to(home):
+        return USER_FOLDER / file.relative_to(home)
+    return "elsewhere" / file.relative_to(file.anchor)
+
+
+def _files_under(path: Path) -> Iterator[Path]:
+    """Leave out hidden files, caches, virtual environments and run folders."""
+    if path.is_file():
+        yield path
+    elif path.is_dir() and not any(
+        (path / mark).exists() for mark in ("pyvenv.cfg", "logs/owners")
+    ):
+        for child in sorted(path.iterdir()):
+            loops = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
+            if not (child.name.startswith(".") or child.name == "__pycache__" or loops):
+                yield from _files_under(child)
+
+
+def _git_state() -> dict[str, Any] | None:
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(catalog.ROOT), *arguments]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+
+    if (catalog.ROOT / ".git").exists():
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            changes = git("status", "--porcelain", "--", *catalog.PACKAGES)
+            return {"commit": git("rev-parse", "HEAD"), "modified": bool(changes)}
+    return None

@@ -1,0 +1,150 @@
+"""Writing files so that a reader, or a crash, never meets half of one."""
+
+import contextlib
+import errno
+import inspect
+import io
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from hpc.errors import InputError
+
+PARTIAL = ".partial"
+_STALE_TRIES = 5
+_T = TypeVar("_T")
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is whole."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if durable:
+        with contextlib.suppress(OSError):  # Some network file systems can't sync a folder.
+            sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """Open a user's text file, which is UTF-8 or UTF-16, with any kind of line ending."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.peek(4)[:4])
+        try:
+            yield io.TextIOWrapper(file, encoding)
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 20) : error.end + 20]
+            raise InputError(
+                f"{path} is not valid {error.encoding.upper()}, near {near!r}.\nSave it as UTF-8."
+            ) from None
+
+
+def read_or_empty(path: Path) -> str:
+    """Return the stripped text of a system file, such as one in /sys, or "" if it is missing."""
+    with contextlib.suppress(OSError):
+        return path.read_text(errors="replace").strip()
+    return ""
+
+
+def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    with replacing(path, durable=durable) as file:
+        file.write(text.encode(errors="surrogateescape"))
+
+
+def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n", durable=durable)
+
+
+def read_json(path: Path) -> Any:
+    """Return the file's value, or None if there is no such file."""
+    try:
+        return json.loads(_read_fresh(path))
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}). Remove it and try again.") from None
+
+
+def read_versioned(path: Path, known: int) -> dict[str, Any]:
+    """Return a JSON record of format version `known`, or {} if there is no such file."""
+    if (stored := read_json(path)) is not None:
+        check_version(path, stored.get("format_version"), known)
+    return stored or {}
+
+
+def _read_fresh(path: Path) -> bytes:
+    """On NFS, a file that another host replaces under its reader is stale."""
+    for _ in range(_STALE_TRIES):
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            refresh(path.parent)
+    return path.read_bytes()
+
+
+def json_lines(text: str) -> list[Any]:
+    """Return the value on each line. A writer, or a crash, may have left the last one torn."""
+    values = []
+    for line in text.splitlines():
+        with contextlib.suppress(ValueError):
+            values.append(json.loads(line))
+    return values
+
+
+def read_lines(path: Path) -> list[Any]:
+    return json_lines(path.read_text(errors="replace")) if path.exists() else []
+
+
+def write_lines(path: Path, values: Iterable[Any]) -> None:
+    write_text(path, "".join(json.dumps(value) + "\n" for value in values))
+
+
+def to_dataclass(cls: type[_T], stored: dict[str, Any]) -> _T:
+    """Make a dataclass of the fields that it knows: a job's snapshot may be older than the file."""
+    known = inspect.signature(cls).parameters
+    return cls(**{name: value for name, value in stored.items() if name in known})
+
+
+def check_version(path: Path, found: object, known: int) -> None:
+    if found != known:
+        raise InputError(
+            f"{path} has format version {found}, and this simclr-hpc reads {known}. Upgrade it."
+        )
+
+
+def tail(path: Path, size: int = 64_000) -> str:
+    """Return the last whole lines of a file, or "" if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            text = file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+    return text.partition("\n")[2] if start else text
+
+
+def refresh(folder: Path) -> None:
+    """List a folder, which makes NFS forget that a file in it was missing a moment ago."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        next(entries, None)

@@ -1,0 +1,187 @@
+"""The run folder: where each file is, and the records that are kept there."""
+
+import contextlib
+import json
+import re
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self, cast
+
+from hpc.errors import FAILED, InputError
+from hpc.storage import files
+
+FORMAT_VERSION = 1
+RUN_DIR_VARIABLE = "SIMCLR_HPC_RUN_DIR"
+
+State = Literal["pending", "running", "stopped", "completed", "failed", "cancelled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """status.json. The pen passes from `submit` to rank 0 to `finish`, and only one holds it."""
+
+    format_version: int = FORMAT_VERSION
+    state: State = "pending"
+    step: int = 0
+    total_steps: int | None = None
+    restarts: int = 0
+    job_id: str | None = None
+    reason: str | None = None
+    exit_status: int | None = None
+
+    attempt: int = 0
+    """The number of the newest attempt, from 1."""
+
+    launch: str | None = None
+    """Names the launch that is making that attempt. None while the run waits for a new one."""
+
+    master: str | None = None
+    """The address and port at which that attempt's ranks meet. None if it has no supervisors."""
+
+    faults: int = 0
+    """Attempts in a row that ended early with no checkpoint past `fault_step`."""
+
+    fault_step: int = 0
+    failed_hosts: list[str] = field(default_factory=list)
+    """One entry for each fault that was blamed on a node."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """What ended an attempt."""
+
+    cause: str
+    rank: int | None = None
+    host: str | None = None
+    transient: bool = False
+    """Whether it is a fault of the machine, which a restart may cure."""
+
+    blames_host: bool = False
+    echo: bool = False
+    """Whether it only says that some other rank was lost."""
+
+    exit_status: int = FAILED
+
+    def __str__(self) -> str:
+        who = f"rank {self.rank} on {self.host}: " if self.rank is not None else ""
+        return who + self.cause
+
+
+def _inside(name: str) -> Path:
+    """Return a property that gives the path of `name` in its owner's folder."""
+    return cast(Path, property(lambda self: self.path / name))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The logs and records of one start of the ranks."""
+
+    path: Path
+    ranks = _inside("ranks.json")
+
+    @property
+    def run(self) -> Path:
+        return self.path.parent.parent
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.log"
+
+    def witness(self, rank: int) -> None:
+        """Note that a rank's supervisor was alive when the attempt began to end."""
+        with contextlib.suppress(OSError):
+            (self.path / "witnesses").mkdir(exist_ok=True)
+            (self.path / "witnesses" / str(rank)).touch()
+
+    def witnesses(self) -> set[int]:
+        return {int(file.name) for file in self.path.glob("witnesses/*")}
+
+    def failure(self) -> Failure | None:
+        files.refresh(self.path)
+        try:
+            return files.to_dataclass(
+                Failure, json.loads((self.path / "failure.json").read_bytes())
+            )
+        except (FileNotFoundError, ValueError):  # ValueError: it is being written just now
+            return None
+
+    def report(self, failure: Failure) -> bool:
+        """Record a failure unless another was first. That needs no clock that the nodes share."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with (self.path / "failure.json").open("x") as file:
+                json.dump(asdict(failure), file, indent=2)
+        except FileExistsError:
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """docs/run-folder.md describes each of these files."""
+
+    path: Path
+
+    config = _inside("config.yaml")
+    script = _inside("job.sbatch")
+    code = _inside("code")
+    status_file = _inside("status.json")
+    cancel_request = _inside("cancel")
+    metrics = _inside("metrics.jsonl")
+    scores = _inside("eval.json")
+    report = _inside("report.html")
+    bad_files = _inside("bad-files.jsonl")
+    checkpoints = _inside("checkpoints")
+    logs = _inside("logs")
+    job_log = _inside("logs/job.log")  # the output of the batch script, srun and the supervisors
+    learning = _inside("learning.json")  # the settings and data that trained the checkpoints
+    backend = _inside("data/backend.json")  # the backend that has rendered the views
+    tracking = _inside("tracking.json")  # the id by which trackers know the run
+
+    @classmethod
+    def existing(cls, path: Path) -> Self:
+        folder = cls(path.absolute())
+        if not folder.status_file.exists():
+            inside = cls.inside(path)
+            hint = f" Name one of those in it, such as {inside[0].path}." if inside else ""
+            raise InputError(f"{path} is not a run folder: it has no status.json.{hint}")
+        return folder
+
+    @classmethod
+    def inside(cls, path: Path) -> list[Self]:
+        """Return the runs in a folder of runs, such as a sweep's."""
+        return [cls(file.parent.absolute()) for file in sorted(path.glob("*/status.json"))]
+
+    def index(self, split: str) -> Path:
+        """Return the file that lists the images that the run started with."""
+        return self.path / "data" / f"{split}.index"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.pt"
+
+    def saved_steps(self) -> list[int]:
+        """Return the steps that have a checkpoint, oldest first."""
+        names = (re.fullmatch(r"step-(\d+)\.pt", file.name) for file in self.checkpoints.glob("*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def require_checkpoint(self, step: int | None = None) -> None:
+        saved = self.saved_steps()
+        if not saved:
+            raise InputError(f"{self.path} has no checkpoint yet.")
+        if step is not None and step not in saved:
+            raise InputError(f"{self.path} has no checkpoint of step {step}. It has: {saved}.")
+
+    def attempt(self, number: int) -> Attempt:
+        return Attempt(self.logs / f"attempt-{number:03d}")
+
+    def status(self) -> Status:
+        return files.to_dataclass(Status, files.read_versioned(self.status_file, FORMAT_VERSION))
+
+    def write_status(self, status: Status) -> Status:
+        files.write_json(self.status_file, asdict(status))
+        return status
+
+    def update_status(self, **changes: Any) -> Status:
+        return self.write_status(replace(self.status(), **changes))
+
+    def recent_metrics(self) -> list[dict[str, Any]]:
+        return files.json_lines(files.tail(self.metrics))

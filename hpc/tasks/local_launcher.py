@@ -1,0 +1,97 @@
+"""The local launcher: on one machine, it plays the parts of srun and of the batch script."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpc.errors import DONE, STOPPED
+from hpc.node import children
+from hpc.process import stopping
+from hpc.scheduler import layout
+from hpc.scheduler.layout import Layout
+from hpc.scheduler.ranks import Place
+from hpc.settings.config import Recipe
+from hpc.state import lifecycle, ownership
+from hpc.state.follow import Display
+from hpc.storage.runfolder import RunFolder
+from hpc.tasks import launch
+
+GRACE_S = 2
+"""How long the other supervisors get to end by themselves once one has failed."""
+
+
+def run_each(runs: Sequence[tuple[Recipe, RunFolder]], ranks: Layout) -> list[int]:
+    """Run one after the other, and return their exit statuses."""
+    stopping.listen()
+    return [_run(recipe, folder, ranks) for recipe, folder in runs]
+
+
+def _run(recipe: Recipe, folder: RunFolder, ranks: Layout) -> int:
+    with Display(folder, relay_all=not recipe.runs_own_code) as display:
+        status = folder.status()
+        while status.state == "pending":
+            if stopping.received():
+                status = lifecycle.record_exit(folder, STOPPED, stopping.reason())
+                break
+            exit_status = _attempt(folder, ranks, display)
+            # There is no queue to come back through, so a stop is final.
+            restarts = recipe.managed and folder.status().state != "stopped"
+            status = lifecycle.end_attempt(
+                folder,
+                max_restarts=recipe.cluster.max_restarts if restarts else None,
+                exit_status=exit_status,
+            )
+            display.update(status)
+    ownership.release(folder)  # This process may live on, for the rest of a sweep.
+    return display.conclude(status)
+
+
+def _attempt(folder: RunFolder, ranks: Layout, display: Display) -> int:
+    env = {name: value for name, value in os.environ.items() if name != launch.FOLLOW_UP_VARIABLE}
+    env |= {
+        launch.LOCAL_VARIABLE: secrets.token_hex(4),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder.code), env.get("PYTHONPATH")])),
+        "CUDA_VISIBLE_DEVICES": ",".join(
+            layout.local_gpus()[: ranks.gpus_per_node] if ranks.gpus_per_node else []
+        ),
+    }
+    size = ranks.world_size
+    with folder.job_log.open("ab") as output, contextlib.ExitStack() as stack:
+        tasks = []
+        for rank in range(size):
+            place = Place(rank=rank, world_size=size, local_rank=rank, tasks_on_node=size)
+            task = children.running(
+                [sys.executable, "-P", "-m", "hpc", "run", str(folder.path)],
+                env | place.variables(),
+                stdin=subprocess.DEVNULL if rank else None,  # Rank 0 can be debugged.
+                stdout=output,
+                stderr=output,
+            )
+            tasks.append(stack.enter_context(task))
+        return _wait(tasks, folder, display)
+
+
+def _wait(tasks: Sequence[subprocess.Popen[bytes]], folder: RunFolder, display: Display) -> int:
+    """Return the first bad exit status, once all tasks have ended or should."""
+    first_bad, deadline, told = DONE, float("inf"), False
+    while True:
+        exits = [task.poll() for task in tasks]
+        status = folder.status()
+        display.update(status)
+        if not first_bad and (bad := [code for code in exits if code not in (None, DONE, STOPPED)]):
+            first_bad, deadline = bad[0], time.monotonic() + GRACE_S
+        if None not in exits or time.monotonic() > deadline:
+            return first_bad
+        # A task that has opened its log has its signal handler.
+        last_logs = map(folder.attempt(status.attempt).log, range(len(tasks)))
+        if not told and stopping.received() and status.launch and all(map(Path.exists, last_logs)):
+            told = True
+            display.say("Stopping. To end at once, with no chance to save, press Ctrl-\\.")
+            for task in tasks:
+                task.send_signal(stopping.received()[0])
+        time.sleep(0.1)

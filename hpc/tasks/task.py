@@ -1,0 +1,193 @@
+"""Running one rank's program, and watching it until it ends."""
+
+import contextlib
+import logging
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+from hpc.errors import DONE, STOPPED, Problem, error_text
+from hpc.node import cgroups, children
+from hpc.process import heartbeat, logs, stopping
+from hpc.process.polling import wait_until
+from hpc.settings.config import Recipe
+from hpc.state import diagnosis, lifecycle
+from hpc.storage import files
+from hpc.storage.runfolder import Failure, RunFolder, Status
+from hpc.tasks import launch, program, stacks, watchdog
+from hpc.tasks.launch import Launch
+
+log = logging.getLogger(__name__)
+
+ECHO_DELAY_S = 5
+"""How long a rank that only lost its peers leaves the one that really failed to say so."""
+
+
+class Task:
+    def __init__(self, recipe: Recipe, folder: RunFolder, start: Launch, status: Status) -> None:
+        assert status.master
+        self._recipe = recipe
+        self._folder = folder
+        self._place = start.place
+        self._hosts = start.hosts
+        self._host = launch.host_name(os.environ)
+        self._master = status.master
+        self._attempt = folder.attempt(status.attempt)
+        self._log = self._attempt.log(start.place.rank)
+        self._poll_s = stacks.poll_interval_s(start.place.world_size)
+        self._roll_call_at = time.monotonic() + recipe.watchdog.startup_s
+        self._scratch = tempfile.TemporaryDirectory(prefix="simclr-hpc-")
+        self._heartbeat = Path(self._scratch.name) / "heartbeat"
+        self._stop_file = Path(self._scratch.name) / "stop"
+        self._watchdog = watchdog.Watchdog(recipe.watchdog, self._heartbeat, self._attempt)
+
+    def run(self) -> int:
+        """Return the exit status for this task."""
+        self._attempt.path.mkdir(parents=True, exist_ok=True)
+        logs.also_to(self._log)
+        if self._place.rank == 0:
+            for warning in program.warnings(self._recipe, self._place, os.environ):
+                log.warning(warning)
+        with self._scratch, self._log.open("ab", buffering=0) as log_file:
+            try:
+                outcome = self._run_program(log_file)
+            except Problem as problem:
+                cause = diagnosis.Cause(str(problem), exit_status=problem.exit_status)
+                outcome = self._failure(cause)
+            if not isinstance(outcome, Failure):
+                outcome = self._end_together(outcome)
+        if not isinstance(outcome, Failure):
+            return outcome
+        if self._attempt.report(outcome):
+            print(error_text(outcome), file=sys.stderr)
+        return outcome.exit_status
+
+    def _run_program(self, log_file: IO[bytes]) -> int | Failure:
+        extra = {launch.ATTEMPT_VARIABLE: str(self._attempt.path)}
+        if self._recipe.managed:
+            extra[heartbeat.VARIABLE] = str(self._heartbeat)
+            extra[stopping.STOP_VARIABLE] = str(self._stop_file)
+        ready = program.for_task(
+            self._recipe, self._folder, self._place, self._master, extra, self._heartbeat.parent
+        )
+        oom_kills = cgroups.oom_kills()
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with children.running(ready.command, ready.env, **output) as child:
+            copier = threading.Thread(target=_copy_output, args=(child, log_file), daemon=True)
+            copier.start()
+            failure = self._watch(child)
+            self._attempt.witness(self._place.rank)
+        copier.join(5)
+
+        if failure:
+            return failure
+        if child.returncode == DONE or (child.returncode == STOPPED and self._recipe.managed):
+            return child.returncode
+        if not self._recipe.managed and (reason := self._stop_reason()):
+            return Failure(cause=f"the program was ended, because {reason}.")
+        out_of_memory = cgroups.oom_kills() > oom_kills
+        cause = diagnosis.diagnose(
+            files.tail(self._log), child.returncode, out_of_memory=out_of_memory
+        )
+        if cause.kind == "machine" and stopping.received():  # Slurm's signal hit the program too.
+            cause = replace(cause, kind="shared")
+        if cause.kind == "echo":
+            wait_until(self._attempt.failure, ECHO_DELAY_S, every_s=0.1)
+        return self._failure(cause)
+
+    def _watch(self, child: subprocess.Popen[bytes]) -> Failure | None:
+        """Return once the program has ended, or with the failure for which it must."""
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(self._poll_s)
+                return None
+            # A full disk, or a hiccup of the file server, is no reason to end the program.
+            with contextlib.suppress(OSError):
+                if not self._stop_file.exists() and self._stop_reason():
+                    self._stop_file.touch()
+                    if not self._recipe.managed:
+                        os.killpg(child.pid, signal.SIGTERM)
+                    self._attempt.witness(self._place.rank)
+                if failure := self._look_for_failure():
+                    return failure
+
+    def _look_for_failure(self) -> Failure | None:
+        if failure := self._attempt.failure():
+            return failure
+        if self._recipe.managed and stopping.is_overdue():
+            return Failure(cause="the ranks did not stop in time to save.", transient=True)
+        self._answer()
+        if self._place.rank == 0 and time.monotonic() > self._roll_call_at:
+            self._roll_call_at = math.inf
+            if failure := self._roll_call():
+                return failure
+        return self._stall() if self._recipe.managed and self._watchdog.has_stalled() else None
+
+    def _stop_reason(self) -> str | None:
+        if signals := stopping.received():
+            return stopping.REASONS[signals[0]]
+        return lifecycle.CANCELLED if self._folder.cancel_request.exists() else None
+
+    def _answer(self) -> None:
+        stacks.answer_requests(self._attempt, self._place.rank, self._host, self._heartbeat)
+
+    def _roll_call(self) -> Failure | None:
+        ranks = range(self._place.world_size)
+        absent = [rank for rank in ranks if not self._attempt.log(rank).exists()]
+        if not absent:
+            return None
+        text = launch.never_arrived(absent, self._hosts, self._recipe.watchdog.startup_s)
+        return self._failure(diagnosis.Cause(text, "startup"))
+
+    def _stall(self) -> Failure:
+        reports = stacks.ask(self._attempt, "stall", self._place.world_size, self._answer)
+        failure = watchdog.blame(reports, self._hosts, self._watchdog.limit_s)
+        return replace(
+            failure,
+            cause=f"{failure.cause}\nThe ranks' stacks: hpc status --stacks {self._folder.path}",
+            transient=not self._watchdog.starting or bool(self._folder.saved_steps()),
+        )
+
+    def _failure(self, cause: diagnosis.Cause) -> Failure:
+        trained_before = bool(self._folder.saved_steps())
+        return cause.failure(self._place.rank, self._host, trained_before=trained_before)
+
+    def _end_together(self, exit_status: int) -> int | Failure:
+        """Wait for every rank's end, which rank 0 records.
+
+        To --kill-on-bad-exit a stop is a failure, so leaving early could cut a save short.
+        """
+        exits = self._attempt.path / "exits"
+        exits.mkdir(exist_ok=True)
+        (exits / f"{self._place.rank}.{exit_status}").touch()
+        if self._place.rank != 0 and not self._recipe.managed:
+            return DONE
+        while self._folder.status().state == "running":
+            ended = [int(file.suffix[1:]) for file in exits.iterdir()]
+            if self._place.rank == 0 and len(ended) == self._place.world_size:
+                lifecycle.record_exit(self._folder, max(ended), self._stop_reason())
+                return max(ended)
+            if failure := self._look_for_failure():
+                return failure
+            time.sleep(self._poll_s / 5)
+        return exit_status
+
+
+def _copy_output(child: subprocess.Popen[bytes], log_file: IO[bytes]) -> None:
+    """Copy in pieces, not lines: a debugger's prompt ends with no line break."""
+    assert child.stdout
+    while piece := os.read(child.stdout.fileno(), 65536):
+        # Neither a full disk nor a closed terminal may block the program.
+        with contextlib.suppress(OSError):
+            log_file.write(piece)
+        with contextlib.suppress(OSError):
+            sys.stdout.buffer.write(piece)
+            sys.stdout.buffer.flush()

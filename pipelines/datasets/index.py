@@ -1,0 +1,206 @@
+"""The index of a set of image files: made once, and memory-mapped by every rank.
+
+The file holds the names with a NUL after each, then an array for each column, then a JSON header,
+and last the header's length in 8 bytes. Numbers are little-endian.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import mmap
+import os
+import struct
+import tempfile
+import time
+import unicodedata
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpc.errors import InputError
+from hpc.process import heartbeat
+from hpc.storage import cache, files
+from hpc.storage.single_writer import find_or_make
+from pipelines import formats
+from pipelines.formats import Split
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+OLD_KEPT_S = 14 * 86400
+_LENGTH = struct.Struct("<Q")
+
+
+class Index:
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        """`path` is for messages."""
+        try:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            (length,) = _LENGTH.unpack(self._map[-_LENGTH.size :])
+            header = json.loads(self._map[-_LENGTH.size - length : -_LENGTH.size])
+        except (ValueError, struct.error):
+            raise InputError(f"{path} is damaged. Remove it, to list the images again.") from None
+        files.check_version(path, header.get("format_version"), FORMAT_VERSION)
+        self._columns: dict[str, Any] = header["columns"]
+        self.location: str = header["location"]
+        self.base: str = header["base"]
+        self.fingerprint: str = header["fingerprint"]
+        self.edition: str = header["edition"]
+        """Differs whenever anything that was watched does."""
+
+        self.classes: list[str] = header["classes"]
+        self.shards: list[tuple[str, int]] = header["shards"]
+        """The name and size of each."""
+
+        self.labels = self._column("labels")
+        self.shard, self.offset, self.size = map(self._column, ("shard", "offset", "size"))
+        self._starts = self._column("starts")
+
+    @classmethod
+    def read(cls, path: Path) -> "Index":
+        with path.open("rb") as file:
+            return cls(file, path)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def name(self, index: int) -> str:
+        start = int(self._starts[index])
+        return os.fsdecode(self._map[start : self._map.find(b"\0", start)])
+
+    def copy_to(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        with files.replacing(path) as file:
+            file.write(self._map)
+
+    def is_fresh(self) -> bool:
+        for line in self._column("watched").tobytes().split(b"\0"):
+            stamp, _, name = os.fsdecode(line).partition(" ")
+            heartbeat.beat(f"{heartbeat.STARTING}: looking for new images", alone=True)
+            if _stamp(Path(name)) != stamp:
+                return False
+        return True
+
+    def _column(self, name: str) -> NDArray[Any]:
+        dtype, start, count = self._columns[name]
+        return np.frombuffer(self._map, dtype, count, start)
+
+
+def cached(path: Path, split: Split) -> Index:
+    """Return the index of a path. Of all the processes that ask at once, one makes it."""
+    file = cache.folder() / "indexes" / cache.key(FORMAT_VERSION, path, split)
+
+    def find() -> Index | None:
+        try:
+            index = Index.read(file)
+        except (FileNotFoundError, NotADirectoryError, InputError):
+            return None
+        return index if index.is_fresh() else None
+
+    def make() -> Index:
+        with files.replacing(file) as output:
+            _write(output, path, split)
+            _keep_for_its_readers(file)
+        return Index.read(file)
+
+    try:
+        return find_or_make(file, find, make)
+    except OSError as error:
+        if error.filename and not Path(error.filename).is_relative_to(cache.folder()):
+            raise
+        log.warning(
+            f"the list of images can't be cached in {cache.folder()}: {error.strerror}.\n"
+            f"Each rank makes its own. Set {cache.VARIABLE} to a folder that the nodes share."
+        )
+    with tempfile.TemporaryFile() as output:
+        _write(output, path, split)
+        output.flush()
+        return Index(output, path)
+
+
+def _keep_for_its_readers(file: Path) -> None:
+    """On NFS, a mapped file that loses its last name crashes the jobs on other machines."""
+    with contextlib.suppress(OSError):
+        for older in file.parent.glob(f"{file.name}.old-*"):
+            if time.time() - older.stat().st_ctime > OLD_KEPT_S:
+                older.unlink()
+        file.with_name(f"{file.name}.old-{time.time_ns()}").hardlink_to(file)
+
+
+def _write(file: IO[bytes], path: Path, split: Split) -> None:
+    watched: list[bytes] = []
+    columns = {"starts": array("q"), "labels": array("i")}
+    columns |= {"shard": array("i"), "offset": array("q"), "size": array("q")}
+    labels: dict[str, int] = {}
+    shards: dict[str, int] = {}
+    digest, position = hashlib.sha256(), 0
+    for entry in formats.entries(path, split, lambda each: watched.append(_watch(each))):
+        name = os.fsencode(entry.name)
+        digest.update(b"\0" + name if position else name)
+        columns["starts"].append(position)
+        position += file.write(name + b"\0")
+        label = -1 if entry.label is None else labels.setdefault(entry.label, len(labels))
+        columns["labels"].append(label)
+        if entry.shard is not None:
+            columns["shard"].append(shards.setdefault(entry.shard, len(shards)))
+            columns["offset"].append(entry.offset)
+            columns["size"].append(entry.size)
+        if len(columns["starts"]) % 1000 == 0:
+            heartbeat.beat(f"{heartbeat.STARTING}: listing the images", alone=True)
+    digest.update(columns["size"])
+
+    arrays = {name: np.asarray(column) for name, column in columns.items()}
+    classes, renumbered = _in_order(labels)
+    arrays["labels"] = renumbered[arrays["labels"]]
+    arrays["watched"] = np.frombuffer(b"\0".join(watched), np.uint8)
+    base = formats.base(path)
+    header: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "location": str(path),
+        "base": str(base),
+        "fingerprint": digest.hexdigest()[:16],
+        "edition": hashlib.sha256(arrays["watched"].data).hexdigest()[:16],
+        "classes": classes,
+        "shards": [(name, (base / name).stat().st_size) for name in shards],
+        "columns": {},
+    }
+    for title, values in arrays.items():
+        position += file.write(bytes(-position % 8))
+        header["columns"][title] = (values.dtype.str, position, len(values))
+        position += file.write(values.data)
+    text = json.dumps(header).encode()
+    file.write(text + _LENGTH.pack(len(text)))
+
+
+def _in_order(labels: Iterable[str]) -> tuple[list[str], NDArray[np.int32]]:
+    """Return the classes in order, and each label's place among them. -1 stays -1."""
+    names = [unicodedata.normalize("NFC", label) for label in labels]  # macOS splits accents off.
+    classes = sorted(set(names))
+    if all(name.isdecimal() for name in classes):
+        classes.sort(key=int)
+    place = {name: number for number, name in enumerate(classes)}
+    return classes, np.array([*(place[name] for name in names), -1], np.int32)
+
+
+def _watch(path: Path) -> bytes:
+    stamp = _stamp(path)
+    # A change within the same tick of the file system's clock would leave the stamp as it is.
+    changed_ns = int(stamp.partition("/")[0])
+    tick_s = 0.02 if changed_ns % 10**9 else 1.0
+    if 0 <= (age_s := time.time() - changed_ns / 1e9) < tick_s:
+        time.sleep(tick_s - age_s)
+    return os.fsencode(f"{stamp} {path}")
+
+
+def _stamp(path: Path) -> str:
+    try:
+        found = path.stat()
+    except OSError:
+        return "0/missing"
+    # Not the time of modification, which cp, tar and rsync set back.
+    return f"{found.st_ctime_ns}/{found.st_size}"

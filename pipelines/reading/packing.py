@@ -1,0 +1,149 @@
+"""Writing a source as WebDataset shards. A shard is whole or absent, so a pack can be resumed."""
+
+import hashlib
+import io
+import json
+import logging
+import os
+import re
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from hpc.errors import InputError
+from hpc.process import progress
+from hpc.storage import files
+from hpc.storage.single_writer import find_or_make
+from pipelines import formats
+from pipelines.formats.shards import MANIFEST, MANIFEST_VERSION
+from pipelines.plan import shuffled
+from pipelines.reading import images
+from pipelines.reading.images import BadImage
+from pipelines.reading.sources import Content, Source
+
+log = logging.getLogger(__name__)
+
+JPEG_QUALITY = 95
+MOST_WORKERS = 32
+BAD_FILES = "bad-files.jsonl"
+
+
+@dataclass(frozen=True)
+class Options:
+    shard_size: int
+    max_side: int | None
+    seed: int | None
+    """None keeps the source's order."""
+
+
+def pack(source: Source, dest: Path, options: Options, workers: int | None = None) -> str:
+    """Return a line that sums the shards up."""
+    labels = hashlib.sha256(source.labels.astype("<i8").data).hexdigest()[:8]
+    manifest: dict[str, Any] = {"format_version": MANIFEST_VERSION, **asdict(options)}
+    manifest |= {"source": f"{source.fingerprint()}-{labels}", "classes": list(source.classes)}
+
+    def finished() -> bool | None:
+        stored = files.read_json(dest / MANIFEST)
+        if stored is None and dest.exists() and any(dest.glob("[!.]*")):
+            raise InputError(f"{dest} is not empty. Choose a new folder.")
+        if changed := [key for key in manifest if stored and stored.get(key) != manifest[key]]:
+            raise InputError(f"{dest} was packed with another {changed[0]}. Choose a new folder.")
+        return True if stored and stored["complete"] else None
+
+    def finish() -> bool:
+        files.write_json(dest / MANIFEST, manifest | {"complete": False})
+        _Packer(source, dest, options).run(workers or min(MOST_WORKERS, 2 * (os.cpu_count() or 1)))
+        files.write_json(dest / MANIFEST, manifest | {"complete": True})
+        return True
+
+    find_or_make(dest / MANIFEST, finished, finish)
+    shards, bad = list(dest.glob("*.tar")), len(files.read_lines(dest / BAD_FILES))
+    size = sum(shard.stat().st_size for shard in shards)
+    left_out = f" {bad:,} bad files are left out, and listed in {BAD_FILES}." if bad else ""
+    held = f"{len(source) - bad:,} images in {len(shards):,} shards ({size / 1e6:,.1f} MB)"
+    return f"{dest} has {held}.{left_out}"
+
+
+class _Packer:
+    def __init__(self, source: Source, dest: Path, options: Options) -> None:
+        self._source, self._dest, self._options = source, dest, options
+        count = len(source)
+        self._order = np.arange(count) if options.seed is None else shuffled(options.seed, 0, count)
+        self._named = {line["file"] for line in files.read_lines(dest / BAD_FILES)}
+        self._interrupted = threading.Event()
+
+    def run(self, workers: int) -> None:
+        for leftover in self._dest.glob(f".*{files.PARTIAL}"):
+            leftover.unlink()
+        every = range(len(self._order))
+        size = self._options.shard_size
+        shards = {
+            self._dest / f"shard-{start // size:06d}.tar": every[start : start + size]
+            for start in every[::size]
+        }
+        with ThreadPoolExecutor(workers) as pool:
+            tasks = [
+                pool.submit(self._write, *each) for each in shards.items() if not each[0].exists()
+            ]
+            if len(tasks) < len(shards):
+                log.info(f"Going on: {len(shards) - len(tasks)} of {len(shards)} shards are there.")
+            try:
+                for task in progress.shown(as_completed(tasks), len(tasks), "Packing"):
+                    task.result()
+            finally:
+                self._interrupted.set()
+                pool.shutdown(cancel_futures=True)
+
+    def _write(self, shard: Path, places: range) -> None:
+        with files.replacing(shard) as file, tarfile.open(fileobj=file, mode="w") as tar:
+            for place in places:
+                if self._interrupted.is_set():
+                    raise InterruptedError
+                index = int(self._order[place])
+                name, label = self._source.name(index), self._source.labels[index]
+                try:
+                    extension, content = self._encoded(name, self._source.fetch([index])[0])
+                except BadImage as bad:
+                    self._note(name, str(bad))
+                    continue
+                # A sample's key ends at the first dot.
+                key = (
+                    f"{place:09d}-" + re.sub(r"[^\w-]+", "_", Path(name).stem, flags=re.ASCII)[-70:]
+                )
+                _add(tar, key + extension, content)
+                if label >= 0:
+                    _add(tar, f"{key}.cls", str(label).encode())
+
+    def _encoded(self, name: str, content: Content) -> tuple[str, bytes]:
+        """A file keeps its bytes unless it is shrunk. All are decoded, to find the bad ones."""
+        if isinstance(content, BadImage):
+            raise content
+        image = images.decode(content) if isinstance(content, bytes) else Image.fromarray(content)
+        side, encoded = self._options.max_side, io.BytesIO()
+        if side and max(image.size) > side:
+            image.thumbnail((side, side), Image.Resampling.LANCZOS)
+            image.save(encoded, "JPEG", quality=JPEG_QUALITY, xmp=b"")
+            return ".jpg", encoded.getvalue()
+        if isinstance(content, bytes) and formats.is_image(name):
+            extension = Path(name).suffix.lower()
+            return ".jpg" if extension in (".jpeg", ".jpe", ".jfif") else extension, content
+        image.save(encoded, "PNG")
+        return ".png", encoded.getvalue()
+
+    def _note(self, name: str, reason: str) -> None:
+        if name not in self._named:
+            images.warn_of({name: reason})
+            with (self._dest / BAD_FILES).open("a") as file:
+                file.write(json.dumps({"file": name, "reason": reason}) + "\n")
+
+
+def _add(tar: tarfile.TarFile, name: str, content: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(content)
+    tar.addfile(member, io.BytesIO(content))

@@ -1,0 +1,84 @@
+"""Reading a source ahead of its use, on many threads, since shared storage is slow to answer."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipelines.reading import storage
+from pipelines.reading.images import BadImage, Sample
+from pipelines.reading.sources import Content, Source, sample_of
+
+BATCHES_AHEAD = 4
+
+Indices = NDArray[np.int64]
+Found = list[Sample | BadImage]
+_T = TypeVar("_T")
+
+
+class Reader:
+    def __init__(self, source: Source, block_size: int = 1) -> None:
+        """With a `block_size`, a block of neighbours is read whole, and kept while it is in use."""
+        self._source = source
+        self._block_size = block_size
+        self._blocks: dict[int, Future[Found]] = {}
+        self.by_pil: set[int] = set()
+        """The images that the backend has failed to decode."""
+
+    def now(self, indices: Sequence[int]) -> Found:
+        contents = zip(indices, self._source.fetch(indices), strict=True)
+        return [self._sample(index, content) for index, content in contents]
+
+    def ahead(self, batches: Iterable[tuple[_T, Indices]]) -> Iterator[tuple[_T, Indices, Found]]:
+        """Yield each key and its indices again, with what was found there."""
+        if not self._source.encoded:  # They are in memory.
+            yield from ((key, indices, self.now(indices.tolist())) for key, indices in batches)
+            return
+        pool = ThreadPoolExecutor(storage.READERS, "reader")
+        begin = self._by_blocks if self._block_size > 1 else self._by_parts
+        begun = ((key, indices, begin(pool, indices.tolist())) for key, indices in batches)
+        try:
+            for key, indices, found in storage.taken_early(begun, BATCHES_AHEAD):
+                yield key, indices, list(found)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _sample(self, index: int, content: Content) -> Sample | BadImage:
+        sample = sample_of(content, by_pil=index in self.by_pil)
+        # The file may have been mended since it was staged.
+        original = self._source.fetch_original(index) if isinstance(sample, BadImage) else None
+        return sample if original is None else sample_of(original, by_pil=True)
+
+    def _by_parts(
+        self, pool: ThreadPoolExecutor, indices: list[int]
+    ) -> Iterator[Sample | BadImage]:
+        size = -(-len(indices) * BATCHES_AHEAD // storage.READERS)
+        parts = [pool.submit(self.now, indices[i : i + size]) for i in range(0, len(indices), size)]
+        return (found for part in parts for found in part.result())
+
+    def _by_blocks(
+        self, pool: ThreadPoolExecutor, indices: list[int]
+    ) -> Iterator[Sample | BadImage]:
+        length, every = self._block_size, range(len(self._source))
+        blocks = self._blocks = {
+            block: self._blocks.get(block)
+            or pool.submit(self.now, every[block * length :][:length])
+            for block in dict.fromkeys(index // length for index in indices)
+        }
+        return (blocks[index // length].result()[index % length] for index in indices)
+
+
+def in_background(items: Iterator[_T], depth: int) -> Generator[_T, None, None]:
+    """Run an iterator on a thread of its own, up to `depth` items ahead."""
+    pool = ThreadPoolExecutor(1, "background")
+    boxed = ([item] for item in items)  # An empty box marks the end.
+    coming = deque(pool.submit(lambda: next(boxed, [])) for _ in range(depth))
+    try:
+        while box := coming.popleft().result():
+            coming.append(pool.submit(lambda: next(boxed, [])))
+            yield box[0]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,183 @@
+"""Sources: numbered images, with labels where there are any."""
+
+import contextlib
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipelines.config import Location
+from pipelines.datasets import arrays, index, published
+from pipelines.datasets.index import Index
+from pipelines.formats import Split
+from pipelines.reading import images, storage
+from pipelines.reading.images import BadImage, Sample
+
+Content = bytes | NDArray[np.uint8] | BadImage
+"""A file's bytes, or RGB pixels, or the reason why there are neither."""
+
+MAX_GAP = 2**16
+"""Images in a shard that lie no further apart than this are fetched in one read."""
+
+WITNESSES = 16
+
+
+class Source(ABC):
+    encoded = True
+    """Whether the images are files. If not, they are pixels in memory."""
+
+    sharded = False
+    classes: Sequence[str]
+    labels: NDArray[Any]
+    """Each image's place in `classes`, or -1."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def name(self, index: int) -> str: ...
+
+    @abstractmethod
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        """Any number of threads may call this."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Differs when the list of images does."""
+
+    def fetch_original(self, index: int) -> Content | None:
+        """For a source that is a copy: what the original has now."""
+        return None
+
+    def read(self, index: int) -> Sample:
+        sample = sample_of(self.fetch([index])[0])
+        if isinstance(sample, BadImage):
+            raise sample
+        return sample
+
+
+def open_source(location: Location, split: Split) -> Source:
+    if files := published.find(location, split):
+        return ArraySource(files, f"{location} {split}")
+    assert isinstance(location, Path)
+    return FileSource(index.cached(location, split))
+
+
+def sample_of(content: Content, *, by_pil: bool = False) -> Sample | BadImage:
+    if isinstance(content, np.ndarray):
+        return Sample(content, content.shape[0], content.shape[1])
+    if isinstance(content, BadImage):
+        return content
+    try:
+        return images.as_bitmap(content) if by_pil else images.inspect(content)
+    except BadImage as bad:
+        return bad.with_traceback(None)
+
+
+class ArraySource(Source):
+    """A small published set, all in memory."""
+
+    encoded = False
+
+    def __init__(self, files: published.Files, title: str) -> None:
+        self._title = title
+        self._pixels, self.labels, self.classes = arrays.read(files)
+
+    def name(self, index: int) -> str:
+        return f"{self._title} {index}"
+
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        return [self._pixels[index] for index in indices]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._pixels.data).hexdigest()[:16]
+
+
+class FileSource(Source):
+    """Image files, loose or in shards."""
+
+    def __init__(self, index: Index) -> None:
+        self.index = index
+        self.classes, self.labels, self.sharded = index.classes, index.labels, bool(index.shards)
+
+    def name(self, index: int) -> str:
+        folder = self._shard(index)[0] if self.sharded else self.index.base
+        return os.path.join(folder, self.index.name(index))  # noqa: PTH118 (Path is slow)
+
+    def fingerprint(self) -> str:
+        return self.index.fingerprint
+
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        if not self.sharded:
+            return [self._file(self.name(index)) for index in indices]
+        contents: list[Content] = []
+        offset, size = self.index.offset, self.index.size
+        for span in self._spans(indices):
+            start, end = int(offset[span[0]]), int(offset[span[-1]] + size[span[-1]])
+            part = storage.read_part(*self._shard(span[0]), start, end - start)
+            contents += [part[offset[i] - start : offset[i] - start + size[i]] for i in span]
+        return contents
+
+    def _spans(self, indices: Sequence[int]) -> Iterator[list[int]]:
+        shard, offset, size = self.index.shard, self.index.offset, self.index.size
+        span: list[int] = []
+        for each in indices:
+            last = span[-1] if span else each
+            gap = offset[each] - offset[last] - size[last]
+            if span and not (shard[each] == shard[last] and 0 <= gap <= MAX_GAP):
+                yield span
+                span = []
+            span.append(each)
+        if span:
+            yield span
+
+    def _shard(self, index: int) -> tuple[str, int]:
+        name, size = self.index.shards[self.index.shard[index]]
+        return f"{self.index.base}/{name}", size
+
+    def _file(self, path: str) -> Content:
+        try:
+            return storage.read_file(path, lambda: self._is_mounted(Path(path)))
+        except BadImage as bad:
+            return bad.with_traceback(None)
+
+    def _is_mounted(self, missing: Path) -> bool:
+        """Not if it lay under a link to nowhere or a bare mount point, or the rest are gone too."""
+        if any(os.path.islink(up) and not os.path.exists(up) for up in missing.parents):  # noqa: PTH110, PTH114
+            return False
+        nearest = next(up for up in missing.parents if os.path.isdir(up))  # noqa: PTH112
+        if nearest != missing.parent and _is_empty(nearest):
+            return False
+        others = np.linspace(0, len(self) - 1, WITNESSES).astype(int).tolist()
+        return any(os.access(self.name(other), os.R_OK) for other in others)
+
+
+def _is_empty(folder: Path) -> bool:
+    with contextlib.suppress(OSError), os.scandir(folder) as scan:
+        return next(scan, None) is None
+    return False
+
+
+class Subset(Source):
+    def __init__(self, whole: Source, chosen: NDArray[np.int64]) -> None:
+        self.whole, self.chosen = whole, chosen
+        self.encoded, self.sharded = whole.encoded, whole.sharded
+        self.classes, self.labels = whole.classes, whole.labels[chosen]
+
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.chosen[index]))
+
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        return self.whole.fetch(self.chosen[list(indices)].tolist())
+
+    def fetch_original(self, index: int) -> Content | None:
+        return self.whole.fetch_original(int(self.chosen[index]))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.whole.fingerprint().encode() + self.chosen.tobytes())
+        return digest.hexdigest()[:16]

@@ -1,0 +1,91 @@
+"""Rendering views with DALI. The graph is the same on a GPU and a CPU, and draws no numbers."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali import fn, math, pipeline_def, types
+
+from pipelines.rendering.dali.decoding import Hints, decoded, decodes, memory_hints
+from pipelines.rendering.views import MEAN, STD, Order, OrderShape
+
+__all__ = ["decodes", "render"]
+
+
+def render(
+    orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
+) -> Iterator[torch.Tensor]:
+    """Yield each order as (images, views, height, width, 3). DALI works two orders ahead."""
+    if (first := next(orders, None)) is None:
+        return
+    pipeline = graph(
+        (_inputs(order, shape) for order in chain([first], orders)),
+        shape,
+        memory_hints(first.samples, device),
+        batch_size=shape.images,
+        device_id=device.index,
+        num_threads=threads,
+    )
+    for (output,) in outputs(pipeline):
+        # The default executor gives each batch a buffer of its own, so torch can keep it as is.
+        yield torch.from_dlpack(output.as_tensor())
+
+
+def outputs(pipeline: Any) -> Iterator[Any]:
+    """Run a pipeline until its input ends, which it says by raising StopIteration."""
+    return iter(pipeline.run, None)
+
+
+def _parameters(shape: OrderShape) -> list[str]:
+    color, blur = ["color", "lift"], ["blur_sigma", "blur_window"]
+    return ["start", "end", "flip"] + color * shape.recolored + blur * shape.blurred
+
+
+def _inputs(order: Order, shape: OrderShape) -> list[Any]:
+    box = order.views.box
+    given = vars(order.views) | {"start": box[..., :2], "end": box[..., 2:]}
+    images = [sample.data for sample in order.samples]
+    return [images if shape.encoded else np.stack(images)] + [
+        np.ascontiguousarray(given[name][:, view])
+        for view in range(shape.views)
+        for name in _parameters(shape)
+    ]
+
+
+@pipeline_def(enable_conditionals=True)  # type: ignore[untyped-decorator]
+def graph(inputs: Iterator[list[Any]], shape: OrderShape, hints: Hints) -> Any:
+    names = _parameters(shape)
+    image, *parameters = fn.external_source(
+        inputs, num_outputs=1 + shape.views * len(names), layout=["" if shape.encoded else "HWC"]
+    )
+    image = decoded(image, shape.encoded, hints)
+    rendered = []
+    for first in range(0, len(parameters), len(names)):
+        given = {name: parameters[first + number] for number, name in enumerate(names)}
+        rendered.append(_view(image, shape, given))
+    return fn.stack(*rendered)
+
+
+def _view(image: Any, shape: OrderShape, given: dict[str, Any]) -> Any:
+    view = fn.resize(
+        image,
+        roi_start=given["start"],
+        roi_end=given["end"],
+        size=[shape.size, shape.size],
+        interp_type=types.INTERP_CUBIC,
+        antialias=True,
+    )
+    if shape.recolored:
+        # Added by arithmetic: as an argument of coord_transform it would have to leave the GPU.
+        offset = fn.reductions.sum(fn.reductions.mean(view, axes=[0, 1]) * given["lift"])
+        view = math.clamp(fn.coord_transform(view, M=given["color"]) + offset, 0.0, 255.0)
+    if shape.blurred:  # noqa: SIM102 (the inner one becomes a branch of the graph)
+        if given["blur_window"] > 1:
+            view = fn.gaussian_blur(
+                view, sigma=given["blur_sigma"], window_size=given["blur_window"]
+            )
+    return fn.crop_mirror_normalize(
+        view, mirror=given["flip"], mean=MEAN, std=STD, output_layout="HWC"
+    )

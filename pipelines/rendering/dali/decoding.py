@@ -1,0 +1,61 @@
+"""Decoding with DALI: by nvJPEG and the card's JPEG hardware on a GPU."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali import Pipeline, fn, types
+
+from pipelines.reading.images import Sample
+
+Hints = Mapping[str, int] | None
+"""The GPU decoder's memory settings. None for a graph that runs on the CPU."""
+
+MOST_PREALLOCATED = 2**30
+LEAST_PADDING, MOST_PADDING = 2**20, 2**26
+"""For each thread."""
+
+
+def memory_hints(samples: Sequence[Sample], device: torch.device) -> Hints:
+    """Size the decoder's buffers from a first batch, since growing one later stalls the GPU."""
+    if device.type != "cuda":
+        return None
+    height, width = np.quantile([(each.height, each.width) for each in samples], 0.95, axis=0)
+    shrink = min(1.0, (MOST_PREALLOCATED / (3 * height * width * len(samples))) ** 0.5)
+    coefficients = 6 * height * width  # two bytes for each channel of each pixel
+    padding = int(np.clip(2 * coefficients, LEAST_PADDING, MOST_PADDING))
+    return {
+        "preallocate_height_hint": int(height * shrink),
+        "preallocate_width_hint": int(width * shrink),
+        "device_memory_padding": padding,
+        "host_memory_padding": padding // 2,
+    }
+
+
+def decoded(image: Any, encoded: bool, hints: Hints) -> Any:
+    if not encoded:
+        return image if hints is None else image.gpu()
+    if hints is None:
+        return fn.decoders.image(image, device="cpu", output_type=types.RGB)
+    # affine: by default the decoder pins its threads, maybe to CPUs that the task doesn't have.
+    return fn.decoders.image(image, device="mixed", output_type=types.RGB, affine=False, **hints)
+
+
+def decodes(sample: Sample, device: torch.device) -> bool:
+    try:
+        _decoder(device).run(file=[sample.data])
+    except (RuntimeError, ValueError):
+        _decoder.cache_clear()  # A pipeline is of no use after an error.
+        return False
+    return True
+
+
+@cache
+def _decoder(device: torch.device) -> Any:
+    pipeline = Pipeline(1, num_threads=1, device_id=device.index, prefetch_queue_depth=1)
+    with pipeline:
+        hints: Hints = {} if device.type == "cuda" else None
+        pipeline.set_outputs(decoded(fn.external_source(name="file"), True, hints))
+    return pipeline

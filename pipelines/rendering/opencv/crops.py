@@ -1,0 +1,57 @@
+"""Rendering views on the host with OpenCV, in uint8, in a worker process for each core."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+
+import torch
+
+from pipelines.reading.images import BadImage, Sample
+from pipelines.rendering.opencv import per_image, workers
+from pipelines.rendering.views import Order, OrderShape
+
+ORDERS_AHEAD = 2
+
+
+def render(
+    orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
+) -> Iterator[torch.Tensor]:
+    """Yield each order as uint8 on the host, shaped (images, views, height, width, 3)."""
+    columns = ([order.samples, *vars(order.views).values()] for order in orders)
+    row = (shape.views, shape.size, shape.size, 3)
+    return by_workers(per_image.crops, columns, row, threads, pinned=device.type == "cuda")
+
+
+def decodes(sample: Sample, device: torch.device) -> bool:
+    try:
+        per_image.decode(sample)
+    except BadImage:
+        return False
+    return True
+
+
+def by_workers(
+    function: Callable[..., None], orders: Iterator[Sequence[workers.Column]],
+    row: Sequence[int], threads: int, *, pinned: bool,
+) -> Iterator[torch.Tensor]:  # fmt: skip
+    """Yield a tensor for each order, in which `function` has filled a row for each image."""
+    begun: deque[tuple[torch.Tensor, list[Future[None]]]] = deque()
+
+    def oldest() -> torch.Tensor:
+        for part in begun[0][1]:
+            part.result()
+        return begun.popleft()[0]
+
+    try:
+        for columns in orders:
+            out = torch.empty(len(columns[0]), *row, dtype=torch.uint8, pin_memory=pinned)
+            begun.append((out, workers.fill(out.numpy(), function, columns, threads)))
+            # Orders of large images are short, and it takes more of them to keep all workers busy.
+            if len(begun) > ORDERS_AHEAD and sum(len(parts) for _, parts in begun) > threads:
+                yield oldest()
+        while begun:
+            yield oldest()
+    finally:
+        for _, parts in begun:
+            for part in parts:
+                part.cancel()

@@ -1,0 +1,103 @@
+"""Rendering views with PIL and torchvision: the reference for DALI, and its stand-in."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+
+import torch
+import torchvision
+from PIL import Image
+from torchvision.transforms.v2 import functional as F
+
+from pipelines.reading import images
+from pipelines.reading.images import BadImage, Sample
+from pipelines.rendering.views import MEAN, STD, Order, OrderShape, Views
+
+
+def render(
+    orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
+) -> Iterator[torch.Tensor]:
+    """Yield each order as (images, views, height, width, 3)."""
+    with ThreadPoolExecutor(threads) as pool:
+        for order in orders:
+            if device.type == "cuda":
+                crops = crops_by_torch(pixels_of(order.samples, device, pool), order, shape.size)
+            else:
+                crop = partial(_crops_by_pil, size=shape.size)
+                crops = torch.stack(list(pool.map(crop, order.samples, order.views.box.tolist())))
+            yield _finish(crops, order.views).permute(0, 1, 3, 4, 2).contiguous()
+
+
+def decodes(sample: Sample, device: torch.device) -> bool:
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pixels_of([sample], device, pool)
+    except (BadImage, RuntimeError):
+        return False
+    return True
+
+
+def pixels_of(
+    samples: Sequence[Sample], device: torch.device, pool: Executor
+) -> list[torch.Tensor]:
+    """Return each image on the device, as (3, height, width)."""
+    # nvJPEG does not turn an image upright.
+    on_gpu = [device.type == "cuda" and images.is_plain_jpeg(sample) for sample in samples]
+    others = pool.map(
+        images.picture, (s for s, gpu in zip(samples, on_gpu, strict=True) if not gpu)
+    )
+    files = [torch.tensor(s.data) for s, gpu in zip(samples, on_gpu, strict=True) if gpu]
+    if files:
+        # The decoder writes on a stream of its own, into memory that the last step may still use.
+        torch.cuda.current_stream(device).synchronize()
+    jpegs = iter(torchvision.io.decode_jpeg(files, "RGB", device) if files else ())
+    return [next(jpegs) if gpu else F.pil_to_tensor(next(others)).to(device) for gpu in on_gpu]
+
+
+def _crops_by_pil(sample: Sample, boxes: list[list[float]], size: int) -> torch.Tensor:
+    image = images.picture(sample)
+    crops = [
+        image.resize((size, size), Image.Resampling.BICUBIC, box=(left, top, right, bottom))
+        for top, left, bottom, right in boxes
+    ]
+    return torch.stack([F.pil_to_tensor(crop) for crop in crops]).float()
+
+
+def crops_by_torch(pixels: Sequence[torch.Tensor], order: Order, size: int) -> torch.Tensor:
+    """Do what PIL does, on any device. torchvision's resize would not see past a crop's edge."""
+    crops = []
+    for image, box in zip(pixels, torch.tensor(order.views.box).to(pixels[0].device), strict=True):
+        down = _bicubic_weights(box[:, 0], box[:, 2], size, image.shape[1])
+        across = _bicubic_weights(box[:, 1], box[:, 3], size, image.shape[2])
+        narrowed = (image.float() @ across.mT[:, None]).clamp(0, 255)
+        crops.append(down[:, None] @ narrowed)
+    return torch.stack(crops).round().clamp(0, 255)
+
+
+def _bicubic_weights(
+    start: torch.Tensor, end: torch.Tensor, size: int, length: int
+) -> torch.Tensor:
+    """Return (views, size, length): how much each pixel of a crop takes from each of the image."""
+    scale = ((end - start) / size)[:, None, None]
+    centers = torch.arange(max(size, length), device=start.device) + 0.5
+    wanted = start[:, None, None] + scale * centers[:size, None]
+    x = ((centers[:length] - wanted) / scale.clamp(min=1)).abs().clamp(max=2)
+    weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def _finish(crops: torch.Tensor, views: Views) -> torch.Tensor:
+    """Recolour, blur, mirror and normalise crops shaped (images, views, 3, size, size)."""
+    color, lift = (torch.tensor(part).to(crops.device) for part in (views.color, views.lift))
+    # Sums of whole numbers in fp64 are exact, in whatever order the batch's size has them made.
+    mean = (crops.sum((-1, -2), dtype=torch.float64) / crops.shape[-1] ** 2).float()
+    colored = (mean * lift).sum(-1)[..., None, None, None]
+    for channel in range(3):
+        colored = colored + color[..., channel, None, None] * crops[:, :, channel, None]
+    colored.clamp_(0, 255)
+    for at in zip(*(views.blur_window > 1).nonzero(), strict=True):
+        window, sigma = int(views.blur_window[at]), float(views.blur_sigma[at])
+        colored[at] = F.gaussian_blur(colored[at], window, sigma)
+    flip = torch.tensor(views.flip > 0).to(crops.device)[..., None, None, None]
+    normalized: torch.Tensor = F.normalize(torch.where(flip, colored.flip(-1), colored), MEAN, STD)
+    return normalized

@@ -1,0 +1,55 @@
+"""What every command that runs on ranks does at its start, and on a failure."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from hpc.errors import FAILED, Problem, error_text
+from hpc.settings import recipe
+from hpc.state import snapshot
+from hpc.storage.runfolder import Attempt, RunFolder
+from hpc.tasks import launch
+from train.recipe import TrainingRecipe
+
+
+def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
+    loaded = recipe.load(name, overrides)
+    assert isinstance(loaded, TrainingRecipe)
+    if loaded.run.dir and loaded.run.code:  # for model.backbone, ahead of the working folder
+        sys.path.insert(-1, str(snapshot.user_root(RunFolder(loaded.run.dir))))
+    return loaded
+
+
+def exit_quickly(exit_status: int) -> int:
+    """Under a supervisor, skip the seconds that torch takes to unload: a grace period is short."""
+    if supervised_attempt():
+        sys.stdout.flush()
+        os._exit(exit_status)
+    return exit_status
+
+
+def supervised_attempt() -> Attempt | None:
+    path = os.environ.get(launch.ATTEMPT_VARIABLE)
+    return Attempt(Path(path)) if path else None
+
+
+@contextlib.contextmanager
+def exit_on_failure(
+    note: Callable[[str, int], None] = lambda output, status: None,
+) -> Iterator[None]:
+    """End the process at once. A normal exit would wait for collectives that will never end."""
+    try:
+        yield
+    except Exception as error:
+        output, status = traceback.format_exc(), FAILED
+        if isinstance(error, Problem):
+            output, status = error_text(error), error.exit_status
+        try:
+            sys.stdout.flush()
+            print(output, file=sys.stderr, flush=True)
+            note(output, status)
+        finally:
+            os._exit(status)

@@ -1,0 +1,93 @@
+"""Writing an encoder as a file that needs no code of ours."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hpc.errors import InputError
+from hpc.storage import files
+from pipelines.rendering import views
+from train.encoders.models import Model
+from train.recipe import TrainingRecipe
+
+FORMAT_VERSION = 1
+
+
+def write(
+    out: Path, recipe: TrainingRecipe, model: Model, step: int, *, classifier: bool = False
+) -> Path:
+    """Write the weights, and beside them a JSON file on how to use them. Return that."""
+    state = dict(model.encoder.state_dict())
+    if classifier:
+        if not (recipe.train.supervised and model.backbone.classifier):
+            raise InputError("--classifier needs a supervised run of a torchvision or timm model.")
+        state |= model.head.state_dict(prefix=f"{model.backbone.classifier}.")
+    state = {name: _plain(tensor) for name, tensor in state.items()}
+    about = _description(recipe, model, step, classifier=classifier)
+    with files.replacing(out) as file:
+        if out.suffix.lower() == ".safetensors":
+            import safetensors.torch
+
+            file.write(safetensors.torch.save(state, {"simclr-hpc": json.dumps(about)}))
+        else:
+            torch.save(state, file)
+    beside = out.with_name(f"{out.name}.json")
+    files.write_json(beside, about)
+    return beside
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _description(
+    recipe: TrainingRecipe, model: Model, step: int, *, classifier: bool
+) -> dict[str, Any]:
+    config = recipe.views
+    preprocessing: dict[str, Any] = {"size": config.size}
+    if config.kind == "foveated":
+        preprocessing["windows"] = config.windows
+    else:
+        preprocessing |= {"center_crop": config.eval_crop, "interpolation": "bicubic"}
+    preprocessing["mean"] = [round(value / 255, 3) for value in views.MEAN]
+    preprocessing["std"] = [round(value / 255, 3) for value in views.STD]
+    return {
+        "format_version": FORMAT_VERSION,
+        "backbone": recipe.model.backbone,
+        "step": step,
+        "features": model.width,
+        "classes": model.classes if classifier else None,
+        "build": _build_lines(recipe, model, len(model.classes) if classifier else 0),
+        "preprocessing": preprocessing,
+    }
+
+
+def _build_lines(recipe: TrainingRecipe, model: Model, classes: int) -> list[str]:
+    """Return Python that makes `model`, an empty network which the weights fit."""
+    name, backbone = recipe.model.backbone, model.backbone
+    options = "".join(f", {key}={value!r}" for key, value in (backbone.options or {}).items())
+    if name.startswith("timm/"):
+        call = f"timm.create_model({name.removeprefix('timm/')!r}, num_classes={classes}{options})"
+        return ["import timm", f"model = {call}"]
+    if ":" in name:
+        return ["import pkgutil", f"model = pkgutil.resolve_name({name!r})()"]
+    if name == "convnet":
+        layers = ", ".join(repr(layer) for layer in model.encoder.children())
+        layers = layers.replace("SharedBatchNorm", "BatchNorm2d")
+        return ["from torch.nn import *", f"model = Sequential({layers})"]
+    lines = ["import torchvision", "from torch.nn import Conv2d, Identity, Linear"]
+    lines.append(f"model = torchvision.models.get_model({name!r}{options})")
+    changed = {backbone.classifier: model.head if classes else nn.Identity()}
+    if recipe.model.is_resnet:
+        stem = recipe.model.small_stem or recipe.views.channels != 3
+        parts = ["conv1", "maxpool"] * stem + ["avgpool"] * (not recipe.model.pool)
+        changed |= {part: model.encoder.get_submodule(part) for part in parts}
+    return lines + [
+        f"model.set_submodule({part!r}, {layer!r})"
+        for part, layer in changed.items()
+        if not isinstance(layer, nn.MaxPool2d)
+    ]

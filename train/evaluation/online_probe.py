@@ -1,0 +1,57 @@
+"""A linear classifier that learns from detached features, to show progress between evaluations."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from train.distributed.collectives import is_alone
+from train.encoders.network import Network
+
+RATE = 0.2
+"""Adam's, before it is divided by the root of the number of features."""
+
+MOST_CLASSES = 2000
+"""Its gradient is summed over the ranks at every step. More are mostly not classes at all, but a
+list's captions, or a folder for each video."""
+
+
+class OnlineProbe:
+    def __init__(self, network: Network) -> None:
+        shape = (len(network.model.classes), network.model.width + 1)  # with the bias
+        self._weight = torch.zeros(shape, dtype=network.dtype, device=network.device)
+        self._optimizer = torch.optim.Adam([self._weight], RATE / shape[1] ** 0.5, fused=True)
+        self._summing: dist.Work | None = None
+
+    def learn(
+        self, features: torch.Tensor, labels: torch.Tensor, batch_size: int
+    ) -> dict[str, torch.Tensor]:
+        """Answer for this rank's images, and then learn from those that have a label."""
+        self._finish_update()
+        features = features.to(self._weight.dtype).nan_to_num()
+        rows = F.pad(F.layer_norm(features, features.shape[1:]), (0, 1), value=1)
+        logits = rows @ self._weight.T
+        truth = labels[:, None] == torch.arange(len(self._weight), device=labels.device)
+        errors = (logits.softmax(1) - truth.to(rows.dtype)) * (labels >= 0)[:, None]
+        self._weight.grad = errors.T @ rows / batch_size
+        if not is_alone():
+            # With 1,000 classes this is 8 MB. It travels during the next step's forward pass.
+            self._summing = dist.all_reduce(self._weight.grad, async_op=True)
+        return {"online_top1": (logits.argmax(1) == labels).sum() / batch_size}
+
+    def state_dict(self) -> dict[str, Any]:
+        self._finish_update()
+        return {"weight": self._weight, "optimizer": self._optimizer.state_dict()["state"]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._weight.copy_(state["weight"])
+        own = self._optimizer.state_dict()
+        self._optimizer.load_state_dict(own | {"state": state["optimizer"]})
+
+    def _finish_update(self) -> None:
+        """Apply the last step's gradient. That needs no other rank, so rank 0 can do it to save."""
+        if self._summing:
+            self._summing.wait()
+        self._optimizer.step()  # It does nothing if there is no gradient.
+        self._weight.grad = self._summing = None

@@ -1,0 +1,135 @@
+"""Scoring a model on the validation images, each of which counts exactly once."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hpc.errors import Problem
+from hpc.storage.runfolder import FORMAT_VERSION
+from pipelines.plan import shuffled
+from train.data import Data, renumbered
+from train.distributed.world import World
+from train.encoders.network import Network
+from train.evaluation import features, metrics, probes
+from train.evaluation.features import Features
+
+log = logging.getLogger(__name__)
+
+TITLES = {"top1": "classifier", "knn_top1": "kNN", "linear_top1": "linear"}
+
+
+@dataclass
+class Scores:
+    """Only rank 0's are filled in."""
+
+    summary: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    predictions: dict[str, NDArray[Any]] = field(default_factory=dict)
+    bad: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By split."""
+
+    def record(self, step: int) -> dict[str, Any]:
+        """Return what goes in eval.json."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            **self.summary,
+            "details": self.details,
+        }
+
+
+def score(
+    network: Network, data: Data, world: World, bank_size: int,
+    between_batches: Callable[[], None] = lambda: None,
+) -> Scores:  # fmt: skip
+    """kNN and the probe learn from up to `bank_size` training images. With 0, they are left out."""
+    assert data.val is not None
+    recipe = data.recipe
+    mixed = shuffled(recipe.run.seed, 0, len(data.train))
+    in_bank = np.sort(mixed[data.train.labels[mixed] >= 0][:bank_size])
+    labelled = np.flatnonzero(data.val.labels >= 0)
+    bank = features.compute(network, recipe, data.train, in_bank, world, between_batches)
+    queries = features.compute(network, recipe, data.val, labelled, world, between_batches)
+    if world.rank != 0:
+        return Scores()
+    for key, found, asked in (("data.path", bank, in_bank), ("data.val_path", queries, labelled)):
+        if len(asked) and not len(found.indices):
+            name, reason = next(iter(found.bad.items()))
+            raise Problem(f"no image of {key} can be scored. {name} is bad: {reason}.")
+    return _judge(network, data, bank, queries)
+
+
+def in_words(summary: dict[str, Any]) -> str:
+    text = ", ".join(
+        f"{title} {summary[key]:.1%}" for key, title in TITLES.items() if key in summary
+    )
+    for key, kind in (("bad_images", "bad"), ("unlabelled_images", "unlabelled")):
+        text += f"; {summary[key]:,} {kind} left out" if summary.get(key) else ""
+    return text
+
+
+def table(summary: dict[str, Any]) -> str:
+    columns = ("top1", "top5", "loss", "precision", "recall", "f1")
+    lines = [f"{summary['images']:,} images".ljust(16) + "".join(f"{name:>10}" for name in columns)]
+    for name in ("classifier", "knn", "linear"):
+        figures = [summary.get(_key(name, column)) for column in columns]
+        if figures[0] is not None:
+            cells = ("".rjust(10) if figure is None else f"{figure:10.4f}" for figure in figures)
+            lines.append(TITLES[_key(name, "top1")].ljust(16) + "".join(cells))
+    return "\n".join(lines)
+
+
+def _judge(network: Network, data: Data, bank: Features, queries: Features) -> Scores:
+    assert data.val is not None
+    supervised = data.recipe.train.supervised
+    taught, bank_labels = renumbered(data.train, network.model.classes if supervised else ())
+    classes, labels = renumbered(data.val, taught)
+    if strangers := classes[len(taught) :]:
+        log.warning(f"no training image is of {', '.join(strangers[:5])}, so those count as wrong.")
+
+    scores = Scores(details={"classes": classes}, bad={"train": bank.bad, "val": queries.bad})
+    answers = {}
+    if len(bank.indices):
+        known = torch.tensor(bank_labels[bank.indices])
+        teacher = probes.Bank(bank.rows, known, len(taught), network.device)
+        answers["knn"] = probes.knn(teacher, queries.rows)
+        answers["linear"], scores.summary["linear_lr"] = probes.linear(teacher, queries.rows)
+    if supervised:
+        answers["classifier"] = _classify(network, queries.rows)
+
+    truth = labels[queries.indices]
+    names = [data.val.name(index) for index in queries.indices.tolist()]
+    scores.predictions = {"names": np.array(names), "classes": np.array(classes), "labels": truth}
+    for name, answer in answers.items():
+        probabilities = np.pad(answer.numpy(), [(0, 0), (0, len(classes) - answer.shape[1])])
+        summary, scores.details[name] = metrics.classification(probabilities, truth)
+        scores.summary |= {_key(name, figure): value for figure, value in summary.items()}
+        scores.details[name]["examples"] = metrics.examples(probabilities, truth, queries.indices)
+        scores.predictions[name] = probabilities
+    scores.summary.pop("knn_loss", None)  # It is infinite wherever the true class gets no vote.
+    scores.summary |= {
+        "images": len(truth),
+        "bad_images": len(queries.bad),
+        "unlabelled_images": int((labels < 0).sum()),
+        "bank_images": len(bank.indices),
+    }
+    return scores
+
+
+def _classify(network: Network, rows: torch.Tensor) -> torch.Tensor:
+    """The model's own head answers, with the mean over an image's views."""
+    with network.frozen():
+        views = rows.to(network.device).unflatten(1, (-1, network.model.width))
+        logits: torch.Tensor = network.model.head(views).mean(1)
+    return logits.cpu().double().softmax(1)
+
+
+def _key(classifier: str, figure: str) -> str:
+    if classifier != "classifier":
+        return f"{classifier}_{figure}"
+    return "val_loss" if figure == "loss" else figure  # "loss" marks a line of training.

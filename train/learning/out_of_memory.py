@@ -1,0 +1,30 @@
+"""Turning a GPU's out-of-memory error into advice."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+
+from hpc.errors import Problem
+from train.recipe import TrainingRecipe
+
+
+@contextlib.contextmanager
+def explained(
+    recipe: TrainingRecipe, precision: torch.dtype, gpus: int, capacity: int
+) -> Iterator[None]:
+    """`capacity` is the memory of one GPU, in bytes."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        batch_size = recipe.train.batch_size
+        at_once = math.ceil(batch_size / recipe.train.chunks)
+        # Each rank needs at least one image of every chunk.
+        smaller = max(2, math.ceil(at_once / 2), math.ceil(batch_size / (batch_size // gpus)))
+        advice = f"Ask for more GPUs, or set train.chunk_size={smaller}."
+        raise Problem(
+            f"a batch of {at_once} in {precision} does not fit on {gpus} GPUs of "
+            f"{capacity / 2**30:.0f} GiB.\n"
+            + (advice if smaller < at_once else "Use a smaller model.backbone or views.size.")
+        ) from None

@@ -1,0 +1,55 @@
+"""The run's list of bad files: each is named once, by rank 0, whichever rank met it."""
+
+import contextlib
+import json
+
+from hpc.errors import Problem
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
+from pipelines.reading.images import warn_of
+from train.distributed.world import World
+
+
+class TooManyBad(Problem):
+    """Raised on every rank at the same step."""
+
+
+class BadFiles:
+    def __init__(self, folder: RunFolder, world: World, images: int, max_fraction: float) -> None:
+        self._file, self._world = folder.bad_files, world
+        self._images, self._max_fraction = images, max_fraction
+        lines = world.from_rank_zero(files.read_lines(self._file) if world.rank == 0 else [])
+        self._named = {line["file"] for line in lines}
+        self._counted = {line["file"] for line in lines if line["split"] == "train"}
+        if self._is_over():  # That ended the last attempt, and the user may have mended them.
+            self._counted.clear()
+        self._met: dict[str, tuple[str, str]] = {}
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._met)
+
+    def note(self, bad: dict[str, str], split: str = "train") -> None:
+        known = self._counted if split == "train" else self._named
+        self._met |= {name: (reason, split) for name, reason in bad.items() if name not in known}
+
+    def share(self) -> None:
+        """Every rank must call this together."""
+        met = {name: why for own in self._world.from_all(self._met) for name, why in own.items()}
+        self._met = {}
+        for name, (reason, split) in met.items():
+            if self._world.rank == 0 and name not in self._named:
+                warn_of({name: reason})
+                with contextlib.suppress(OSError), self._file.open("a") as file:
+                    print(json.dumps({"file": name, "reason": reason, "split": split}), file=file)
+        self._named |= met.keys()
+        self._counted |= {name for name, (_, split) in met.items() if split == "train"}
+        if self._is_over():
+            raise TooManyBad(
+                f"{len(self._counted):,} of the {self._images:,} images are bad, which is over "
+                f"data.max_bad_fraction ({self._max_fraction:g}).\n"
+                f"They are listed in {self._file}. Mend them, or raise that."
+            )
+
+    def _is_over(self) -> bool:
+        return len(self._counted) / self._images > self._max_fraction

@@ -1,0 +1,44 @@
+"""What rank 0 does when a run has completed: sum up, write the report, and tell the trackers."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from hpc.process import heartbeat
+from hpc.storage.runfolder import RunFolder
+from train.data import Data
+from train.distributed.world import World
+from train.encoders import export
+from train.learning.learner import Learner
+from train.monitoring.monitor import Monitor
+
+log = logging.getLogger(__name__)
+
+
+def wrap_up(
+    folder: RunFolder, data: Data, learner: Learner, monitor: Monitor, world: World
+) -> None:
+    assert monitor.journal
+    recipe = data.recipe
+    first, last = (monitor.scores.get(step, {}) for step in (0, learner.step))
+    if "linear_top1" in first and "linear_top1" in last:
+        gain = 100 * (last["linear_top1"] - first["linear_top1"])
+        log.info(f"Linear accuracy changed by {gain:+.1f} points from step 0.")
+
+    with tempfile.TemporaryDirectory(prefix="simclr-hpc-") as scratch:
+        try:
+            if recipe.log.report:
+                heartbeat.beat("writing the report", alone=True)
+                from train import report  # matplotlib takes a second to load.
+
+                figures = report.write(folder.report, folder, data, learner.network, world.threads)
+                log.info(f"Report: {folder.report}")
+                for name, svg in figures.items():
+                    Path(scratch, f"{name}.svg").write_text(svg)
+            if "mlflow" in recipe.log.trackers:
+                out = Path(scratch, "encoder.safetensors")
+                export.write(out, recipe, learner.network.model, learner.step)
+        except Exception as error:  # The training is safe, and must not count as failed.
+            log.warning(f"the report could not be written: {error!r}\nTry `hpc report`.")
+        own = [file for file in (folder.report, folder.scores) if file.exists()]
+        monitor.journal.trackers.close([*own, *Path(scratch).iterdir()])

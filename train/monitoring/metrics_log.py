@@ -1,0 +1,32 @@
+"""metrics.jsonl, and the trackers that follow it. Only rank 0 has a journal."""
+
+import contextlib
+import json
+from typing import Any
+
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
+from train.recipe import TrainingRecipe
+from train.trackers import Followers
+
+
+class MetricsLog:
+    def __init__(self, recipe: TrainingRecipe, folder: RunFolder, step: int) -> None:
+        """Drop the lines after the step that the run starts from, so that each is there once."""
+        self._file = folder.metrics
+        self._unwritten = b""
+        self.kept = [line for line in files.read_lines(self._file) if step and line["step"] <= step]
+        files.write_lines(self._file, self.kept)
+        self.trackers = Followers(recipe, folder)
+
+    def append(self, line: dict[str, Any]) -> None:
+        """On a full disk the lines wait in memory, so that training can go on."""
+        self._unwritten += json.dumps(line).encode() + b"\n"
+        with contextlib.suppress(OSError):
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unwritten:
+            with self._file.open("ab", buffering=0) as file:
+                while self._unwritten:
+                    self._unwritten = self._unwritten[file.write(self._unwritten) :]

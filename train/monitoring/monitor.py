@@ -1,0 +1,172 @@
+"""Keeping the record of a run: its metrics, the step in status.json, and lines in the log."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import psutil
+import torch
+
+from hpc.errors import Problem
+from hpc.process import heartbeat, logs
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
+from pipelines.loader import Batch
+from pipelines.plan import Plan
+from train.distributed.collectives import sum_over_ranks
+from train.distributed.world import World
+from train.evaluation import health
+from train.evaluation.scoring import Scores
+from train.learning import profiling
+from train.learning.learner import Learner, Metrics
+from train.monitoring.metrics_log import MetricsLog
+from train.recipe import TrainingRecipe
+
+log = logging.getLogger(__name__)
+
+STATUS_EVERY_S = 1.0
+PRINT_EVERY_S = 5.0
+PRINTS_IN_A_RUN = 1000
+
+STARVED_SHARE, STARVED_OVER_STEPS = 0.2, 100
+
+
+class Monitor:
+    def __init__(
+        self, recipe: TrainingRecipe, folder: RunFolder, plan: Plan, world: World,
+        learner: Learner, total: int,
+    ) -> None:  # fmt: skip
+        self._config = recipe.log
+        self._folder = folder
+        self._plan = plan
+        self._world = world
+        self._learner = learner
+        self._total = total
+        self.journal = MetricsLog(recipe, folder, learner.step) if world.rank == 0 else None
+        kept = self.journal.kept if self.journal else []
+        self.scores: dict[int, dict[str, Any]] = world.from_rank_zero(
+            {line["step"]: line for line in kept if "images" in line}
+        )
+        """The evaluations so far, by step."""
+
+        self.cancelled = False
+        """Whether `hpc cancel` has been called. Under torchrun, nothing else would notice."""
+
+        self._logged_step = learner.step
+        self._waited_s = 0.0
+        self._recent: list[tuple[int, float]] = []
+        self._warned: set[str] = set()
+        self._first_line = {"startup_s": round(time.time() - psutil.Process().create_time(), 1)}
+        self._logged_at = self._status_at = self._printed_at = time.monotonic()
+        self._status_writer = ThreadPoolExecutor(1)
+        self._status_write = self._status_writer.submit(self._write_status, learner.step)
+
+    def timed(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, float]]:
+        """Yield each batch with the seconds spent waiting for it."""
+        while True:
+            heartbeat.beat("waiting for a batch")
+            began = time.monotonic()
+            with profiling.span("waiting for a batch"):
+                batch = next(batches, None)
+            waited_s = time.monotonic() - began
+            self._waited_s += waited_s
+            if batch is None:
+                return
+            heartbeat.beat("training")
+            yield batch, waited_s
+
+    def record(self, figures: Metrics, lr: float) -> bool:
+        """Note a finished step, and return whether it is logged. Only then is the GPU asked."""
+        step = self._learner.step
+        heartbeat.beat(f"after step {step}")
+        logged = step % self._config.every_steps == 0 or step in (1, self._total)
+        if logged:
+            line = self._measure(step, figures, lr)
+            if self.journal:
+                self.journal.append(line)
+                self._tell(line)
+        return logged
+
+    def keep_status_fresh(self) -> None:
+        if time.monotonic() - self._status_at >= STATUS_EVERY_S and self._status_write.done():
+            # Off this thread: a synced write to a file server would hold up every rank.
+            self._status_write = self._status_writer.submit(self._write_status, self._learner.step)
+
+    def record_scores(self, scores: Scores, took_s: float) -> None:
+        step = self._learner.step
+        self._logged_at += took_s
+        self.scores[step] = {"step": step, **scores.summary, "eval_s": round(took_s, 2)}
+        if self.journal:
+            files.write_json(self._folder.scores, scores.record(step))
+            self.journal.append(self.scores[step])
+
+    def flush(self) -> None:
+        if self.journal:
+            self.journal.flush()
+        self._status_writer.submit(self._write_status, self._learner.step).result()
+
+    def _write_status(self, step: int) -> None:
+        self._status_at = time.monotonic()
+        if self._world.rank == 0:
+            self.cancelled = self._folder.cancel_request.exists()
+            self._folder.update_status(step=step, total_steps=self._total)
+
+    def _measure(self, step: int, figures: Metrics, lr: float) -> dict[str, Any]:
+        figures = {"loss": figures["loss"]} | figures
+        parts = torch.stack([figure.double() for figure in figures.values()])
+        loss, *others = sum_over_ranks(parts).tolist()
+        if not math.isfinite(loss):
+            raise Problem(
+                f"the loss is {loss} at step {step}.\n"
+                "Lower optim.lr, or use a higher train.precision."
+            )
+        line = {"step": step, "epoch": self._plan.epoch(step - 1) + 1, "loss": loss, "lr": lr}
+        line |= {name: round(x, 5) for name, x in zip(list(figures)[1:], others, strict=True)}
+        crossed = step // health.EVERY_STEPS > self._logged_step // health.EVERY_STEPS
+        if crossed or step in (1, self._total):
+            rank = health.effective_rank(self._learner.features[:, 0], self._plan.batch_size)
+            line["effective_rank"] = round(rank, 2)
+
+        now, steps = time.monotonic(), step - self._logged_step
+        took_s = now - self._logged_at
+        line |= {
+            "images_per_s": round(steps * self._plan.batch_size / took_s, 1),
+            "step_s": round(took_s / steps, 5),
+            "data_wait_fraction": round(min(1.0, self._waited_s / took_s), 4),
+            "world_size": self._world.size,
+            **self._first_line,
+        }
+        self._logged_step, self._logged_at, self._waited_s, self._first_line = step, now, 0.0, {}
+        return line
+
+    def _tell(self, line: dict[str, Any]) -> None:
+        step, now = line["step"], time.monotonic()
+        interval_s = max(PRINT_EVERY_S, self._total * line["step_s"] / PRINTS_IN_A_RUN)
+        if now - self._printed_at >= interval_s or step in (1, self._total):
+            self._printed_at = now
+            left = logs.duration((self._total - step) * line["step_s"])
+            pace = f", {line['images_per_s']:,.0f} images/s, {left} left" if step > 1 else ""
+            log.info(f"step {step}/{self._total} loss {line['loss']:.4f}{pace}")
+        if sign := health.collapse(line, self._plan.batch_size, self._total):
+            self._warn_once(
+                "collapse",
+                f"the features may have collapsed: at step {step}, {sign}.\n"
+                "Lower optim.lr, or look at the views with `hpc preview`.",
+            )
+        self._recent.append((step, line["data_wait_fraction"]))
+        if step - self._recent[0][0] >= STARVED_OVER_STEPS:
+            share = sum(each for _, each in self._recent[1:]) / (len(self._recent) - 1)
+            self._recent = self._recent[-1:]
+            if share > STARVED_SHARE:
+                advice = "`hpc bench` says what to change."
+                self._warn_once(
+                    "data", f"{share:.0%} of the time goes on waiting for data. {advice}"
+                )
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning(text)
