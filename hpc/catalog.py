@@ -1,4 +1,4 @@
-"""Everything that `hpc` loads by name, so that it depends on no other package at import."""
+"""The commands and the recipe class. They are loaded by name, so `hpc` imports no other package."""
 
 import importlib.util
 import pkgutil
@@ -40,7 +40,7 @@ COMMANDS = {
 """Each command's module, which has `add_arguments(parser)` and `main(args)`, and its summary."""
 
 STOPPABLE = ("run", "train", "finish")
-"""The commands to which a signal is a request, and not the end."""
+"""For these commands a signal means "save and stop", and does not kill the process."""
 
 
 def load(name: str) -> Any:

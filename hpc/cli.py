@@ -1,4 +1,4 @@
-"""The front door: `python -m hpc COMMAND`."""
+"""The entry point: `python -m hpc COMMAND`."""
 
 import argparse
 import gc
@@ -19,7 +19,8 @@ RANK_ZERO_FIRST_S = 5
 
 def main(argv: Sequence[str] | None = None) -> int:
     _put_working_folder_last()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the locale.
+    # The locale may be unable to encode a file's name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logs.to_stderr()
     try:
@@ -53,7 +54,7 @@ def _dispatch(argv: list[str]) -> int:
         raise InputError(f'there is no command "{name}".{suggest(name, catalog.COMMANDS)}')
 
     if name in catalog.STOPPABLE:
-        stopping.listen()  # Before the imports, which take seconds on a shared file system.
+        stopping.listen()  # Do this before the imports, which can take seconds.
     try:
         return _run(catalog.COMMANDS[name], argv)
     except ModuleNotFoundError as error:
@@ -65,7 +66,8 @@ def _dispatch(argv: list[str]) -> int:
 
 def _run(entry: tuple[str, str], argv: list[str]) -> int:
     module, summary = entry
-    # Importing torch makes a million objects that all stay, and the collector would keep looking.
+    # Importing torch creates a million lasting objects. Freezing them saves the garbage collector
+    # from scanning them again and again.
     gc.disable()
     command = catalog.load(module)
     gc.freeze()
@@ -76,7 +78,11 @@ def _run(entry: tuple[str, str], argv: list[str]) -> int:
 
 
 def _told_by_rank_zero() -> bool:
-    """Every task of a job meets the same mistake. When rank 0 has said it, the rest are ended."""
+    """Return whether rank 0 has already printed the error, so that this rank need not.
+
+    Every task of a job meets the same mistake. Once rank 0 has exited, the launcher signals the
+    rest.
+    """
     supervised = any(name.startswith("SIMCLR_HPC_TASK_") for name in os.environ)
     if supervised or os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
         return False
@@ -84,7 +90,7 @@ def _told_by_rank_zero() -> bool:
 
 
 def _put_working_folder_last() -> None:
-    """`python -m` puts it first, where a user's files would hide the libraries that we import."""
+    """`python -m` puts it first on sys.path, where a user's files could hide our imports."""
     here = Path.cwd()
     if sys.path and Path(sys.path[0]) in (here, Path()):
         del sys.path[0]

@@ -1,4 +1,4 @@
-"""Failures that are told in words, and the exit status of each."""
+"""The errors that are printed as a message with no traceback, and the exit statuses."""
 
 import difflib
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ STOPPED = 75
 
 
 class Problem(Exception):
-    """A failure whose message names the cause and the way out. It gets no traceback."""
+    """A failure whose message gives the cause and the fix. It is printed with no traceback."""
 
     exit_status = FAILED
 

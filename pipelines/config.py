@@ -15,7 +15,8 @@ Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Pa
 Backend = Literal["auto", "dali", "opencv", "torchvision"]
 
 STAGE_VARIABLE = "SIMCLR_HPC_TASK_STAGE"
-"""Set by the supervisor to `data.stage_dir`, since a container lacks the node's variables."""
+"""The supervisor sets this to the expanded `data.stage_dir`, because the container lacks the node's
+variables."""
 
 LARGE_SHARDED_SET = 100_000
 
@@ -67,7 +68,7 @@ class DataConfig:
         return self.shuffle == "blocks" or (self.shuffle == "auto" and large)
 
     def stage_folder(self) -> Path | None:
-        """Return `stage_dir` as this node means it."""
+        """Return `stage_dir` with this node's variables expanded."""
         if not self.stage_dir:
             return None
         if STAGE_VARIABLE in os.environ:
@@ -93,7 +94,7 @@ class ViewsConfig:
     """The side of a view, in pixels."""
 
     crop_area: tuple[float, float] = (0.08, 1.0)
-    """The least and the most of an image that a crop covers."""
+    """The smallest and the largest fraction of an image's area that a crop covers."""
 
     flip_probability: float = 0.5
     """How often a view is mirrored."""
@@ -114,16 +115,18 @@ class ViewsConfig:
     """The share of an image's shorter side that the centre crop keeps, for scoring."""
 
     windows: tuple[int, ...] = (640, 400, 240, 100, 30)
-    """Foveated: the side of each window, in an image that is stretched to the first."""
+    """For foveated views: the side of each window in pixels. The image is first stretched to a
+    square as large as the first window."""
 
     fixations: int = 11
-    """Foveated: views of each image. Each makes a positive pair with the next."""
+    """For foveated views: how many each image gives. Each makes a positive pair with the next."""
 
     max_angle: float = 30.0
-    """Foveated: a view is turned by up to so many degrees, either way."""
+    """For foveated views: the largest rotation in either direction, in degrees."""
 
     eval_fixations: int = 5
-    """Foveated: how many fixed views have their features joined, for scoring."""
+    """For foveated views: how many fixed views of an image have their features concatenated for
+    scoring."""
 
     @property
     def per_image(self) -> int:

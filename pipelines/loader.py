@@ -1,4 +1,4 @@
-"""The loader: one rank's share of each planned batch, read and rendered."""
+"""The loader reads and renders one rank's share of each batch."""
 
 import importlib
 import importlib.util
@@ -70,10 +70,10 @@ class Batch:
     """
 
     indices: Indices
-    """The images, after bad ones were replaced or left out."""
+    """The index of each image, after bad ones were replaced or left out."""
 
     bad: dict[str, str]
-    """What is wrong with each of those, by name."""
+    """What is wrong with each bad image, by its name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,18 +115,13 @@ class Loader:
             yield self._planned_gaze(plan, picked).scene(self.config, picked, warp)
 
     def centered(self, indices: Indices, batch_size: int) -> Iterator[Batch]:
-        """Yield these images in order, seen without any chance, and with the bad ones left out."""
+        """Yield these images in order with no random augmentation, and leave the bad ones out."""
         config = self.config
         wanted = [(at, indices[at : at + batch_size]) for at in range(0, len(indices), batch_size)]
         feed = Feed(self.source, self._decodes, piece_size=self.piece_size)
         shape = replace(self._shape(batch_size), views=config.per_scored_image)
         if config.kind == "foveated":
-            rendered = self._fixations(
-                feed,
-                wanted,
-                shape,
-                lambda picked: foveation.fixed_gaze(config, len(picked.indices)),
-            )
+            rendered = self._fixations(feed, wanted, shape, self._fixed_gaze)
         else:
             rendered = self._crops(
                 feed, wanted, shape, lambda _, sizes: views.center_views(config, sizes)
@@ -151,6 +146,9 @@ class Loader:
         count, draws = self.config.fixations, foveation.DRAWS_PER_VIEW
         uniforms = plan.uniforms(picked.key, picked.planned, count, draws)
         return foveation.random_gaze(self.config, uniforms)
+
+    def _fixed_gaze(self, picked: Picked) -> Gaze:
+        return foveation.fixed_gaze(self.config, len(picked.indices))
 
     @cached_property
     def piece_size(self) -> int | None:
@@ -189,10 +187,8 @@ class Loader:
             return
         for picked, warp in self._pyramids(feed, wanted, shape):
             scene = gaze_at(picked).scene(self.config, picked, warp)
-            yield (
-                picked,
-                scene.look(*scene.planned).permute(0, 2, 3, 1).unflatten(0, (-1, shape.views)),
-            )
+            looked = scene.look(*scene.planned)
+            yield picked, looked.permute(0, 2, 3, 1).unflatten(0, (-1, shape.views))
 
     def _pyramids(
         self, feed: Feed, wanted: Wanted, shape: OrderShape

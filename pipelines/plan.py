@@ -28,11 +28,11 @@ class Plan:
     images: int
     batch_size: int
     block_size: int = 1
-    """Above 1, each place in the batch goes through blocks of so many neighbouring images."""
+    """If this is above 1, images are shuffled in blocks of so many neighbours, for faster reads."""
 
     @property
     def steps_per_epoch(self) -> int:
-        """The images left over sit an epoch out: repeating some would make false negatives."""
+        """An epoch drops its incomplete last batch, because padding would add false negatives."""
         return self.images // self.batch_size
 
     def epoch(self, step: int) -> int:
@@ -47,10 +47,11 @@ class Plan:
         return shuffled(self.seed, self.epoch(step), self.images)[start : start + self.batch_size]
 
     def stand_ins(self, step: int, place: int) -> Iterator[int]:
-        """Yield images to try, in turn, for a bad one at a place in the global batch.
+        """Yield the images to try in place of a bad one. `place` is its position in the global
+        batch.
 
-        First come those at the same place in the epoch's other steps: none of them can be in this
-        batch already, or stand in at another place.
+        The first candidates have the same position in the epoch's other batches. None of those can
+        be in this batch already, or be chosen for another position.
         """
         steps = self.steps_per_epoch
         draws = _hash(self.seed, _STAND_INS, step, place, np.arange(STAND_INS)).tolist()
@@ -76,9 +77,10 @@ class Plan:
         return (bits >> np.uint64(11)) / 2.0**53
 
     def _batch_of_blocks(self, step: int) -> NDArray[np.int64]:
-        """The blocks are permuted and each mixed within, and each place gets a stretch of that.
+        """Shuffle the blocks and the images within each, and cut that order into one run for each
+        position in the batch.
 
-        So a block is read by one rank only, however many there are, and a batch is as mixed as any.
+        A block is then read by only one rank, and a batch is still as mixed as with a full shuffle.
         """
         length, epoch, steps = self.block_size, self.epoch(step), self.steps_per_epoch
         blocks = shuffled(self.seed, epoch, -(-self.images // length))

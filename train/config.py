@@ -87,14 +87,16 @@ class ModelConfig:
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     objective: Objective = "simclr"
-    """What is learned: to tell an image's views from all others, or to give its label."""
+    """The loss. `simclr` matches each image's views against all others, and `supervised` predicts
+    its label."""
 
     batch_size: int = 256
     """Images in a step, over all ranks. It need not divide by their number."""
 
     chunk_size: int | None = None
-    """The most images, over all ranks, whose activations are kept at once. The loss still sees the
-    whole batch, and batch norm sees one chunk. It costs one more forward pass."""
+    """Saves memory by passing at most so many images through the model at once, counted over all
+    ranks. The loss still sees the whole batch, and batch norm sees one chunk. It costs one more
+    forward pass."""
 
     epochs: int = 100
     """Passes over the images. A pass leaves out the few that don't fill a batch."""
@@ -112,8 +114,9 @@ class TrainConfig:
     """With `supervised`, train on this share of each class."""
 
     batch_norm: Literal["global", "node", "gpu", "frozen"] = "global"
-    """Whose images batch norm takes its statistics from. `node` and `gpu` are faster, but results
-    then depend on the layout. `frozen` keeps the running statistics."""
+    """Whether batch norm takes its statistics over all ranks, one node or one GPU. `node` and `gpu`
+    are faster, but the results then depend on the number of GPUs. `frozen` uses the running
+    statistics, and does not update them."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is a GPU if the job asked for one or the machine has one."""
@@ -165,13 +168,13 @@ class OptimConfig:
     """`linear` multiplies `lr` by batch_size / 256, and `sqrt` by the root of batch_size."""
 
     warmup_epochs: float = 10.0
-    """The rate rises in a line for this long, then falls to zero along a cosine."""
+    """The learning rate rises linearly for this long, and then decays to zero along a cosine."""
 
     weight_decay: float = 1e-6
-    """Applies to weights, and not to biases or batch norm."""
+    """The weight decay. It does not apply to biases or batch norm."""
 
     momentum: float = 0.9
-    """For LARS and SGD, and AdamW's first beta."""
+    """The momentum of LARS and SGD, or AdamW's first beta."""
 
     nesterov: bool = False
     """Use Nesterov's momentum, in SGD."""

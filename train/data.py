@@ -1,4 +1,4 @@
-"""A recipe's images, opened: for training, and for scoring where there are labels."""
+"""Opening a recipe's training and validation images, and making loaders for them."""
 
 import logging
 import math
@@ -67,7 +67,11 @@ class Data:
         return replace(self, backend=backend, recipe=replace(self.recipe, data=named))
 
     def on_this_node(self, world: World) -> "Data":
-        """Stage the images, if asked to. The ranks have met: one node may take an hour longer."""
+        """Copy the images to the node's disk, if `data.stage_dir` is set.
+
+        This comes after the ranks have connected, because one node may take an hour longer than
+        another.
+        """
         if (folder := self.recipe.data.stage_folder()) is None:
             return self
         train, val = staged(self.train, folder), self.val and staged(self.val, folder)
@@ -129,7 +133,7 @@ def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray
 
 
 def _kept_index(recipe: TrainingRecipe, location: Location, split: Split) -> Index | None:
-    """Once it has a checkpoint, a run keeps its list, whatever files are added."""
+    """Return the run's own list of images. It has one from its first checkpoint on."""
     if not (isinstance(location, Path) and recipe.run.dir and recipe.has_checkpoint):
         return None
     file = RunFolder(recipe.run.dir).index(split)
@@ -143,13 +147,13 @@ def _check_labels(recipe: TrainingRecipe, train: Source, val: Source | None) -> 
             raise recipe.no_labels(key, source.name(0))
     if val is not None and not set(val.classes) & set(train.classes):
         raise InputError(
-            f"data.val_path has no class of data.path's: it has {', '.join(val.classes[:3])}, "
-            f"where that has {', '.join(train.classes[:3])}."
+            f"data.val_path has no class of data.path. It has {', '.join(val.classes[:3])}, "
+            f"and data.path has {', '.join(train.classes[:3])}."
         )
 
 
 def _labelled_share(source: Source, fraction: float, seed: int) -> Source:
-    """Take as much of every class. A smaller share is part of a larger one."""
+    """Take the same fraction of every class. A smaller fraction is a subset of a larger one."""
     if fraction == 1 and source.labels.min() >= 0:
         return source
     mixed = shuffled(seed, 0, len(source))

@@ -81,8 +81,8 @@ class Training:
         self._score_if_due()
         for batch, waited_s in profiling.recorded(batches, profiled, len(steps), self._trace):
             lr = self.learning_rate(learner.step)
-            figures = learner.learn(batch.views, self.data.labels(batch.indices), lr)
-            logged = self.monitor.record(figures, lr)
+            metrics = learner.learn(batch.views, self.data.labels(batch.indices), lr)
+            logged = self.monitor.record(metrics, lr)
             self.bad_files.note(batch.bad)
             self.stragglers.note_step(batch.views, waited_s, may_wait=logged)
             if learner.step < self.total_steps:

@@ -107,7 +107,8 @@ class TrainingRecipe(Recipe):
             self.check_packages()
 
     def check_labels(self, *, scoring: bool, seen: QuickCheck | None = None) -> None:
-        """`seen` is a glance at data.path, if one was taken."""
+        """Raise InputError if labels are needed and missing. `seen` is an earlier check of
+        data.path."""
         checks = {
             "data.path": seen or inputs.quick_check("data.path", self.data.path, "train", 1000)
         }

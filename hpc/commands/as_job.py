@@ -29,7 +29,7 @@ def folder_for(args: argparse.Namespace, run: Path | None = None) -> Path:
 def submit(
     settings: Recipe, args: argparse.Namespace, folder: Path, shown: Iterable[Path] = ()
 ) -> int:
-    """Run the same command line, less --submit. `shown` are more folders that it needs."""
+    """Run the same command line as a job, without --submit. `shown` are more folders to bind."""
     words = [word for word in args.argv if word not in _FLAGS]
     job = launch.side_job(settings, *words, shown=shown)
     job = replace(job, run=replace(job.run, name=words[0], dir=folder))

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     sweep = RunFolder.inside(args.run) if not (args.run / "status.json").exists() else []
-    # The waiting ones first, or they would start in place of those that end.
+    # Cancel the pending runs first, or they would start as the running ones end.
     sweep.sort(key=lambda folder: folder.status().state != "pending")
     for folder in sweep or [RunFolder.existing(args.run)]:
         _cancel(folder, args.timeout)
@@ -48,7 +48,8 @@ def _cancel(folder: RunFolder, timeout_s: float) -> None:
         if not _ends_within(folder, timeout_s):
             log.warning(f"it has not stopped in {timeout_s:g} s. Ending it without a save.")
     owner = ownership.current(folder)
-    # A launcher whose run has not started may be busy with another of the sweep, and will skip it.
+    # If the run has not started, its launcher may be busy with another run of the sweep. That
+    # launcher is left alone, and will skip this run.
     if owner and ownership.is_alive(folder, owner) and (owner.job_id or status.state == "running"):
         _end(owner)
         if not _ends_within(folder, KILL_S):
@@ -57,10 +58,7 @@ def _cancel(folder: RunFolder, timeout_s: float) -> None:
     if folder.status().state != "completed":
         lifecycle.record_cancellation(folder, lifecycle.CANCELLED)
     saved = folder.saved_steps()
-    print(
-        f"{folder.status().state.capitalize()}"
-        + (f", saved at step {saved[-1]}." if saved else ".")
-    )
+    print(folder.status().state.capitalize() + (f", saved at step {saved[-1]}." if saved else "."))
 
 
 def _end(owner: ownership.Owner) -> None:

@@ -9,8 +9,9 @@ from hpc.errors import DONE, InputError, suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", nargs="?", help="without it, list them all")
-    parser.add_argument("dest", metavar="DEST", nargs="?", type=Path, default=Path(), help="(here)")
+    add = parser.add_argument
+    add("name", metavar="NAME", nargs="?", help="the file; leave it out to list them")
+    add("dest", metavar="DEST", nargs="?", type=Path, default=Path(), help="where to put it (here)")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -28,13 +28,14 @@ _SAME_JOB = {
     "CPUs/Task": "cpus-per-task", "Features": "constraint", "ExcNodeList": "exclude",
     "MinMemoryNode": "mem",
 }  # fmt: skip
-"""What scontrol calls the options that a hand-written script may have got on its command line."""
+"""These map scontrol's field names to sbatch options. A follow-up job needs them, because a
+hand-written script may have been given them on sbatch's command line."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     launch.add_arguments(parser)
     parser.add_argument("--exit-status", type=int, metavar="N", help="what srun returned")
-    parser.add_argument("--force", action="store_true", help='ignored: it is here for "$@"')
+    parser.add_argument("--force", action="store_true", help='ignored, so scripts can pass "$@"')
 
 
 def main(args: argparse.Namespace) -> int:
@@ -45,7 +46,8 @@ def main(args: argparse.Namespace) -> int:
     _, folder = launch.locate(args, begun=True)
     owner = ownership.current(folder)
     if owner is None or owner.job_id != job_id or not folder.config.exists():
-        return int(args.exit_status or DONE)  # This job never had the folder, and srun said why.
+        # This job never owned the run folder, and srun has already printed why.
+        return int(args.exit_status or DONE)
     logs.to_stderr(timed=True)
     settings = recipe.load(str(folder.path))
     job = slurm.job_fields(job_id)
@@ -91,7 +93,7 @@ def _is_preempted(job: Mapping[str, str]) -> bool:
 
 
 def _why_slurm_stops(job: Mapping[str, str]) -> str | None:
-    """The ranks saw only a SIGTERM."""
+    """Return Slurm's reason for ending the job. The ranks could not tell it from the SIGTERM."""
     if job.get("Reason") == "TimeLimit":
         return stopping.TIME_LIMIT
     return "it was preempted" if _is_preempted(job) else None
@@ -110,7 +112,7 @@ def _fate(job: Mapping[str, str]) -> Fate:
 
 
 def _was_cancelled(folder: RunFolder, job: Mapping[str, str]) -> bool:
-    """If so, record it: requeueing a job that is being cancelled would bring it back."""
+    """Return whether the job was cancelled, and record it if so. Requeueing would undo a cancel."""
     if _fate(job) != "cancelled" or folder.status().state == "completed":
         return False
     asked = folder.cancel_request.exists()
@@ -119,7 +121,7 @@ def _was_cancelled(folder: RunFolder, job: Mapping[str, str]) -> bool:
 
 
 def _start_again(folder: RunFolder, status: Status, job_id: str) -> None:
-    job = slurm.job_fields(job_id)  # Again, as late as can be.
+    job = slurm.job_fields(job_id)  # Ask again, in case a cancel has just come.
     if _was_cancelled(folder, job):
         return
     exclude = _nodes_to_exclude(status, job)

@@ -1,7 +1,7 @@
 """`hpc run`: one task of a job, on the host.
 
-Rank 0 opens an attempt in the run folder, and the others read there where to meet. Each then
-starts the program and watches it.
+This process is the supervisor of one rank. Rank 0's begins an attempt and writes its address in the
+run folder, where the others read it. Each then starts its program and watches it.
 """
 
 import argparse
@@ -64,7 +64,8 @@ def main(args: argparse.Namespace) -> int:
         elif found := _await_attempt(settings, folder, start):
             status = found
         else:
-            return FAILED  # Below 2, since srun returns the highest and rank 0 may have that.
+            # srun returns the highest status, and this must not hide rank 0's BAD_INPUT.
+            return FAILED
         exit_status = Task(recipe.load(str(folder.path)), folder, start, status).run()
 
     if first and start.owner and not start.owner.batch:  # No batch script will run `hpc finish`.
@@ -111,7 +112,7 @@ def _open_attempt(
 
 
 def _release_the_others(start: Launch) -> None:
-    """Without --kill-on-bad-exit they would wait all of watchdog.startup_s for rank 0."""
+    """Signal the other tasks. Without --kill-on-bad-exit, they would wait for rank 0 in vain."""
     if start.owner and start.owner.step and start.place.world_size > 1:
         with contextlib.suppress(slurm.SlurmError):
             slurm.call("scancel", "--signal=TERM", f"{start.job_id}.{start.owner.step}")

@@ -82,12 +82,12 @@ def one_node_options(settings: Recipe) -> list[str]:
 def _srun(settings: Recipe, options: list[str], words: list[str], env: dict[str, str]) -> NoReturn:
     """Run the set-up lines on a node, and then this command again with --here."""
     cluster = settings.cluster
-    if cluster.python:  # It may not have this package.
+    if cluster.python:  # That Python may not have this package installed.
         env["PYTHONPATH"] = os.pathsep.join(
             filter(None, [str(catalog.ROOT), env.get("PYTHONPATH")])
         )
     again = [cluster.interpreter, "-P", "-m", "hpc", "shell", "--here", *words]
-    back = f"cd {shlex.quote(str(Path.cwd()))}"  # The words may hold relative paths.
+    back = f"cd {shlex.quote(str(Path.cwd()))}"  # The arguments may hold relative paths.
     lines = "\n".join([*cluster.setup, back, f"exec {shlex.join(again)}"])
     terminal = ["--pty"] if sys.stdin.isatty() else []
     command = ["srun", "--nodes=1", "--ntasks=1", *options, *terminal, "bash", "-c", lines]
@@ -108,6 +108,6 @@ def _enter(settings: Recipe) -> NoReturn:
         *(catalog.ROOT / package for package in catalog.PACKAGES),
         *([folder.path] if folder else []),
     ]
-    # No start-up file: the user's would bring the host's environment back.
+    # Skip ~/.bashrc, which would bring the host's environment back.
     ready = program.wrap(settings, ["bash", "--norc"], own, [code], shown=shown, master=None)
     os.execvpe(ready.command[0], ready.command, ready.env)

@@ -114,7 +114,7 @@ def _show(folder: RunFolder, status: Status) -> None:
 
 
 def _show_stacks(folder: RunFolder, status: Status) -> None:
-    """Ask a live run. Of any other, show the stacks that its last stall left."""
+    """Print a running job's stacks. For any other run, print those of its last stall."""
     ranks = live_status.ranks(folder, status)
     if status.state == "running":
         attempt = folder.attempt(status.attempt)

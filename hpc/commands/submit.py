@@ -64,7 +64,7 @@ def main(args: argparse.Namespace) -> int:
 def submit(
     recipes: Sequence[Recipe], names: Sequence[str], *, wait: bool, force: bool = False
 ) -> int:
-    """Start runs, each in its named part of the run folder. Return the exit status."""
+    """Start each recipe in the sub-folder of that name, and return the exit status."""
     on_slurm = slurm.is_wanted(recipes[0].cluster)
     if on_slurm:
         slurm.check_controller()
@@ -72,8 +72,7 @@ def submit(
     runs = _placed(recipes, names, reserve=False)
     ranks = _check(runs, on_slurm=on_slurm, force=force)
     if on_slurm:
-        script = batch_script.script(runs[0].settings, ranks, [run.folder for run in runs])
-        partitions.check(script, runs[0].settings.cluster, ranks)
+        partitions.check(_script(runs, ranks), runs[0].settings.cluster, ranks)
 
     recipes = [container.with_local_image(settings) for settings in recipes]
     for settings in recipes:
@@ -146,13 +145,11 @@ def _check_program(settings: Recipe) -> None:
 
 
 def _dry_run(runs: Sequence[Run], *, force: bool) -> int:
-    """Show the script also where there is no Slurm: recipes are often written on a laptop."""
+    """Print the recipes and the batch script. This works without Slurm, such as on a laptop."""
     settings = runs[0].settings
     with_script = settings.cluster.launcher != "local"
     ranks = _check(runs, on_slurm=with_script, force=force)
-    script = (
-        batch_script.script(settings, ranks, [run.folder for run in runs]) if with_script else ""
-    )
+    script = _script(runs, ranks) if with_script else ""
     for run in runs:
         print(f"# {run.folder.config}\n{recipe.dump(run.settings)}")
     print(script, end="")
@@ -165,8 +162,12 @@ def _dry_run(runs: Sequence[Run], *, force: bool) -> int:
     return DONE
 
 
+def _script(runs: Sequence[Run], ranks: Layout) -> str:
+    return batch_script.script(runs[0].settings, ranks, [run.folder for run in runs])
+
+
 def _queue(runs: Sequence[Run], ranks: Layout) -> None:
-    script = batch_script.script(runs[0].settings, ranks, [run.folder for run in runs])
+    script = _script(runs, ranks)
     for run in runs:
         files.write_text(run.folder.script, script)
     try:
@@ -180,10 +181,7 @@ def _queue(runs: Sequence[Run], ranks: Layout) -> None:
         lifecycle.record_job(run.folder, f"{job_id}_{index}" if len(runs) > 1 else job_id)
     shown = runs[0].folder.path if len(runs) == 1 else runs[0].folder.path.parent
     print(f"Submitted job {job_id}: {_in_words(ranks, runs[0].settings.cluster.min_nodes)}.")
-    print(
-        f"To see how it goes: python -m hpc status {shlex.quote(str(shown))}",
-        flush=True,
-    )
+    print(f"To see how it goes: python -m hpc status {shlex.quote(str(shown))}", flush=True)
 
 
 def _in_words(ranks: Layout, min_nodes: int = 1) -> str:

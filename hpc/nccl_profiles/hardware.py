@@ -11,7 +11,7 @@ class Node:
     """The network hardware of one machine."""
 
     interface: str | None = None
-    """The one that reaches rank 0."""
+    """The network interface that reaches rank 0."""
 
     speed_mbit: int = 0
     infiniband: tuple[str, ...] = ()

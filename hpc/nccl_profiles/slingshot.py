@@ -9,7 +9,7 @@ def fits(node: Node) -> bool:
 
 
 def settings(node: Node) -> list[Setting]:
-    # Not NCCL_NET: in an image without the plug-in, that would fail even a job on one GPU.
+    # NCCL_NET is left unset. In an image without the plug-in, it would fail even a job on one GPU.
     return [
         Setting("NCCL_NET_GDR_LEVEL", "PHB", "use GPUDirect when GPU and NIC share a NUMA node"),
         Setting("NCCL_CROSS_NIC", "1", "every NIC is on the same fabric"),

@@ -1,4 +1,4 @@
-"""What the kernel's control groups say about this process, in version 1 and 2."""
+"""Reading this process's CPU quota and out-of-memory kills from cgroups, version 1 or 2."""
 
 import math
 import re

@@ -10,14 +10,18 @@ from typing import Any
 from hpc.errors import InputError
 
 _GUARD = "trap '' HUP INT TERM USR2; read -r _; kill -s KILL -- \"-$1\""
-"""Reads a pipe from the parent, which closes however the parent dies, and then kills the group."""
+"""This shell script waits on a pipe from the parent. The pipe closes however the parent dies, and
+the script then kills the child's process group."""
 
 
 @contextlib.contextmanager
 def running(
     command: Sequence[str], env: Mapping[str, str], **streams: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """The child gets its own session: Ctrl-C then reaches only us, to make of it a stop."""
+    """Start a child in its own session, and kill it at the end of the block.
+
+    Ctrl-C then reaches only the parent, which can turn it into a request to save and stop.
+    """
     try:
         child = subprocess.Popen(command, env=env, start_new_session=True, **streams)
     except OSError as error:

@@ -28,11 +28,12 @@ PASSED_IN = (
     *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_"),
     *("HF_", "MLFLOW_", "WANDB_", "PYTHONBREAKPOINT"),
 )
-"""The beginnings of the host's variables that go in. Nothing else does."""
+"""A variable of the host is passed into the container only if its name has one of these prefixes.
+"""
 
 SITE_FILES = ("/etc/nccl.conf", "/opt/microsoft")
-"""Bound where they exist. Nothing under /dev belongs here: it is shared already, and a bind of it
-is mounted nodev, which would lock NCCL out of /dev/infiniband."""
+"""These are bound into the container if they exist. Add nothing under /dev: it is shared already,
+and a bind is mounted nodev, which would lock NCCL out of /dev/infiniband."""
 
 _LINK_SEARCH_FOLDERS = 20
 _LINK_SEARCH_ENTRIES = 2000
@@ -80,7 +81,7 @@ def check(config: ContainerConfig) -> None:
 
 
 def identity(config: ContainerConfig) -> dict[str, Any] | None:
-    """Tell one build of an image from another, without reading its gigabytes."""
+    """Return a record that identifies this build of the image, without reading all of it."""
     if not isinstance(config.image, Path):
         return None
     image = config.image.resolve()
@@ -107,7 +108,7 @@ def with_local_image(recipe: Recipe) -> Recipe:
         partial = image.with_name(f".{image.name}.{os.getpid()}{files.PARTIAL}")
         try:
             if subprocess.run([find_runtime(), "pull", str(partial), address]).returncode != 0:
-                raise Problem(f"container.image: {address} could not be pulled, as said above.")
+                raise Problem(f"{address} could not be pulled. See the error above.")
             partial.replace(image)
         finally:
             partial.unlink(missing_ok=True)
@@ -121,7 +122,7 @@ def user_mounts(config: ContainerConfig) -> Iterator[Mount]:
 
 
 def mounts(config: ContainerConfig, paths: Iterable[Path], env: Mapping[str, str]) -> list[Mount]:
-    """Show each path under its own name, with whatever its symlinks lead to."""
+    """Return the mounts that make each path, and its real path, visible in the container."""
     site: list[str | Path] = [*SITE_FILES, Path.home() / ".nccl.conf"]
     site += [env[name] for name in ("NCCL_CONF_FILE", "NCCL_TOPO_FILE") if env.get(name)]
     wanted = {
@@ -130,7 +131,7 @@ def mounts(config: ContainerConfig, paths: Iterable[Path], env: Mapping[str, str
         if path.exists()
         for name in (path.absolute(), path.resolve())
     } - {Path("/")}
-    # What lies in a bound folder is there already. A symlink in it finds its bound target.
+    # A path inside a bound folder needs no mount of its own.
     chosen = [
         Mount(path.resolve(), path)
         for path in sorted(wanted)
@@ -158,7 +159,8 @@ def link_targets(folder: Path) -> set[Path]:
                     targets.add(_tidy(target if target.is_dir() else target.parent))
             if entry.is_dir():
                 queue.append(entry)
-    # A subset made of links points into many class folders, some of which were not seen.
+    # A data set made of links may point into more class folders than the search has seen, so where
+    # several targets share a parent, that parent is returned.
     parents = [target.parent for target in targets]
     return {t.parent if parents.count(t.parent) > 1 and len(t.parts) > 3 else t for t in targets}
 
@@ -170,8 +172,8 @@ def _tidy(path: Path) -> Path:
 def command(
     runtime: str, image: Path, program: Sequence[str], shown: Iterable[Mount], *, gpu: bool
 ) -> list[str]:
-    # --no-eval: or else a shell expands each value once more.
-    # Never --contain: without a shared /dev/shm, NCCL sends within a node over the network.
+    # Without --no-eval, a shell would expand each variable's value again. Never add --contain:
+    # without a shared /dev/shm, NCCL would use the network within a node.
     line = [runtime, "exec", "--cleanenv", "--no-eval", "--pwd", str(Path.cwd())]
     if gpu:
         line.append("--nv")
@@ -181,7 +183,7 @@ def command(
 
 
 def environment(runtime: str, host: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
-    """Return the runtime's environment, which hands it the variables to set inside."""
+    """Return the runtime's own environment. It sets the prefixed variables in the container."""
     prefix = "APPTAINERENV_" if Path(runtime).resolve().name == "apptainer" else "SINGULARITYENV_"
     outside = {name: value for name, value in host.items() if name != "LD_PRELOAD"}
     passed = {prefix + k: value for k, value in host.items() if k.startswith(PASSED_IN)}

@@ -1,4 +1,4 @@
-"""NCCL's settings for a node's network, each with its reason, and what NCCL made of them."""
+"""Choosing NCCL's variables for a node, and reading from its log which transport it used."""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +26,10 @@ def configured(env: Mapping[str, str], root: Path = Path("/")) -> dict[str, str]
 
 
 def settings(config: NcclConfig, node: Node, already: Mapping[str, str]) -> list[Setting]:
-    """Return the variables to set. A variable beats nccl.conf, so `already` must hold that too."""
+    """Return the variables to set. Those in `already` are left alone.
+
+    `already` must include the settings of nccl.conf, because a variable would override them.
+    """
     own = [Setting(name, value, "nccl.env") for name, value in config.env.items()]
     if config.profile == "none":
         return own
@@ -56,7 +59,7 @@ def debugging_warnings(env: Mapping[str, str], config: NcclConfig, node: Node) -
 
 
 def logging_to(file: Path, already: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that make NCCL write its choices to `file`, unless its log is taken."""
+    """Return the variables that send NCCL's log to `file`, unless the user has set that log up."""
     if "NCCL_DEBUG" in already or "NCCL_DEBUG_FILE" in already or "%" in str(file):
         return {}
     return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(file)}
@@ -74,7 +77,5 @@ def slow_transport_warning(used: list[str], node: Node) -> str | None:
     if node.efa or node.slingshot:
         fix = "Put libfabric and the aws-ofi-nccl plug-in in the image, or bind the site's."
     else:
-        fix = (
-            "The container needs libibverbs and /dev/infiniband, and NCCL_IB_DISABLE must be unset."
-        )
+        fix = "Give the container libibverbs and /dev/infiniband, and unset NCCL_IB_DISABLE."
     return f"NCCL IS USING TCP although this node has RDMA, which is many times slower.\n{fix}"

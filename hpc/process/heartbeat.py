@@ -1,6 +1,7 @@
-"""The trainer's side of the watchdog: signs of life, and stacks on request.
+"""The trainer's side of the watchdog: it sends heartbeats, and dumps its stack on request.
 
-The supervisor names a file on the node's own disk, and watches it. Without one, nothing happens.
+The supervisor names a file on the node's own disk, and watches it. If there is no supervisor, these
+functions do nothing.
 """
 
 import faulthandler
@@ -20,10 +21,10 @@ log = logging.getLogger(__name__)
 
 VARIABLE = "SIMCLR_HPC_HEARTBEAT"
 STARTING = "starting"
-"""A phase that begins so is timed by watchdog.startup_s, and any other by watchdog.stall_s."""
+"""A phase with this prefix is limited by watchdog.startup_s, and any other by watchdog.stall_s."""
 
 COMPILING = f"{STARTING}: compiling the model"
-"""This one is timed by watchdog.compile_s."""
+"""This phase is limited by watchdog.compile_s."""
 
 DEBUGGING = "waiting in the debugger"
 STACK_FILE, COLLECTIVES_FILE = "stack", "collectives.json"
@@ -45,14 +46,15 @@ def is_watched() -> bool:
 
 
 def ticks() -> int:
-    """Return how often this process has moved on, whether it is watched or not."""
+    """Return how many heartbeats this process has made, whether or not it is watched."""
     return _ticks
 
 
 def beat(phase: str, *, alone: bool = False) -> None:
-    """Say that this rank has moved on, and what it does next. It costs one small write.
+    """Record that this rank has made progress, and what it does next. It costs one small write.
 
-    Beats are counted, to tell which rank is ahead. `alone` marks one that the others don't make.
+    Heartbeats are counted, to tell which rank is ahead. Pass `alone` for one that the other ranks
+    don't make, so that it is not counted.
     """
     global _count, _ticks
     _ticks += 1
@@ -72,7 +74,7 @@ def read(file: Path) -> Beat | None:
 
 
 def start(collectives: Callable[[], Any]) -> None:
-    """Begin to beat, and answer SIGUSR1 with the stack and with `collectives()`."""
+    """Start sending heartbeats. On SIGUSR1, write the stack and `collectives()` to files."""
     global _descriptor
     if VARIABLE not in os.environ:
         return
@@ -99,5 +101,6 @@ def start(collectives: Callable[[], Any]) -> None:
 def _notice_breakpoint(event: str, _: object) -> None:
     if event == "pdb.Pdb":
         log.warning(DEBUGGING)
-    if event in ("pdb.Pdb", "builtins.input"):  # At each prompt, since stepping may make a beat.
+    # Repeat it at each prompt, because stepping in the debugger may have changed the phase.
+    if event in ("pdb.Pdb", "builtins.input"):
         beat(DEBUGGING, alone=True)

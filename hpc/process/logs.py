@@ -2,13 +2,14 @@
 
 import logging
 import re
+from datetime import timedelta
 from pathlib import Path
 
 from hpc import catalog
 
 TIMED_LINE = re.compile(r"\d\d:\d\d:\d\d (.*)")
 PROGRESS = re.compile(r"step \d+/\d+ ")
-"""How a line that only reports progress begins."""
+"""Matches a log line that only reports progress."""
 
 
 class _Formatter(logging.Formatter):
@@ -41,6 +42,4 @@ def also_to(file: Path) -> None:
 
 
 def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02d}:{seconds:02d}"
+    return str(timedelta(seconds=round(seconds)))

@@ -44,7 +44,7 @@ def reason() -> str | None:
 
 
 def is_overdue() -> bool:
-    """Whether to give up on a save, so that the batch script can still requeue the job.
+    """Return whether to give up on saving, so that the batch script can still requeue the job.
 
     A SIGTERM long after the first request means that the warning time or the grace is over, and
     that Slurm's SIGKILL is next.

@@ -23,7 +23,7 @@ FLAGS = (
     "contiguous", "exclusive", "get-user-env", "hold", "no-kill", "no-requeue", "overcommit",
     "oversubscribe", "reboot", "requeue", "spread-job", "use-min-nodes",
 )  # fmt: skip
-"""Options that need no value, for which yes and no mean present and absent."""
+"""These sbatch options take no value. In a recipe, yes adds one and no leaves it out."""
 
 OWN_KEYS = {
     **{name: f"cluster.{name}" for name in ("partition", "account", "qos", "constraint")},
@@ -36,7 +36,7 @@ OWN_KEYS = {
     "wait": "--wait",
     "wrap": "run.command",
 }
-"""Options that have a key of their own, which the script depends on."""
+"""These sbatch options can't be set in `cluster.sbatch`. Each is given with the key to use."""
 
 _VARIABLES = {"time": ["TIMELIMIT"], "mem": ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"]}
 _VARIABLES |= {"output": ["OUTPUT", "ERROR"], "array": ["ARRAY_INX"]}
@@ -45,12 +45,16 @@ _STOP_AT_A_FAILED_LINE = (
     """trap '[[ $BASH_SOURCE != "$0" ]] || """
     """{ echo "error: cluster.setup failed at: $BASH_COMMAND"; exit 2; }' ERR"""
 )
-"""Not `set -e`, which would also stop inside the files that the lines source."""
+"""This ends the job if a set-up line fails. `set -e` would also end it on a harmless failure inside
+a file that a line sources."""
 
 
 class _Executor(submitit.SlurmExecutor):
-    """Runs a command, and not a pickled function: submitit's own entry point would requeue the
-    job at the first signal, before the ranks have saved."""
+    """A submitit executor that runs a shell command in place of a pickled function.
+
+    submitit's own entry point would requeue the job at the first signal, before the ranks have
+    saved.
+    """
 
     @classmethod
     def affinity(cls) -> int:
@@ -128,7 +132,8 @@ def sbatch_options(recipe: Recipe, layout: Layout) -> dict[str, str | bool]:
     }
     options: dict[str, str | bool] = {k: str(v) for k, v in given.items() if v not in (None, "")}
     if cluster.min_nodes < cluster.max_nodes and layout.tasks_per_node == 1:
-        del options["ntasks-per-node"]  # With it, Slurm 22.05 grants only the least of a range.
+        # With this option, Slurm 22.05 grants only the smallest number of nodes in a range.
+        del options["ntasks-per-node"]
     if "mem" in options and (
         clash := [name for name in extra if name.startswith("mem-per-") or name == "mem"]
     ):
@@ -161,7 +166,10 @@ def _extra_options(cluster: ClusterConfig) -> dict[str, str | bool]:
 
 
 def _asks_for_gpus(extra: Mapping[str, str | bool], recipe: Recipe, layout: Layout) -> bool:
-    """Whether the user's own options ask for the GPUs, as some sites need. Then they must agree."""
+    """Return whether `cluster.sbatch` already asks for the GPUs, as some sites require.
+
+    If it does, the number must match the run's tasks.
+    """
     for name in ("gpus-per-task", "gpu-bind", "tres-per-task", "ntasks-per-gpu"):
         if name in extra and not recipe.runs_own_code and layout.tasks_per_node > 1:
             raise SettingError(
@@ -187,7 +195,10 @@ def _asks_for_gpus(extra: Mapping[str, str | bool], recipe: Recipe, layout: Layo
 
 
 def sbatch_environment(text: str) -> dict[str, str]:
-    """Return the environment to submit a script in. SBATCH_ variables would beat its lines."""
+    """Return the environment to submit a script in.
+
+    An SBATCH_ variable would override the script's own option, so those that clash are removed.
+    """
     env = slurm.outside_any_job(os.environ)
     for option in re.findall(r"(?m)^#SBATCH --([\w-]+)", text):
         for name in _VARIABLES.get(option, [option.upper().replace("-", "_")]):

@@ -13,7 +13,7 @@ LOCAL_CPU_RANKS = 2
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     nodes: int
-    """The most, if the recipe gives a range."""
+    """If the recipe gives a range of nodes, this is its upper end."""
 
     tasks_per_node: int
     gpus_per_node: int

@@ -1,4 +1,4 @@
-"""Why Slurm won't take a job, in the recipe's own words."""
+"""Checking that Slurm will accept a job, and explaining a refusal in terms of the recipe's keys."""
 
 import math
 import re
@@ -22,7 +22,11 @@ class Node:
 
 
 def check(script: str, cluster: ClusterConfig, layout: Layout) -> None:
-    """Slurm is the judge, since a site's plug-ins may bend any limit. sinfo only explains."""
+    """Raise InputError if Slurm would refuse the script, or never start it.
+
+    `sbatch --test-only` decides, because a site's plug-ins may change any limit. sinfo is used only
+    to explain a refusal.
+    """
     try:
         batch_script.test(script)
     except slurm.SlurmError as error:

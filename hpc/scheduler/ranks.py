@@ -1,4 +1,4 @@
-"""A process's place among the ranks, and the GPU and the CPUs that go with it."""
+"""Finding a process's rank from the environment, and choosing its GPU and its number of threads."""
 
 import re
 from collections import Counter
@@ -87,7 +87,8 @@ def choose_gpu(place: Place, env: Mapping[str, str], devices_on_node: int) -> Bi
     shown = ",".join(visible) or "none"
     if len(set(visible)) < len(visible):
         raise InputError(f"CUDA_VISIBLE_DEVICES is {shown}, and CUDA refuses a repeated entry.")
-    if len(visible) == 1:  # One each, unless the ranks find at their meeting that it is the same.
+    # Each task was given its own GPU. The handshake checks that no two have the same.
+    if len(visible) == 1:
         return Binding((visible[0],), 0)
     if len(visible) < place.tasks_on_node:
         raise InputError(

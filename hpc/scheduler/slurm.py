@@ -1,4 +1,4 @@
-"""Asking Slurm's client programs. None of it needs Slurm's accounting."""
+"""Calling Slurm's client programs. Nothing here needs Slurm's accounting."""
 
 import os
 import re
@@ -54,7 +54,7 @@ def call(*command: str, env: Mapping[str, str] | None = None) -> str:
 
 
 def call_with_retries(*command: str) -> str:
-    """Like `call`, but wait out a controller that is busy, as it is in a wave of preemptions."""
+    """Like `call`, but retry while the controller is too busy, as it is during many preemptions."""
     for pause_s in (1, 2, 4, 8):
         try:
             return call(*command)
@@ -137,14 +137,12 @@ def _queue(id: str, *options: str) -> list[str]:
 
 def job_fields(id: str) -> dict[str, str]:
     """Return what `scontrol show job` says. A value with spaces in it is cut at the first."""
-    pairs = re.findall(
-        r"(\S+?)=(\S*)", call_with_retries("scontrol", "--oneliner", "show", "job", id)
-    )
-    return dict(reversed(pairs))
+    line = call_with_retries("scontrol", "--oneliner", "show", "job", id)
+    return dict(reversed(re.findall(r"(\S+?)=(\S*)", line)))
 
 
 def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
-    """Return `env` without what a surrounding job put there, which would steer a new job's srun."""
+    """Return `env` without a surrounding job's variables, which would affect a new job's srun."""
     inherited: tuple[str, ...] = ("SIMCLR_HPC_TASK_", "SIMCLR_HPC_FOLLOW_UP", "SIMCLR_HPC_STOP")
     if "SLURM_JOB_ID" in env:
         inherited += ("SLURM_", "SLURMD_", "SRUN_", "PMI", "MASTER_", "CUDA_VISIBLE_DEVICES")

@@ -33,10 +33,12 @@ class RunConfig:
     """Your own program and its arguments, to run on every rank in place of the trainer."""
 
     managed: bool = False
-    """Whether `command` keeps the contract for being watched, warned and requeued."""
+    """Whether `command` sends heartbeats and saves when asked to, so that it can be watched for
+    stalls and requeued. See "Your own program" in the page on clusters."""
 
     code: tuple[Path, ...] = ()
-    """Your own files and folders to put in the snapshot, which `command` then runs from."""
+    """Your own files and folders. They are copied into the run folder, and the run uses the copies.
+    """
 
     def __post_init__(self) -> None:
         check_range(self, "seed", least=0, most=2**63 - 1)
@@ -45,7 +47,7 @@ class RunConfig:
         if len(self.command) == 1 and " " in self.command[0] and not Path(self.command[0]).exists():
             raise SettingError("command", "must be a list, such as [python, train.py, --fast].")
         if self.dir and ":" in str(self.dir):
-            raise SettingError("dir", f"is {self.dir}, but PYTHONPATH can't carry a colon.")
+            raise SettingError("dir", f"is {self.dir}, but PYTHONPATH can't hold its colon.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,15 +93,15 @@ class ClusterConfig:
     limit."""
 
     max_restarts: int = 3
-    """How many machine faults in a row, with no new checkpoint between them, to restart after."""
+    """How often in a row to restart after a machine fault. A new checkpoint resets the count."""
 
     setup: tuple[Verbatim, ...] = ()
     """Shell lines that the batch script runs first, such as `module load apptainer`. One that fails
     ends the job."""
 
     python: str | None = None
-    """The nodes' Python, where it differs from the one that submits. It is looked up after
-    `setup`."""
+    """The Python to use on the nodes, if it is not the one that submits. It is looked up after the
+    `setup` lines have run."""
 
     sbatch: dict[str, str] = field(default_factory=dict)
     """Any other sbatch options by their long names, such as `{exclusive: true}`."""
@@ -177,8 +179,8 @@ class ContainerConfig:
     """A SIF file, a sandbox folder or a `docker://` address. Unset: the current Python."""
 
     binds: tuple[Path, ...] = ()
-    """More folders to show inside, each `source[:destination[:ro]]`. The working, data, run and
-    code folders are always bound."""
+    """More folders to bind into the container, each as `source[:destination[:ro]]`. The working,
+    data, run and code folders are always bound."""
 
     env: dict[str, Verbatim] = field(default_factory=dict)
     """Variables to set for the program, as written."""
@@ -214,7 +216,7 @@ def _check_variable_names(env: dict[str, Verbatim]) -> None:
 @dataclass(frozen=True, kw_only=True)
 class WatchdogConfig:
     startup_s: float = 600.0
-    """How long the ranks may take to start and meet."""
+    """How long the ranks may take to start and connect to each other."""
 
     stall_s: float = 600.0
     """How long every rank may go without progress before the run is ended and restarted."""
@@ -228,7 +230,8 @@ class WatchdogConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """What `hpc` knows of a recipe. A subclass adds the sections of the work, and the hooks."""
+    """The recipe sections for launching. A subclass adds those for training, and fills in the
+    hooks."""
 
     format_version: int = RECIPE_VERSION
     """The version of the recipe format. A run folder's config.yaml carries it."""
@@ -263,21 +266,22 @@ class Recipe:
 
     @property
     def device(self) -> Literal["auto", "cpu", "cuda"]:
-        """Hook: what the work is to run on."""
+        """Hook: the kind of device that the program needs."""
         return "auto"
 
     def input_paths(self) -> list[Path]:
-        """Hook: the folders that the work reads, which a container must show."""
+        """Hook: return the folders that the program reads, which must be bound into a container."""
         return []
 
     def check_inputs(self, world_size: int) -> None:
-        """Hook: raise InputError for whatever would stop the work on this many ranks."""
+        """Hook: raise InputError if the program could not run on this many ranks."""
 
     def fetch_inputs(self) -> None:
-        """Hook: download what the work needs. It runs on the login node, which has the internet."""
+        """Hook: download what the program needs. The login node runs this, before the queue."""
 
     def node_folders(self) -> dict[str, Path]:
-        """Hook: the folders that the work writes on this node, by the variable that names each."""
+        """Hook: return the folders that the program writes on this node, each under the name of the
+        environment variable that passes it on."""
         return {cache.VARIABLE: cache.folder()}
 
     def learning_settings(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Recipes: finding them, merging their layers, and writing the result down."""
+"""Finding a recipe, merging it with its parents and overrides, and writing the result as YAML."""
 
 import argparse
 import logging
@@ -30,16 +30,13 @@ _DOLLAR = "\0"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "recipe", metavar="RECIPE", help="a YAML file, a bundled recipe's name, or a run folder"
-    )
-    parser.add_argument(
-        "overrides", metavar="key=value", nargs="*", default=[], help="settings that win"
-    )
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="a YAML file, a bundled recipe's name, or a run folder")
+    add("overrides", metavar="key=value", nargs="*", default=[], help="recipe keys to override")
 
 
 def named_or_default(words: list[str]) -> list[str]:
-    """For the commands whose RECIPE may be left out."""
+    """Return the arguments, with the default recipe in front if they don't name one."""
     named = words and ("=" not in words[0] or Path(words[0]).exists())
     return words if named else [catalog.DEFAULT_RECIPE, *words]
 

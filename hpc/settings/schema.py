@@ -1,4 +1,4 @@
-"""From text to typed dataclasses. A field's type, and nothing else, decides what its text means."""
+"""Converting text to typed dataclasses. Only a field's type decides how its text is read."""
 
 import dataclasses
 import math
@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 
 
 class Shaped(str):
-    """Text of a certain shape. In a union, it leaves any other text to the next type."""
+    """Text that must match a pattern. In a union, other text goes on to the next type."""
 
     pattern: ClassVar[str]
     in_words: ClassVar[str]

@@ -1,7 +1,7 @@
-"""One layer of a recipe, a YAML file or the overrides, as text under dotted keys.
+"""Reading a YAML file, or the command line's overrides, into text values under dotted keys.
 
-YAML is used for structure alone. Left to itself it reads `12:00:00` as 43200, `0123` as 83 and
-`no` as false, so no scalar is given a type here: `hpc.settings.schema` does that, from the key.
+PyYAML only parses the structure. It would read `12:00:00` as 43200, `0123` as 83 and `no` as false,
+so every value stays text here, and `schema.py` converts it to its key's type.
 """
 
 import re
@@ -138,7 +138,7 @@ class _Reader:
             origin = self.where(name.start_mark)
             self.nodes_left -= 1
             if self.nodes_left < 0 or not isinstance(name, yaml.ScalarNode):
-                raise InputError(f"{origin}: too large or too tangled to be a recipe.")
+                raise InputError(f"{origin}: too large, or has too many aliases, to be a recipe.")
             if name.value == "<<":
                 merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
                 for other in reversed(merged):

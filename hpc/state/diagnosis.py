@@ -1,4 +1,4 @@
-"""From a dead program's last words to a cause, a fix, and whether a restart could help."""
+"""Diagnosing a failed program from its output: the cause, a fix, and whether to restart."""
 
 import re
 import signal
@@ -9,9 +9,10 @@ from hpc.errors import BAD_INPUT, FAILED
 from hpc.storage.runfolder import Failure
 
 Kind = Literal["repeats", "machine", "shared", "echo", "startup"]
-"""`repeats` would happen again. `machine` is the node's fault, and `shared` the network's or the
-storage's. `echo` is what a rank sees when another has died. `startup` is a mistake in the set-up,
-unless the run has trained before."""
+"""The kinds of failure. `repeats` would happen again, so the run is not restarted. `machine` is the
+fault of one node, and `shared` that of the network or the storage. `echo` is the error that a rank
+gets because another rank has died. `startup` counts as a mistake in the set-up, unless the run has
+trained before."""
 
 KNOWN: list[tuple[str, Kind, str]] = [
     (r"never arrived|could not reach rank 0|rank 0 did not start|no GPU is usable", "startup", ""),
@@ -49,11 +50,13 @@ KNOWN: list[tuple[str, Kind, str]] = [
      "The storage failed."),
     (r"Connection (reset|closed) by (remote )?peer|remote process exited|ncclRemoteError"
      r"|Broken pipe|DistNetworkError|DistStoreError|Watchdog caught collective"
-     r"|Timed out waiting \d+ms|Gloo connectFullMesh failed", "echo", "It lost the other ranks."),
+     r"|Timed out waiting \d+ms|Gloo connectFullMesh failed", "echo",
+     "It lost the other ranks' connections."),
     (r"ncclSystemError|Got completion .* with (error|status)|No route to host|Connection timed out"
      r"|Network is unreachable", "shared", "The network failed."),
 ]  # fmt: skip
-"""A pattern, its kind and the fix. The first that matches wins."""
+"""Each entry has a pattern to find in the output, its kind, and the fix. The first match is used.
+"""
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Cause:
 
 
 def own_error(output: str) -> str | None:
-    """Return the last message that one of our commands ended with."""
+    """Return the last "error:" message that one of our commands printed."""
     errors = re.findall(r"(?m)^error: (.*(?:\n {7}.*)*)", output)
     return re.sub(r"\n {7}", "\n", errors[-1]) if errors else None
 
@@ -85,7 +88,7 @@ def diagnose(output: str, returncode: int, *, out_of_memory: bool = False) -> Ca
     number = -returncode if returncode < 0 else returncode - 128
     killer = next((each for each in signal.Signals if each == number), None)
     if killer == signal.SIGKILL and out_of_memory:
-        return Cause("the kernel killed it for want of memory.\nRaise cluster.mem_gb.")
+        return Cause("the kernel killed it because memory ran out.\nRaise cluster.mem_gb.")
     if killer and killer not in (signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE):
         return Cause(f"it was killed by {killer.name}.", "machine")
 
@@ -96,9 +99,10 @@ def diagnose(output: str, returncode: int, *, out_of_memory: bool = False) -> Ca
             kinds[0] if kinds else "repeats",
             BAD_INPUT if returncode == BAD_INPUT else FAILED,
         )
-    # Messages from before the last traceback were survived, and source lines are indented.
-    last_words = output.rpartition("Traceback (most recent call last)")[2]
-    lines = re.sub(r"(?m)^\[rank\d+\]: ?", "", last_words).splitlines()[-200:]
+    # The program survived whatever it printed before its last traceback, so only that is searched.
+    # Indented lines are source code, and are skipped.
+    last_part = output.rpartition("Traceback (most recent call last)")[2]
+    lines = re.sub(r"(?m)^\[rank\d+\]: ?", "", last_part).splitlines()[-200:]
     lines = [line for line in lines if line.strip() and not line.startswith("    ")]
     for pattern, kind, fix in KNOWN:
         if line := next((line for line in lines if re.search(pattern, line)), None):

@@ -16,7 +16,8 @@ from hpc.storage import files
 from hpc.storage.runfolder import RunFolder, Status
 
 ASK_SLURM_S = 5
-"""Time between questions to the controller, which a whole cluster shares."""
+"""The time between queries to Slurm's controller. It is long because the whole cluster shares that.
+"""
 
 
 def follow(folder: RunFolder, *, relay_all: bool) -> int:

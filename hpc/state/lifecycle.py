@@ -1,4 +1,7 @@
-"""The turns in a run's life: its folder is filled, an attempt begins, an attempt ends."""
+"""Changes of a run's state: preparing its folder, and beginning and ending an attempt.
+
+An attempt is one start of the ranks. `next_status` decides whether the run is then requeued.
+"""
 
 import contextlib
 import itertools
@@ -71,7 +74,7 @@ def record_learning(folder: RunFolder, settings: dict[str, object]) -> None:
 
 
 def is_finished(settings: Recipe, folder: RunFolder) -> bool:
-    """Whether there is nothing left to do. A user's own program is the judge of that itself."""
+    """Return whether the run has nothing left to do. A user's own program is always run again."""
     done = folder.status().state == "completed" and not settings.run.command
     return done and not _changes(folder, settings.learning_settings())
 
@@ -107,7 +110,8 @@ def prepare_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
 
 
 def record_job(folder: RunFolder, job_id: str) -> None:
-    folder.update_status(job_id=job_id)  # First: the job writes nothing until it has the folder.
+    # This comes first: once the job owns the folder, only it may write.
+    folder.update_status(job_id=job_id)
     ownership.hand_over(folder, job_id)
 
 
@@ -139,11 +143,13 @@ def next_status(
     progress = saved_step > status.fault_step
     status = replace(status, faults=0 if progress else status.faults, fault_step=saved_step)
     if failure is None:
-        if status.total_steps is None:  # Of a user's own program, a save is all that we hear.
+        # A user's own program reports progress only by saving, which it has just done.
+        if status.total_steps is None:
             status, progress = replace(status, faults=0), True
         if max_restarts is None:
             return replace(status, state="stopped", exit_status=STOPPED)
-        # A preemption is nobody's fault. A limit too short to save anything would repeat for ever.
+        # A preemption never counts as a fault. A time limit counts if nothing was saved before it,
+        # or the job would be requeued for ever.
         if progress or status.reason != stopping.TIME_LIMIT:
             return replace(status, state="pending", launch=None, exit_status=None)
         cause = "the time limit came before any progress. Raise cluster.time."
@@ -168,7 +174,7 @@ def next_status(
 def end_attempt(
     folder: RunFolder, *, max_restarts: int | None, exit_status: int | None = None
 ) -> Status:
-    """Record the verdict on the newest attempt, once all its ranks have ended."""
+    """Decide and record what follows the newest attempt. All its ranks must have ended."""
     status = folder.status()
     if status.state in ("completed", "failed", "cancelled"):
         return status

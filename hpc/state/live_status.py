@@ -1,4 +1,4 @@
-"""The truth about a run: what status.json says, held against whether its processes live."""
+"""A run's current status: status.json, corrected by checking that its job or process is alive."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -16,7 +16,8 @@ def read(folder: RunFolder) -> tuple[Status, bool]:
     """Return the status, and whether a job or process still has the run. Nothing is written."""
     owner = ownership.current(folder)
     alive = ownership.is_alive(folder, owner)
-    # Read only now, so that an owner that has just ended has had its last word.
+    # Read the status after that check, so that it includes the last write of an owner that has just
+    # ended.
     status = folder.status()
     alive = alive or ownership.current(folder) != owner
     if status.state in ("completed", "failed", "cancelled"):

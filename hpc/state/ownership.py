@@ -1,4 +1,5 @@
-"""Who is using a run folder, so that two live jobs never share one and a dead job blocks none.
+"""Which job or process owns a run folder. Two live jobs never share one, and a dead job blocks
+none.
 
 Each claim is a new numbered file, and the highest number owns the folder. Creating a file
 exclusively is atomic on network file systems, where `flock` is not to be relied on.
@@ -20,12 +21,12 @@ from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 
 SILENCE_S = 900
-"""An owner that can't be asked counts as dead once status.json is this old. It is long enough
-for unequal clocks not to matter."""
+"""If we can't check whether an owner is alive, it counts as dead once status.json is this old. That
+is long enough for differences between the nodes' clocks not to matter."""
 
 FORGOTTEN_S = 60
-"""Slurm remembers a job for minutes. One that it doesn't know, but that wrote status.json within
-this time, runs on another cluster that shares the file system."""
+"""If Slurm does not know a job that wrote status.json within this time, the job must be running on
+another cluster that shares the file system. Slurm remembers its own jobs for minutes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +41,11 @@ class Owner:
     host: str | None = None
     pid: int | None = None
     started: float | None = None
-    """Tells the process from a later one with the same pid."""
+    """The start time tells this process from a later one with the same pid."""
 
     folder: str | None = None
-    """Tells the folder from a copy of it."""
+    """The folder's path. In a copy of the folder it does not match, so the claim has no effect
+    there."""
 
     @classmethod
     def this_process(cls) -> Self:
@@ -130,7 +132,7 @@ def _newest_claim(folder: RunFolder) -> tuple[int, Owner | None]:
     for _ in range(20 if number else 0):
         try:
             return number, files.to_dataclass(Owner, files.read_json(_claims(folder) / str(number)))
-        except InputError:  # Empty: its writer is about to fill it, or died first.
+        except InputError:  # The file is empty: its writer is about to fill it, or has died.
             time.sleep(0.1)
     return number, None
 

@@ -1,4 +1,4 @@
-"""Piecing together what ended an attempt, from what its ranks and its job left behind."""
+"""Working out why an attempt failed, from the logs and records that its ranks and its job left."""
 
 import re
 
@@ -29,7 +29,7 @@ def failure_of(folder: RunFolder, status: Status, exit_status: int | None = None
         return Failure(cause=message, transient=bool(folder.saved_steps()))
     if not status.launch and folder.script.exists() and not folder.job_log.exists():
         return Failure(cause="the job left no log.\nIs run.dir on storage that the nodes share?")
-    cause = "the processes ended without a word." if status.launch else "the tasks did not start."
+    cause = "the tasks ended with no message." if status.launch else "the tasks did not start."
     if line := last_log_line(folder):
         cause += f"\nThe job's log ends with: {line}"
     return Failure(cause=cause, transient=True)
@@ -49,13 +49,13 @@ def _job_output(folder: RunFolder) -> str:
 
 
 def _vanished(attempt: Attempt) -> Failure | None:
-    """A dead node reports nothing. It shows as the one whose supervisors did not see the end."""
+    """Find a node that died. It is the one whose supervisors left no witness file."""
     witnesses = attempt.witnesses()
     gone = [each for each in files.read_json(attempt.ranks) or [] if each["rank"] not in witnesses]
     if not witnesses or len({each["host"] for each in gone}) != 1:
         return None
     return Failure(
-        cause="it vanished with its supervisor. The node died, or both were killed.",
+        cause="it vanished, and so did its supervisor. The node died, or both were killed.",
         rank=gone[0]["rank"],
         host=gone[0]["host"],
         transient=True,
@@ -64,7 +64,7 @@ def _vanished(attempt: Attempt) -> Failure | None:
 
 
 def divide_job_log(folder: RunFolder) -> None:
-    """Keep one attempt's errors from being taken for the next one's."""
+    """Append a divider, so that one attempt's errors are not mistaken for the next one's."""
     if folder.job_log.exists():
         with folder.job_log.open("a") as file:
             file.write(_DIVIDER)

@@ -80,14 +80,14 @@ def working_folder(folder: RunFolder) -> Path:
 
 
 def _home_for(recipe: Recipe, folder: RunFolder) -> Path:
-    """The same command, submitted again from another folder, still means the same files."""
+    """Return the working folder. A command that is submitted again keeps its first one."""
     before = files.read_json(folder.code / RECORD)
     same = before and recipe.run.command and before["command"] == list(recipe.run.command)
     return working_folder(folder) if same and working_folder(folder).is_dir() else Path.cwd()
 
 
 def in_snapshot(folder: RunFolder, word: str) -> str:
-    """Point a word of `run.command` at the snapshot, if it names a file of `run.code`."""
+    """If an argument of `run.command` names a file of `run.code`, return the path of its copy."""
     home = working_folder(folder)
     copy = folder.code / _place_of(home / word, home)
     return str(copy) if os.path.isfile(copy) else word  # noqa: PTH113 (takes words of any length)
@@ -115,7 +115,7 @@ def _place_of(file: Path, home: Path) -> Path:
 
 
 def _files_under(path: Path) -> Iterator[Path]:
-    """Leave out hidden files, caches, virtual environments and run folders."""
+    """Yield the files to copy. Skip hidden files, caches, virtual environments and runs."""
     if path.is_file():
         yield path
     elif path.is_dir() and not any(

@@ -1,4 +1,4 @@
-"""The user's cache: what is slow to make, is shared between runs, and may be deleted."""
+"""The user's cache holds files that are slow to make. Runs share it, and it may be deleted."""
 
 import hashlib
 import os

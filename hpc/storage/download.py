@@ -1,4 +1,4 @@
-"""Fetching a published file, once, and only if it is the file that was meant."""
+"""Downloading a published file once, and verifying its checksum."""
 
 import hashlib
 import http.client
@@ -53,5 +53,5 @@ def _download(url: str, path: Path, md5s: Collection[str]) -> Path:
             digest.update(piece)
             file.write(piece)
         if digest.hexdigest() not in md5s:
-            raise ValueError(f"what came has the wrong checksum, {digest.hexdigest()}")
+            raise ValueError(f"the download has the wrong checksum, {digest.hexdigest()}")
     return path

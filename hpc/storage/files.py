@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, never meets half of one."""
+"""Reading and writing files. Writes are atomic, so a crash never leaves half a file."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` only once it is whole."""
+    """Open a temporary file that is renamed to `path` once it has been written without error."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         with partial.open("wb") as file:
@@ -92,7 +92,7 @@ def read_versioned(path: Path, known: int) -> dict[str, Any]:
 
 
 def _read_fresh(path: Path) -> bytes:
-    """On NFS, a file that another host replaces under its reader is stale."""
+    """Retry after ESTALE, which NFS gives if another host replaces a file during a read."""
     for _ in range(_STALE_TRIES):
         try:
             return path.read_bytes()
@@ -104,7 +104,7 @@ def _read_fresh(path: Path) -> bytes:
 
 
 def json_lines(text: str) -> list[Any]:
-    """Return the value on each line. A writer, or a crash, may have left the last one torn."""
+    """Return the JSON value on each line, and skip any line that was only partly written."""
     values = []
     for line in text.splitlines():
         with contextlib.suppress(ValueError):
@@ -121,7 +121,7 @@ def write_lines(path: Path, values: Iterable[Any]) -> None:
 
 
 def to_dataclass(cls: type[_T], stored: dict[str, Any]) -> _T:
-    """Make a dataclass of the fields that it knows: a job's snapshot may be older than the file."""
+    """Build a dataclass, and ignore unknown fields: a newer release may have written them."""
     known = inspect.signature(cls).parameters
     return cls(**{name: value for name, value in stored.items() if name in known})
 

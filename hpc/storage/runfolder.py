@@ -18,7 +18,10 @@ State = Literal["pending", "running", "stopped", "completed", "failed", "cancell
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    """status.json. The pen passes from `submit` to rank 0 to `finish`, and only one holds it."""
+    """The content of status.json.
+
+    One process writes it at a time: `submit`, then rank 0, then `finish`.
+    """
 
     format_version: int = FORMAT_VERSION
     state: State = "pending"
@@ -33,13 +36,16 @@ class Status:
     """The number of the newest attempt, from 1."""
 
     launch: str | None = None
-    """Names the launch that is making that attempt. None while the run waits for a new one."""
+    """Identifies the start of the ranks that is making that attempt. It is None between attempts.
+    """
 
     master: str | None = None
-    """The address and port at which that attempt's ranks meet. None if it has no supervisors."""
+    """The address and port of that attempt's rank 0. It is None if the ranks have no supervisors.
+    """
 
     faults: int = 0
-    """Attempts in a row that ended early with no checkpoint past `fault_step`."""
+    """How many attempts in a row have failed without saving a checkpoint later than `fault_step`.
+    """
 
     fault_step: int = 0
     failed_hosts: list[str] = field(default_factory=list)
@@ -58,7 +64,7 @@ class Failure:
 
     blames_host: bool = False
     echo: bool = False
-    """Whether it only says that some other rank was lost."""
+    """Whether it is only a consequence of another rank's failure, such as a lost connection."""
 
     exit_status: int = FAILED
 
@@ -78,6 +84,7 @@ class Attempt:
 
     path: Path
     ranks = _inside("ranks.json")
+    _failure = _inside("failure.json")
 
     @property
     def run(self) -> Path:
@@ -98,17 +105,15 @@ class Attempt:
     def failure(self) -> Failure | None:
         files.refresh(self.path)
         try:
-            return files.to_dataclass(
-                Failure, json.loads((self.path / "failure.json").read_bytes())
-            )
+            return files.to_dataclass(Failure, json.loads(self._failure.read_bytes()))
         except (FileNotFoundError, ValueError):  # ValueError: it is being written just now
             return None
 
     def report(self, failure: Failure) -> bool:
-        """Record a failure unless another was first. That needs no clock that the nodes share."""
+        """Record a failure, unless one is recorded already. Return whether this was the first."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            with (self.path / "failure.json").open("x") as file:
+            with self._failure.open("x") as file:
                 json.dump(asdict(failure), file, indent=2)
         except FileExistsError:
             return False

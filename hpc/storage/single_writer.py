@@ -1,6 +1,6 @@
-"""Letting one process of many make something, on a file system with no locks and no shared clock.
+"""Letting one of many processes make a file while the rest wait, with no locks or shared clock.
 
-What is made must be put in place atomically, since a takeover can briefly leave two makers.
+The file must be written atomically. If a slow writer is taken for dead, there are briefly two.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from hpc.storage import files
 
 RENEW_S = 1.0
 ABANDONED_S = 60.0
-"""A claim that has not changed for this long has lost its maker."""
+"""If a claim file has not changed for this long, its writer counts as dead."""
 
 _T = TypeVar("_T")
 
@@ -76,7 +76,7 @@ def _wait_for_release(claim: Path) -> None:
             words = claim.read_text().split()
         except OSError:
             return
-        if words[:3] != seen[:3]:  # The maker has moved on, so this wait is no stall.
+        if words[:3] != seen[:3]:  # The writer is making progress, so this wait is not a stall.
             heartbeat.beat(f"{heartbeat.STARTING}: waiting for {claim.name}", alone=True)
         if words != seen:
             seen, changed_at = words, time.monotonic()

@@ -23,23 +23,24 @@ from hpc.state.ownership import Owner
 from hpc.storage.runfolder import RunFolder
 
 LOCAL_VARIABLE = "SIMCLR_HPC_TASK_LAUNCH"
-"""Set by the local launcher, to a name for this start of the ranks."""
+"""The local launcher sets this to a name that is unique to this start of the ranks."""
 
 ATTEMPT_VARIABLE = "SIMCLR_HPC_TASK_ATTEMPT"
-"""Set by the supervisor for our own commands, to the attempt's folder."""
+"""The supervisor sets this to the attempt's folder."""
 
 FOLLOW_UP_VARIABLE = "SIMCLR_HPC_FOLLOW_UP"
-"""Set for a job that stands in for a requeue, to the run folder."""
+"""Where Slurm refuses a requeue, a follow-up job is submitted with this set to the run folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     place: Place
     name: str
-    """The same on every rank, and different for every start."""
+    """Identifies this start of the ranks. All of them have the same name."""
 
     owner: Owner | None
-    """Who is to own the run folder. None if the local launcher has it."""
+    """The job or process that is to own the run folder. It is None if the local launcher owns it.
+    """
 
     hosts: list[str]
     """Each rank's host, as far as that is known before it arrives."""
@@ -55,7 +56,7 @@ def host_name(env: Mapping[str, str]) -> str:
 
 
 def hosts_of_ranks(env: Mapping[str, str], world_size: int) -> list[str]:
-    """Return each rank's host under srun, which deals ranks out in blocks. Else say little."""
+    """Return each rank's host. srun fills the nodes in order, and other launchers don't say."""
     if LOCAL_VARIABLE in env or world_size == 1:
         return [host_name(env)] * world_size
     if env.get("SLURM_STEP_NUM_TASKS") != str(world_size):
@@ -69,7 +70,7 @@ def never_arrived(absent: list[int], hosts: list[str], waited_s: float) -> str:
     named = ", ".join(f"{rank} ({hosts[rank]})" for rank in absent[:8])
     more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""
     return (
-        f"rank{'s' * (len(absent) > 1)} {named}{more} never arrived, in {waited_s:g} s.\n"
+        f"rank{'s' * (len(absent) > 1)} {named}{more} never arrived within {waited_s:g} s.\n"
         "See their logs. If they were only slow to start, raise watchdog.startup_s."
     )
 
@@ -136,7 +137,7 @@ def locate(args: argparse.Namespace, *, begun: bool) -> tuple[Recipe, RunFolder]
 
 
 def remember(args: argparse.Namespace, folder: RunFolder) -> None:
-    """Leave a hand-written script a link to its run, for `locate`."""
+    """Leave a symlink to the run folder, by which `locate` finds it after a requeue."""
     forget(args)
     with contextlib.suppress(OSError):
         _pointer(args).symlink_to(folder.path)

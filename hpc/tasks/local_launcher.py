@@ -1,4 +1,4 @@
-"""The local launcher: on one machine, it plays the parts of srun and of the batch script."""
+"""The local launcher does on one machine what srun and the batch script do on a cluster."""
 
 import contextlib
 import os
@@ -39,7 +39,7 @@ def _run(recipe: Recipe, folder: RunFolder, ranks: Layout) -> int:
                 status = lifecycle.record_exit(folder, STOPPED, stopping.reason())
                 break
             exit_status = _attempt(folder, ranks, display)
-            # There is no queue to come back through, so a stop is final.
+            # Without Slurm nothing can requeue the run, so a request to stop ends it.
             restarts = recipe.managed and folder.status().state != "stopped"
             status = lifecycle.end_attempt(
                 folder,
@@ -77,7 +77,7 @@ def _attempt(folder: RunFolder, ranks: Layout, display: Display) -> int:
 
 
 def _wait(tasks: Sequence[subprocess.Popen[bytes]], folder: RunFolder, display: Display) -> int:
-    """Return the first bad exit status, once all tasks have ended or should."""
+    """Wait until all tasks have ended, or soon after one fails. Return that one's status."""
     first_bad, deadline, told = DONE, float("inf"), False
     while True:
         exits = [task.poll() for task in tasks]
@@ -87,7 +87,7 @@ def _wait(tasks: Sequence[subprocess.Popen[bytes]], folder: RunFolder, display: 
             first_bad, deadline = bad[0], time.monotonic() + GRACE_S
         if None not in exits or time.monotonic() > deadline:
             return first_bad
-        # A task that has opened its log has its signal handler.
+        # Pass a signal on only when every task has opened its log, and so can handle signals.
         last_logs = map(folder.attempt(status.attempt).log, range(len(tasks)))
         if not told and stopping.received() and status.launch and all(map(Path.exists, last_logs)):
             told = True

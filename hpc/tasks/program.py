@@ -25,7 +25,10 @@ def for_task(
     recipe: Recipe, folder: RunFolder, place: Place, master: str, extra: Mapping[str, str],
     scratch: Path,
 ) -> Program:  # fmt: skip
-    """`master` is "address:port". `extra` are more variables, and `scratch` a folder to show."""
+    """Return the command and the environment of one rank's program.
+
+    `master` is rank 0's "address:port", `extra` holds more variables, and `scratch` is bound too.
+    """
     address, _, port = master.rpartition(":")
     own = place.variables() | {"MASTER_ADDR": address, "MASTER_PORT": port, **extra}
     own |= {RUN_DIR_VARIABLE: str(folder.path), "PYTHONUNBUFFERED": "1"}
@@ -47,7 +50,7 @@ def for_task(
 
 
 def warnings(recipe: Recipe, place: Place, env: Mapping[str, str]) -> Iterator[str]:
-    """Yield what is allowed but was probably not meant."""
+    """Yield a warning for each setting that is allowed but is probably a mistake."""
     gpus = len(ranks.given_gpus(env) or ())
     if gpus > place.tasks_on_node and recipe.runs_own_code and recipe.device != "cpu":
         yield f"{gpus} GPUs have only {place.tasks_on_node} tasks. Pass --ntasks-per-node={gpus}."
@@ -73,7 +76,7 @@ def wrap(
     ]
     written = recipe.node_folders() if recipe.runs_own_code else {}
     for folder in written.values():
-        with contextlib.suppress(OSError):  # The work says so, if it needs the folder.
+        with contextlib.suppress(OSError):  # If the program needs the folder, it reports the error.
             folder.mkdir(parents=True, exist_ok=True)
     variables = {name: str(folder) for name, folder in written.items()}
     variables |= {**own, **recipe.container.env}

@@ -1,4 +1,4 @@
-"""What each rank is doing: asked for through the run folder, and answered by its supervisor."""
+"""Collecting each rank's Python stack. Requests and answers are files in the run folder."""
 
 import contextlib
 import os
@@ -30,7 +30,8 @@ class Report:
 
 
 def poll_interval_s(world_size: int) -> float:
-    """How often a supervisor looks at the run folder: rarely enough to spare the file server."""
+    """Return how often a supervisor polls the run folder. It is rarer in large jobs, to spare the
+    file server."""
     return max(0.25, world_size / 128)
 
 

@@ -28,7 +28,8 @@ from hpc.tasks.launch import Launch
 log = logging.getLogger(__name__)
 
 ECHO_DELAY_S = 5
-"""How long a rank that only lost its peers leaves the one that really failed to say so."""
+"""A rank that has only lost its connection waits this long, so that the rank that really failed
+reports first."""
 
 
 class Task:
@@ -104,7 +105,7 @@ class Task:
         return self._failure(cause)
 
     def _watch(self, child: subprocess.Popen[bytes]) -> Failure | None:
-        """Return once the program has ended, or with the failure for which it must."""
+        """Wait for the program to end. If it has to be ended early, return the reason."""
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(self._poll_s)
@@ -161,9 +162,10 @@ class Task:
         return cause.failure(self._place.rank, self._host, trained_before=trained_before)
 
     def _end_together(self, exit_status: int) -> int | Failure:
-        """Wait for every rank's end, which rank 0 records.
+        """Wait until every rank's program has ended, and rank 0 has recorded that.
 
-        To --kill-on-bad-exit a stop is a failure, so leaving early could cut a save short.
+        srun takes exit status 75 for a failure and kills the other tasks, which might still be
+        saving.
         """
         exits = self._attempt.path / "exits"
         exits.mkdir(exist_ok=True)

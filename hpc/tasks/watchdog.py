@@ -12,11 +12,11 @@ from hpc.storage.runfolder import Attempt, Failure
 from hpc.tasks.stacks import Report
 
 STARTUP_MARGIN_S = 12
-"""The ranks' own meeting times out first, and can say more about why."""
+"""This extra time lets the ranks' own handshake time out first, because its error says more."""
 
 
 class Watchdog:
-    """Fires when no rank has moved: one that waits for a busy rank is not stalled."""
+    """Detects that no rank is making progress. A rank that waits for a busy one has not stalled."""
 
     def __init__(
         self,
@@ -71,7 +71,8 @@ class Watchdog:
 
 
 def _stamp(file: Path) -> int:
-    """Only changes in this count, so it doesn't matter whose clock wrote it."""
+    """Return the file's modification time. It is only compared for changes, so clocks need not
+    agree."""
     try:
         with file.open("rb"):  # Opening makes NFS ask the server.
             return file.stat().st_mtime_ns
@@ -87,7 +88,8 @@ def blame(reports: Mapping[int, Report], hosts: Sequence[str], limit_s: float) -
         cause = f"the model was not compiled in {limit_s:g} s.\n"
         return Failure(cause=cause + "Raise watchdog.compile_s, or pass train.compile=false.")
     blamed_hosts = {reports[rank].host if rank in reports else hosts[rank] for rank in ranks}
-    if len(blamed_hosts) != 1:  # Several nodes don't break at once: what they share does.
+    # If several nodes stall together, the network or the storage is the likely cause.
+    if len(blamed_hosts) != 1:
         phases = sorted({report.phase for report in reports.values()})
         waiting = all(report.waiting_in for report in reports.values())
         connecting = any("connecting" in phase for phase in phases)
@@ -115,7 +117,8 @@ def _culprits(reports: Mapping[int, Report], world_size: int) -> tuple[list[int]
         return (behind if len(behind) < world_size else []), "never started"
     if stuck := groups.get(None):
         return stuck, f"got stuck outside any collective ({reports[stuck[0]].phase})"
-    # All wait, for different things. The odd ones out, or else those ahead, skipped something.
+    # The ranks wait in different collectives. The smallest group has skipped one. In a tie, it is
+    # the group that is further ahead.
     odd = min(groups.values(), key=lambda ranks: (len(ranks), -reports[ranks[0]].beats))
     others = next(name for name, ranks in groups.items() if ranks is not odd)
     return odd, f"skipped a collective ({others}) for another ({reports[odd[0]].waiting_in})"

@@ -13,10 +13,9 @@ def add_source(parser: argparse.ArgumentParser, metavar: str) -> None:
         found: Location = schema.convert(metavar, text, Location)
         return found
 
-    parser.add_argument("source", metavar=metavar, type=location, help="as data.path takes")
-    parser.add_argument(
-        "--split", choices=("train", "val"), default="train", help="of a set that has both (train)"
-    )
+    add = parser.add_argument
+    add("source", metavar=metavar, type=location, help="anything that data.path takes")
+    add("--split", choices=("train", "val"), default="train", help="the set's part to read (train)")
 
 
 def check_output(out: Path, *suffixes: str) -> None:

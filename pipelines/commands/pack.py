@@ -21,11 +21,11 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     arguments.add_source(parser, "SOURCE")
-    add("dest", metavar="DEST", type=Path, help="the folder of shards; a pack in it is resumed")
+    add("dest", metavar="DEST", type=Path, help="where to write the shards, or to resume")
     add("overrides", metavar="key=value", nargs="*", help="with --submit, the job's settings")
     add("--shard-size", type=int, default=2000, metavar="N", help="images in a shard (2000)")
     add("--max-side", type=int, metavar="PIXELS", help="shrink larger images to this longer side")
-    add("--seed", type=int, default=0, help="of the shuffle (0)")
+    add("--seed", type=int, default=0, help="the seed of the shuffle (0)")
     add("--no-shuffle", action="store_true", help="keep the order of SOURCE")
     add("--workers", type=int, metavar="N", help="shards to write at once (2 a CPU, up to 32)")
     as_job.add_arguments(parser)

@@ -77,9 +77,8 @@ def _cifar(files: Files) -> Arrays:
 
 def _members(path: Path, wanted: str) -> Iterator[tuple[str, bytes]]:
     if path.is_dir():
-        yield from (
-            (f.name, f.read_bytes()) for f in path.iterdir() if re.fullmatch(wanted, f.name)
-        )
+        found = (file for file in path.iterdir() if re.fullmatch(wanted, file.name))
+        yield from ((file.name, file.read_bytes()) for file in found)
         return
     with tarfile.open(path) as tar:
         for member in tar:

@@ -51,7 +51,7 @@ class Index:
         self.base: str = header["base"]
         self.fingerprint: str = header["fingerprint"]
         self.edition: str = header["edition"]
-        """Differs whenever anything that was watched does."""
+        """A hash that changes whenever a folder, list or shard of the data set does."""
 
         self.classes: list[str] = header["classes"]
         self.shards: list[tuple[str, int]] = header["shards"]
@@ -124,7 +124,10 @@ def cached(path: Path, split: Split) -> Index:
 
 
 def _keep_for_its_readers(file: Path) -> None:
-    """On NFS, a mapped file that loses its last name crashes the jobs on other machines."""
+    """Keep a hard link to an index that is about to be replaced.
+
+    On NFS, removing the last name of a mapped file crashes the jobs that map it on other machines.
+    """
     with contextlib.suppress(OSError):
         for older in file.parent.glob(f"{file.name}.old-*"):
             if time.time() - older.stat().st_ctime > OLD_KEPT_S:
@@ -202,5 +205,5 @@ def _stamp(path: Path) -> str:
         found = path.stat()
     except OSError:
         return "0/missing"
-    # Not the time of modification, which cp, tar and rsync set back.
+    # ctime is used because cp, tar and rsync set the modification time back.
     return f"{found.st_ctime_ns}/{found.st_size}"

@@ -1,4 +1,4 @@
-"""A quick look at a data set from the login node, where listing all of it would take minutes."""
+"""Checking a data set's first images on the login node, where listing all could take minutes."""
 
 import logging
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ _SPLITS = ("train", "val", "valid", "validation", "test")
 @dataclass(frozen=True)
 class QuickCheck:
     images: int
-    """How many there are, or as many as were asked for."""
+    """How many images were found. Counting may stop at the number that was asked for."""
 
     unlabelled: str | None = None
-    """The name of the first, if none of those has a label."""
+    """If none of those images has a label, this is the name of the first."""
 
 
 def quick_check(key: str, location: Location, split: Split, count: int) -> QuickCheck:
@@ -46,7 +46,7 @@ def quick_check(key: str, location: Location, split: Split, count: int) -> Quick
 
 
 def folders(location: Location | None) -> list[Path]:
-    """Return what a container must show. Whatever is wrong with the data is told later."""
+    """Return the folders to bind into a container. Errors in the data are reported later."""
     if not isinstance(location, Path):
         return []
     try:

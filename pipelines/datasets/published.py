@@ -1,4 +1,4 @@
-"""CIFAR and MNIST, by name or on disk: which files hold them. A login node can run this."""
+"""Finding or downloading the files of CIFAR and MNIST. This can run on a login node."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,8 @@ FASHION_CLASSES = (
 class Published:
     url: str
     md5s: dict[str, str]
-    """Each file's checksum. A second one is of the same content as Debian compresses it."""
+    """Each file's MD5. Where there is a second, it is that of Debian's copy, which is compressed
+    differently."""
 
     training_images: int
 

@@ -31,7 +31,7 @@ def recognises(path: Path) -> bool:
 
 
 def folders(path: Path) -> list[Path]:
-    """The list may name files anywhere, so take what its first lines have in common."""
+    """Return the folders that the list's first lines point into."""
     groups: dict[tuple[str, ...], list[Path]] = {}
     first = [entry.name for entry in islice(_entries(path), _LINES_FOR_FOLDERS)]
     for name in {name.rpartition("/")[0] for name in first}:
@@ -84,7 +84,7 @@ def _entries(path: Path) -> Iterator[Entry]:
 
 
 def _label_column(path: Path, heading: list[str], rows: list[list[str]], paths: int) -> list[int]:
-    """Return the column of labels, or none."""
+    """Return a list that holds the number of the label column, or is empty if there is none."""
     names = [re.sub(r"[ -]", "_", name.lower()) for name in heading]
     for known in LABEL_HEADINGS:
         if known in names:
@@ -102,9 +102,7 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     """Each line is parsed alone, so that a stray quote can't swallow the lines after it."""
     for line in lines:
         rows = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-        yield [
-            cell.strip() for cell in (_split_after_path(line) if delimiter == " " else next(rows))
-        ]
+        yield list(map(str.strip, _split_after_path(line) if delimiter == " " else next(rows)))
 
 
 def _split_after_path(line: str) -> list[str]:
@@ -118,7 +116,7 @@ def _tidy(cell: str) -> str:
 
 
 def _plain_number(label: str) -> str:
-    """A spreadsheet may write 3 as 3.0."""
+    """Turn 3.0 back into 3, because a spreadsheet may have written it so."""
     return re.sub(r"^(\d+)[.,]0+$", r"\1", label) if label.endswith("0") else label
 
 

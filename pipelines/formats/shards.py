@@ -19,7 +19,7 @@ from pipelines.formats import Entry, Split, Watch, base, is_image
 from pipelines.formats.folder import is_litter
 
 MANIFEST = "pack.json"
-"""Written by `hpc pack`. It has the name of each class."""
+"""`hpc pack` writes this file beside the shards. It holds the name of each class."""
 
 MANIFEST_VERSION = 1
 MAX_SHARDS = 1_000_000

@@ -1,4 +1,4 @@
-"""Feeding a backend with good images: a bad one is noted, and replaced or left out."""
+"""Passing images to a backend. A bad image is recorded, and is then replaced or left out."""
 
 import contextlib
 from collections import deque
@@ -23,7 +23,7 @@ _Output = TypeVar("_Output")
 
 
 class Piece(NamedTuple):
-    """A run of images in a batch. Unless the images are large, it is the whole batch."""
+    """Consecutive images of a batch. Unless the images are large, a piece is the whole batch."""
 
     key: int
     first: int
@@ -37,11 +37,11 @@ class Picked:
     key: int
     planned: Indices
     indices: Indices
-    """As planned, but with a stand-in or LEFT_OUT for each bad image."""
+    """The planned indices, with each bad image's replaced by another image's or by LEFT_OUT."""
 
     samples: list[Sample]
     bad: dict[str, str]
-    """The reason, by name."""
+    """What is wrong with each bad image, by its name."""
 
     first: int = 0
     is_last: bool = True
@@ -58,7 +58,8 @@ class Feed:
         block_size: int = 1,
         piece_size: int | None = None,
     ) -> None:
-        """`decodes` tries the backend's decoder. `stand_ins` takes a key and a place.
+        """`decodes` says whether the backend can decode a file. `stand_ins` takes a batch's key and
+        a position in that batch, and yields the images to try in place of a bad one.
 
         With a `piece_size`, each batch goes through in pieces of so many images. They are large
         then, so reading them in blocks would save no time and take much memory.
@@ -75,7 +76,7 @@ class Feed:
         prepare: Callable[[Picked], _Order],
         render: Callable[[Iterator[_Order]], Iterator[_Output]],
     ) -> Iterator[tuple[Picked, _Output]]:
-        """All but `render` is done ahead, off the caller's thread."""
+        """Yield each batch with its output. Reading and `prepare` run in the background."""
 
         def prepared(picked: Picked) -> tuple[Picked, _Order]:
             return picked, prepare(picked)
@@ -138,9 +139,12 @@ class Feed:
         raise Problem(f"nearly all the images are bad, such as {name}: {reason}.\nSee `hpc scan`.")
 
     def _note_refused(self, batches: Iterable[Picked]) -> bool:
-        """A decoder's error names no file, so try each alone. PIL then has the last word on it.
+        """Find the files that the backend can't decode, and mark them to be decoded by PIL.
 
-        A file's fate must not depend on the others in a rank's batch, so PIL gets no others.
+        The backend's error names no file, so each is tried alone. Return whether any was found.
+
+        The other files stay with the backend. Otherwise their pixels would depend on which files
+        share a rank's batch, and so on the number of ranks.
         """
         refused = [
             int(index)

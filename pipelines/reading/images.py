@@ -1,4 +1,4 @@
-"""From a file's bytes to something that a backend can render, or to the reason why not."""
+"""Checking and decoding image files, and saying what is wrong with a bad one."""
 
 import contextlib
 import io
@@ -25,7 +25,7 @@ _TURNED = range(2, 9)
 
 
 class BadImage(Exception):
-    """A file that is no use, on any machine. The message is the reason."""
+    """The file itself is unusable, so a retry would not help. The message gives the reason."""
 
 
 class Sample(NamedTuple):
@@ -47,7 +47,7 @@ def inspect(content: bytes) -> Sample:
 
 
 def as_bitmap(content: bytes) -> Sample:
-    """Let PIL decode a file, into one that any decoder takes."""
+    """Decode a file with PIL, and return it as a BMP file, which every backend can decode."""
     return bitmap_of(decode(content))
 
 
@@ -72,7 +72,8 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         values = np.nan_to_num(np.asarray(image, np.float32))
         full = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray((values * (255 / full)).round().clip(0, 255).astype(np.uint8))
-    if isinstance(image.info.get("transparency"), bytes):  # PIL warns on any other way.
+    # PIL warns if such an image goes straight to RGB.
+    if isinstance(image.info.get("transparency"), bytes):
         image = image.convert("RGBA")
     return image if image.mode == "RGB" else image.convert("RGB")
 

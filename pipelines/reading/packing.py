@@ -39,11 +39,11 @@ class Options:
     shard_size: int
     max_side: int | None
     seed: int | None
-    """None keeps the source's order."""
+    """The seed of the shuffle. With None, the images keep the source's order."""
 
 
 def pack(source: Source, dest: Path, options: Options, workers: int | None = None) -> str:
-    """Return a line that sums the shards up."""
+    """Write the shards that are missing, and return a one-line summary."""
     labels = hashlib.sha256(source.labels.astype("<i8").data).hexdigest()[:8]
     manifest: dict[str, Any] = {"format_version": MANIFEST_VERSION, **asdict(options)}
     manifest |= {"source": f"{source.fingerprint()}-{labels}", "classes": list(source.classes)}

@@ -33,7 +33,7 @@ class Reader:
         return [self._sample(index, content) for index, content in contents]
 
     def ahead(self, batches: Iterable[tuple[_T, Indices]]) -> Iterator[tuple[_T, Indices, Found]]:
-        """Yield each key and its indices again, with what was found there."""
+        """Yield each key and its indices, together with the images that were read."""
         if not self._source.encoded:  # They are in memory.
             yield from ((key, indices, self.now(indices.tolist())) for key, indices in batches)
             return

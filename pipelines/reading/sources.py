@@ -34,7 +34,7 @@ class Source(ABC):
     sharded = False
     classes: Sequence[str]
     labels: NDArray[Any]
-    """Each image's place in `classes`, or -1."""
+    """Each image's index in `classes`, or -1 if it has no label."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -44,14 +44,14 @@ class Source(ABC):
 
     @abstractmethod
     def fetch(self, indices: Sequence[int]) -> list[Content]:
-        """Any number of threads may call this."""
+        """Return the content of each image. Any number of threads may call this at once."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Differs when the list of images does."""
+        """Return a hash of the list of images."""
 
     def fetch_original(self, index: int) -> Content | None:
-        """For a source that is a copy: what the original has now."""
+        """If this source is a staged copy, return the original's current content."""
         return None
 
     def read(self, index: int) -> Sample:
@@ -147,7 +147,11 @@ class FileSource(Source):
             return bad.with_traceback(None)
 
     def _is_mounted(self, missing: Path) -> bool:
-        """Not if it lay under a link to nowhere or a bare mount point, or the rest are gone too."""
+        """Return whether a missing file's storage is still mounted.
+
+        It is not if the file was under a broken link or an empty mount point, or if other files are
+        missing too.
+        """
         if any(os.path.islink(up) and not os.path.exists(up) for up in missing.parents):  # noqa: PTH110, PTH114
             return False
         nearest = next(up for up in missing.parents if os.path.isdir(up))  # noqa: PTH112

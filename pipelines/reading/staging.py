@@ -58,7 +58,7 @@ class Staged(Source):
 
     def _fetch(self, index: int) -> Content:
         start, end = self._offsets[index : index + 2].tolist()
-        if start == end:  # The original knows what is wrong with it.
+        if start == end:  # It could not be copied, and reading the original tells why.
             return self.fetch_original(index)
         return read_part(self._path, self._size, start, end - start)
 

@@ -1,4 +1,4 @@
-"""Reading bytes from storage that may hiccup, and telling a bad file from a bad machine."""
+"""Reading from shared storage with retries, and telling a bad file from a storage failure."""
 
 import errno
 import os
@@ -114,7 +114,7 @@ def _read(descriptor: int, offset: int, size: int) -> bytes:
 
 
 class _OpenFile:
-    """Closes when the last reader lets go, which may be after the cache has."""
+    """A file that is closed when its last reader is done, even if the cache dropped it earlier."""
 
     def __init__(self, path: str, size: int) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)

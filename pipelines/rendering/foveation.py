@@ -17,11 +17,13 @@ from pipelines.reading.reader import Indices
 from pipelines.rendering.views import MEAN, STD, Floats
 
 DRAWS_PER_VIEW = 4
-"""x, y, the angle, and for an image's first view whether the image is mirrored."""
+"""A view's random numbers are its x, its y, its angle, and whether the image is mirrored. Only the
+first view's choice of mirroring is used."""
 
 Warp = Callable[[NDArray[np.float32]], torch.Tensor]
-"""Stage two for one batch. It takes matrices as (level, image, 2, 3), from a view's pixels to the
-level's, and gives (image, size, size, 3 * levels) on a scale of 255."""
+"""A function that does stage two for one batch. It takes matrices shaped (level, image, 2, 3),
+which map a view's pixels to the level's. It returns (image, size, size, 3 * levels), with values up
+to 255."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Gaze:
     angles: Floats
 
     def matrices(self, config: ViewsConfig) -> NDArray[np.float32]:
-        """Return them as (fixation, level, image, 2, 3)."""
+        """Return the affine matrices, shaped (fixation, level, image, 2, 3)."""
         cos, sin = np.cos(np.radians(self.angles)), np.sin(np.radians(self.angles))
         rotation = np.stack([np.stack([cos, -sin], -1), np.stack([sin, cos], -1)], -2)
         size, windows = config.size, config.windows
@@ -100,7 +102,7 @@ def random_gaze(config: ViewsConfig, uniforms: Floats) -> Gaze:
 
 
 def fixed_gaze(config: ViewsConfig, images: int) -> Gaze:
-    """For scoring: the centre, and then a ring around it."""
+    """Return the fixations for scoring: the centre, and then a ring around it."""
     ring = config.eval_fixations - 1
     around = 2 * np.pi * (np.arange(ring) + 0.5) / max(ring, 1)
     offsets = np.concatenate([[[0, 0]], 0.3 * np.stack([np.cos(around), np.sin(around)], -1)])

@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 
 
 def images_in_a_piece(source: Source) -> int | None:
-    """Judge by a few images from all over the source. None means that batches stay whole."""
+    """Estimate the size of a piece from a few images. None means that batches stay whole."""
     shares: list[float] = []
     for index in np.linspace(0, len(source) - 1, SAMPLED if source.encoded else 0, dtype=int):
         with contextlib.suppress(BadImage):

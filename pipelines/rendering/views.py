@@ -1,4 +1,4 @@
-"""Every choice in a view, made from the plan's random numbers. Backends only carry them out."""
+"""Choosing each view's crop, colours, blur and flip. The backends only apply these choices."""
 
 from dataclasses import dataclass
 
@@ -54,17 +54,17 @@ class Order:
 
 @dataclass(frozen=True, kw_only=True)
 class OrderShape:
-    """What a series of orders has in common."""
+    """What all the batches of one loader have in common."""
 
     images: int
-    """The most in one order."""
+    """The largest number of images in one batch."""
 
     views: int
     size: int
     encoded: bool
     recolored: bool = False
     blurred: bool = False
-    """Whether any view may be. A backend can leave out the work that none needs."""
+    """Whether any view may be recoloured or blurred. If none is, a backend can skip that stage."""
 
 
 def random_views(config: ViewsConfig, sizes: NDArray[np.int64], uniforms: Floats) -> Views:
@@ -121,7 +121,8 @@ def _between(low: float | Floats, high: float | Floats, uniform: Floats) -> Floa
 
 
 def _crop(sizes: NDArray[np.int64], area: Floats, aspect: Floats, place: Floats) -> Floats:
-    """Take the first try that fits in the image, or else the largest centre crop in shape."""
+    """Return the first candidate crop that fits. If none does, return the largest centre crop with
+    an allowed aspect ratio."""
     height, width = sizes[:, 0, None, None], sizes[:, 1, None, None]
     pixels = area * height * width
     tries = np.stack([np.sqrt(pixels / aspect), np.sqrt(pixels * aspect)], -1).round()

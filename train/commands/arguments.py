@@ -18,13 +18,9 @@ def trained_run(args: argparse.Namespace) -> RunFolder:
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", metavar="key=value", nargs="*", help="settings that win")
+    parser.add_argument("overrides", metavar="key=value", nargs="*", help="recipe keys to override")
 
 
 def add_rendezvous(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--rendezvous",
-        default="env://",
-        metavar="URL",
-        help="where the ranks meet: env:// (the default), tcp://HOST:PORT or file:///PATH",
-    )
+    where = "where the ranks meet: env:// (the default), tcp://HOST:PORT or file:///PATH"
+    parser.add_argument("--rendezvous", default="env://", metavar="URL", help=where)

@@ -28,11 +28,11 @@ WORTH_CHANGING = 1.1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe.add_arguments(parser)
-    parser.add_argument("--seconds", type=float, default=5, help="for each measure (5)")
+    parser.add_argument("--seconds", type=float, default=5, help="seconds for each measurement (5)")
     parser.add_argument(
         "--as-many", action="store_true", help="on one rank, run the code of several ranks"
     )
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--submit", action="store_true", help="do it in a Slurm job, and wait")
     parser.set_defaults(wait=True)
     arguments.add_rendezvous(parser)
@@ -53,7 +53,8 @@ def main(args: argparse.Namespace) -> int:
         layout.of(settings, on_slurm=slurm.is_wanted(settings.cluster)).world_size
     )
     folder = as_job.folder_for(args)
-    args.argv = ["bench", str(folder), f"--seconds={args.seconds}"]  # The job reads its own copy.
+    # The job reads the recipe from its own folder.
+    args.argv = ["bench", str(folder), f"--seconds={args.seconds}"]
     args.argv += ["--as-many"] * args.as_many
     with contextlib.redirect_stdout(sys.stderr):
         exit_status = as_job.submit(settings, args, folder)

@@ -20,12 +20,8 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     arguments.add_overrides(parser)
-    parser.add_argument(
-        "--out",
-        type=Path,
-        help="where to write the scores (eval.json, if they are like those in it)",
-    )
-    parser.add_argument("--predictions", type=Path, metavar="FILE.npz", help="keep every answer")
+    parser.add_argument("--out", type=Path, help="the scores' file (eval.json, for the run's data)")
+    parser.add_argument("--predictions", type=Path, metavar="FILE.npz", help="save all predictions")
     as_job.add_arguments(parser)
     arguments.add_rendezvous(parser)
 
@@ -51,9 +47,8 @@ def main(args: argparse.Namespace) -> int:
     is_own = args.step is None and not bounded and _measure(settings) == _measure(own)
     has_none = own.data.validation is None and not folder.scores.exists()
     out = args.out or (folder.scores if is_own or has_none else None)
-    return _evaluate(
-        args, settings, folder, settings.eval.bank_size if bounded else sys.maxsize, out
-    )
+    bank_size = settings.eval.bank_size if bounded else sys.maxsize
+    return _evaluate(args, settings, folder, bank_size, out)
 
 
 def _evaluate(
@@ -94,10 +89,6 @@ def _evaluate(
 
 
 def _measure(settings: TrainingRecipe) -> object:
-    """What makes scores comparable."""
-    return (
-        settings.data.path,
-        settings.data.validation,
-        settings.views,
-        settings.train.label_fraction,
-    )
+    """Return the settings that must be equal for two sets of scores to be comparable."""
+    data = settings.data
+    return data.path, data.validation, settings.views, settings.train.label_fraction

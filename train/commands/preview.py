@@ -19,8 +19,10 @@ MOST_IMAGES = 256
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe.add_arguments(parser)
-    parser.add_argument("--out", type=Path, default=Path("preview.png"), help="(preview.png)")
-    parser.add_argument("--images", type=int, default=16, metavar="N", help="how many (16)")
+    parser.add_argument(
+        "--out", type=Path, default=Path("preview.png"), help="the picture to write (preview.png)"
+    )
+    parser.add_argument("--images", type=int, default=16, metavar="N", help="how many images (16)")
 
 
 def main(args: argparse.Namespace) -> int:

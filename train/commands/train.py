@@ -88,7 +88,7 @@ def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
 
 
 class _OwnRunState:
-    """Without a supervisor, the trainer keeps the run folder itself."""
+    """Does the supervisor's work on the run folder, for a trainer that has no supervisor."""
 
     def __init__(self, place: Place) -> None:
         self._place = place

@@ -1,4 +1,4 @@
-"""Collectives that mean the same on gloo and NCCL, for shares that may differ in length."""
+"""Collectives that work alike on gloo and NCCL, even if the ranks hold unequal numbers of rows."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def gather_alike(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -
 
 
 def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
-    """In place."""
+    """Sum a tensor over all ranks in place, and return it."""
     if not is_alone():
         dist.all_reduce(tensor)
     return tensor

@@ -1,4 +1,7 @@
-"""The ranks' first meeting: on the CPU, before any NCCL call, where a wait can end in words."""
+"""The ranks' first exchange, through a key-value store.
+
+It comes before any NCCL call, so that a missing or mismatched rank gives an error and not a hang.
+"""
 
 import json
 import os
@@ -34,7 +37,7 @@ class Card:
     """Its GPU's UUID."""
 
     machine: str
-    """Tells kernels apart. Containers with different host names may share CPUs."""
+    """Identifies the physical machine. Containers with different host names may share its CPUs."""
 
     cpus: list[int]
     shm: int
@@ -94,7 +97,7 @@ def master_of(url: str, env: Mapping[str, str]) -> tuple[str, int]:
 
 
 def meet(store: dist.Store, card: Card, world_size: int, timeout_s: float) -> list[Card]:
-    """Return every rank's card, or name those that never came."""
+    """Exchange cards with all ranks. Raise an error that names any rank that never arrives."""
     heartbeat.beat(f"{heartbeat.STARTING}: waiting for the other ranks")
     keys = [f"card/{rank}" for rank in range(world_size)]
     store.set(keys[card.rank], json.dumps(asdict(card)))

@@ -1,4 +1,4 @@
-"""What every command that runs on ranks does at its start, and on a failure."""
+"""Starting and ending a rank's process: loading the recipe, and exiting without a hang."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
 
 
 def exit_quickly(exit_status: int) -> int:
-    """Under a supervisor, skip the seconds that torch takes to unload: a grace period is short."""
+    """Under a supervisor, exit at once. Unloading torch takes seconds of a short grace period."""
     if supervised_attempt():
         sys.stdout.flush()
         os._exit(exit_status)
@@ -40,7 +40,7 @@ def supervised_attempt() -> Attempt | None:
 def exit_on_failure(
     note: Callable[[str, int], None] = lambda output, status: None,
 ) -> Iterator[None]:
-    """End the process at once. A normal exit would wait for collectives that will never end."""
+    """Print any exception and exit at once. A normal exit would wait for pending collectives."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Joining the other ranks: meet, compare, set the network up, and start the process groups."""
+"""Connecting the ranks: the handshake, NCCL's variables, and the process groups."""
 
 import contextlib
 import logging
@@ -45,7 +45,7 @@ class World:
     """A group on the CPU, so that agreeing on something never waits for the GPU."""
 
     timeout: timedelta
-    """Of every process group."""
+    """The timeout of every process group."""
 
     transports: list[str]
     """How NCCL sends from this rank."""
@@ -96,7 +96,7 @@ def find_place() -> Place:
 
 
 def take_place(recipe: TrainingRecipe) -> tuple[Place, Bound]:
-    """Begin a rank: find out which it is, and bind its device."""
+    """Find this process's rank, set its logging up, and bind its device."""
     place = find_place()
     logs.to_stderr(timed=True, quiet=place.rank != 0)
     return place, bind(recipe, place)
@@ -112,7 +112,11 @@ def join(
     attempt: Attempt | None = None,
     rendezvous: str = "env://",
 ) -> Iterator[World]:
-    """`same` holds more that the ranks must agree on. `attempt` is where rank 0 keeps records."""
+    """Connect to the other ranks for the length of the block.
+
+    `same` holds further values that all ranks must agree on. Rank 0 writes its records in
+    `attempt`.
+    """
     attempt = attempt or process.supervised_attempt()
     heartbeat.beat(f"{heartbeat.STARTING}: looking for rank 0")
     store, master = handshake.open_store(rendezvous, place, recipe.watchdog.startup_s)
@@ -135,7 +139,7 @@ def join(
     warnings += _set_nccl_up(recipe, node)
     # Without a supervisor only rank 0 has a place for its log.
     nccl_log = _keep_nccl_log(attempt, place.rank) if bound.uuid and attempt else None
-    # A watchdog knows better than a timeout which rank is at fault, and whether any is.
+    # Under a watchdog the collectives need no real timeout, because it can name the rank at fault.
     limits_s = [recipe.watchdog.stall_s, recipe.watchdog.startup_s]
     if recipe.train.compiles_on(bound.device.type):  # A rank with a warm cache waits for the rest.
         limits_s.append(recipe.watchdog.compile_s)
@@ -157,7 +161,7 @@ def join(
     )
     _report(world)
     yield world
-    # Not after an error: the other ranks may be in a collective, and this would wait for it.
+    # An error skips this, because the other ranks may be in a collective and would never arrive.
     world.wait()
     dist.destroy_process_group()
 
@@ -225,7 +229,8 @@ def _set_nccl_up(recipe: TrainingRecipe, node: nccl.Node) -> list[str]:
 
 
 def _keep_nccl_log(attempt: Attempt, rank: int) -> Path | None:
-    """Return where NCCL will write its log, unless the user or the admin has other plans."""
+    """Send NCCL's log to the attempt's folder, and return its path. Return None if it is set up
+    already."""
     # The default prefix is shared by all of a user's jobs.
     os.environ.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(attempt.path / "flight-recorder-"))
     file = attempt.path / f"nccl-{rank}.log"
@@ -258,7 +263,7 @@ def _start_groups(
 
 
 def _report(world: World) -> None:
-    """Say once, from rank 0, what any rank found."""
+    """Log every rank's transports and warnings once, from rank 0."""
     findings = world.from_all((world.transports, world.warnings))
     if world.rank != 0:
         return

@@ -1,4 +1,5 @@
-"""Checkpoints. Rank 0 alone touches the files: it writes in the background, and reads for all."""
+"""Checkpoints. Only rank 0 touches the files: it saves in the background, and broadcasts on
+loading."""
 
 import io
 import logging
@@ -81,7 +82,7 @@ class Saver:
         except OSError as error:
             text = (
                 f"step {self._begun_step} could not be saved in {self._folder.checkpoints}: "
-                f"{error.strerror}. The earlier checkpoints are whole."
+                f"{error.strerror}. The earlier checkpoints are intact."
             )
             if must_succeed:
                 raise Problem(text) from None
@@ -122,13 +123,13 @@ def load(folder: RunFolder, world: World, step: int | None = None) -> dict[str, 
 
 
 def read(folder: RunFolder, step: int | None = None) -> dict[str, Any]:
-    """The same in one process, of a run that must have one."""
+    """Like `load`, but in a single process. It is an error if the run has no checkpoint."""
     folder.require_checkpoint(step)
     return _parse(_read(folder, step) or b"")
 
 
 def set_aside_later_ones(folder: RunFolder, step: int) -> None:
-    """Checkpoints after the one loaded are damaged, and must not count as the newest."""
+    """Rename the checkpoints after `step`. They are damaged, and must not count as newer."""
     for later in folder.saved_steps():
         if later > step:
             folder.checkpoint(later).replace(folder.checkpoint(later).with_suffix(".damaged"))
@@ -141,9 +142,9 @@ def _read(folder: RunFolder, wanted: int | None) -> bytes | None:
         content = path.read_bytes()
         if _is_whole(content, path):
             return content
-        log.warning(f"{path} is damaged, and is passed over.")
+        log.warning(f"{path} is damaged, and is skipped.")
     if saved:
-        raise Problem(f"no checkpoint in {folder.checkpoints} is whole. Remove them to start over.")
+        raise Problem(f"all files in {folder.checkpoints} are damaged. Remove them to start over.")
     return None
 
 

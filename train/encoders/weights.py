@@ -39,7 +39,7 @@ def read(config: ModelConfig) -> Weights:
         return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     except (*_DAMAGE, safetensors.SafetensorError):
         raise InputError(
-            f"model.weights is {path}, which is not whole weights, or holds more than tensors.\n"
+            f"model.weights is {path}, which is damaged, or holds more than tensors.\n"
             "Save a plain state_dict: loading anything else could run code."
         ) from None
 
@@ -88,10 +88,9 @@ def fetch(config: ModelConfig) -> Path:
                 f"model.weights: {name} could not be fetched here: {cause}.\n"
                 "Check the name. Without internet, bring the file, and set model.weights to it."
             ) from None
+        separate = {name: tensor.contiguous().clone() for name, tensor in state.items()}
         with files.replacing(path) as file:
-            file.write(
-                safetensors.torch.save({k: v.contiguous().clone() for k, v in state.items()})
-            )
+            file.write(safetensors.torch.save(separate))
         return path
 
     return find_or_make(path, lambda: path if path.exists() else None, download)

@@ -20,10 +20,10 @@ from train.recipe import TrainingRecipe
 
 @dataclass(frozen=True)
 class Features:
-    """On the other ranks, all of it is empty."""
+    """Rank 0 gets the features. On the other ranks, every field is empty."""
 
     rows: torch.Tensor
-    """On the CPU."""
+    """A row for each image, on the CPU."""
 
     indices: Indices
     bad: dict[str, str]
@@ -62,7 +62,7 @@ def compute(
 
 
 def _check_room(images: int, bytes_each: int) -> None:
-    """Memory is taken only as it is filled, so the kernel would say this after hours of work."""
+    """Fail now if the features won't fit. The kernel would kill the job only hours later."""
     if images * bytes_each > (total := psutil.virtual_memory().total):
         raise InputError(
             f"the features of {images:,} images need {images * bytes_each / 1e9:,.0f} GB on rank "

@@ -11,7 +11,8 @@ COLLAPSED_RANK = 1.5
 """Features that all lie on one line have an effective rank of 1."""
 
 GRACE = 0.1
-"""The share of a run, and at least EVERY_STEPS, in which guessing at chance is no sign."""
+"""No collapse is reported during this first fraction of a run, nor in the first EVERY_STEPS steps.
+"""
 
 
 def effective_rank(features: torch.Tensor, batch_size: int) -> float:

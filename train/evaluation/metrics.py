@@ -1,4 +1,4 @@
-"""How good a classifier's answers are."""
+"""Classification metrics: accuracy, loss, precision, recall, F1 and the confusion matrix."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ EXAMPLES = 24
 def classification(
     probabilities: NDArray[np.floating[Any]], truth: NDArray[np.int64]
 ) -> tuple[dict[str, float], dict[str, Any]]:
-    """Return the figures for all images together, and the details.
+    """Return the overall metrics, and the metrics of each class.
 
     Precision, recall and F1 are averaged over the classes that occur, or were predicted.
     """
@@ -42,7 +42,7 @@ def classification(
 def examples(
     probabilities: NDArray[np.floating[Any]], truth: NDArray[np.int64], indices: NDArray[np.int64]
 ) -> list[dict[str, Any]]:
-    """Return a few answers, evenly spread over the images."""
+    """Return a few predictions, evenly spread over the images, for the report."""
     return [
         {
             "image": int(indices[at]),

@@ -10,11 +10,11 @@ from train.distributed.collectives import is_alone
 from train.encoders.network import Network
 
 RATE = 0.2
-"""Adam's, before it is divided by the root of the number of features."""
+"""Adam's learning rate is this, divided by the square root of the number of features."""
 
 MOST_CLASSES = 2000
-"""Its gradient is summed over the ranks at every step. More are mostly not classes at all, but a
-list's captions, or a folder for each video."""
+"""With more classes the probe is left out, because its gradient is all-reduced at every step. So
+many labels are usually captions or the names of videos, and not classes."""
 
 
 class OnlineProbe:
@@ -27,7 +27,7 @@ class OnlineProbe:
     def learn(
         self, features: torch.Tensor, labels: torch.Tensor, batch_size: int
     ) -> dict[str, torch.Tensor]:
-        """Answer for this rank's images, and then learn from those that have a label."""
+        """Predict this rank's labels, and then take a step on the images that have one."""
         self._finish_update()
         features = features.to(self._weight.dtype).nan_to_num()
         rows = F.pad(F.layer_norm(features, features.shape[1:]), (0, 1), value=1)

@@ -1,4 +1,4 @@
-"""Classifiers on frozen features. Each learns from a labelled bank, and answers for queries.
+"""kNN and a linear probe on frozen features. The bank is the labelled set that they learn from.
 
 The bank stays in the host's memory, and goes to the device a piece at a time.
 """
@@ -19,7 +19,7 @@ BANK_CHUNK, QUERY_CHUNK = 8192, 1024
 PROBE_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)
 PROBE_BATCH, PROBE_EPOCHS, PROBE_LEAST_STEPS = 512, 20, 300
 HELD_OUT = 10
-"""One image in so many is kept from the probe, to choose its rate."""
+"""One image in so many is held out, to choose the probe's learning rate."""
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,17 @@ class Bank:
 
 
 def knn(bank: Bank, queries: torch.Tensor) -> torch.Tensor:
-    """Return each class's share of the votes. The nearest by cosine vote, the nearer the more."""
+    """Return each class's share of the votes of the nearest neighbours, weighted by similarity."""
     chunks = F.normalize(queries.to(bank.device)).split(QUERY_CHUNK)
     best = [(chunk[:, :0], chunk[:, :0].long()) for chunk in chunks]
-    for rows, labels in zip(
-        bank.rows.split(BANK_CHUNK), bank.labels.split(BANK_CHUNK), strict=True
-    ):
-        rows, labels = F.normalize(rows.to(bank.device)), labels.to(bank.device)
+    for first in range(0, len(bank.rows), BANK_CHUNK):
+        rows = F.normalize(bank.rows[first : first + BANK_CHUNK].to(bank.device))
+        labels = bank.labels[first : first + BANK_CHUNK].to(bank.device)
         for number, (chunk, so_far) in enumerate(zip(chunks, best, strict=True)):
             heartbeat.beat("scoring by kNN", alone=True)
             new, nearest = (chunk @ rows.T).topk(min(KNN_NEIGHBOURS, len(rows)), sorted=False)
-            both, voters = (
-                torch.cat([so_far[0], new], 1),
-                torch.cat([so_far[1], labels[nearest]], 1),
-            )
+            both = torch.cat([so_far[0], new], 1)
+            voters = torch.cat([so_far[1], labels[nearest]], 1)
             similarity, kept = both.topk(min(KNN_NEIGHBOURS, both.shape[1]), sorted=False)
             best[number] = similarity, voters.gather(1, kept)
     similarity, voters = (torch.cat(column).cpu() for column in zip(*best, strict=True))

@@ -25,22 +25,18 @@ TITLES = {"top1": "classifier", "knn_top1": "kNN", "linear_top1": "linear"}
 
 @dataclass
 class Scores:
-    """Only rank 0's are filled in."""
+    """The result of one evaluation. It is empty on every rank but 0."""
 
     summary: dict[str, Any] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     predictions: dict[str, NDArray[Any]] = field(default_factory=dict)
     bad: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By split."""
+    """For each split, what is wrong with each bad image."""
 
     def record(self, step: int) -> dict[str, Any]:
         """Return what goes in eval.json."""
-        return {
-            "format_version": FORMAT_VERSION,
-            "step": step,
-            **self.summary,
-            "details": self.details,
-        }
+        heading = {"format_version": FORMAT_VERSION, "step": step}
+        return heading | self.summary | {"details": self.details}
 
 
 def score(
@@ -122,7 +118,7 @@ def _judge(network: Network, data: Data, bank: Features, queries: Features) -> S
 
 
 def _classify(network: Network, rows: torch.Tensor) -> torch.Tensor:
-    """The model's own head answers, with the mean over an image's views."""
+    """Predict with the model's own head, and average the logits over an image's views."""
     with network.frozen():
         views = rows.to(network.device).unflatten(1, (-1, network.model.width))
         logits: torch.Tensor = network.model.head(views).mean(1)

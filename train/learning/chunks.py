@@ -1,4 +1,4 @@
-"""Gradient caching: the loss of a whole batch, with the activations of one chunk at a time.
+"""Gradient caching computes a whole batch's loss, but keeps only one chunk's activations at a time.
 
 Of K chunks, number k holds every K-th image of the global batch, from the k-th. So it holds the
 same images on any number of ranks, and every rank has a part of it.
@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 Forward = Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
-"""From a chunk's views and its number to its outputs and features, all as (images, views, ...).
-The same arguments must give the same result."""
+"""A function that takes a chunk's views and its number, and returns its outputs and features. All
+are shaped (images, views, ...). The same arguments must give the same result."""
 
 
 class Chunked:
     def __init__(self, forward: Forward, views: torch.Tensor, chunks: int, first: int) -> None:
-        """`first` is the place of this rank's first image in the global batch."""
+        """`first` is the position of this rank's first image in the global batch."""
         self._forward, self._views = forward, views
         self._parts = [slice((chunk - first) % chunks, None, chunks) for chunk in range(chunks)]
 
@@ -34,7 +34,7 @@ class Chunked:
     def backward(
         self, gradient: torch.Tensor, without_sync: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        """Carry the outputs' gradient to the weights. The ranks add theirs up once, at the end."""
+        """Backpropagate the outputs' gradient chunk by chunk. DDP all-reduces after the last."""
         for number, part in enumerate(self._parts):
             with without_sync() if number + 1 < len(self._parts) else nullcontext():
                 self._forward(self._views[part], number)[0].backward(gradient[part])

@@ -1,4 +1,4 @@
-"""What learns: the model, its optimiser and its precision. Its state is all a checkpoint needs."""
+"""The learner takes one training step. It holds all the state that a checkpoint needs."""
 
 import copy
 import inspect
@@ -24,7 +24,8 @@ from train.recipe import TrainingRecipe
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, torch.Tensor]
-"""Numbers to log, each as this rank's part of a sum. They stay on the device until they are."""
+"""The values to log, each as this rank's part of a sum. They stay on the device until they are
+logged."""
 
 
 class Learner:
@@ -32,7 +33,7 @@ class Learner:
         self.step = 0
         self.network = Network(recipe, world.bound, classes)
         self.features = torch.empty(0)
-        """Those of the last batch, as (images, views, width)."""
+        """The encoder's features for the last batch, shaped (images, views, width)."""
 
         self._recipe = recipe
         self._world = world
@@ -103,7 +104,8 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Rates and decay come from the recipe, so that --force can change them."""
+        """Restore a checkpoint. Hyperparameters come from the recipe, so that --force can change
+        them."""
         self.step = state["step"]
         self.network.model.load_weights(state["model"])
         if state["optimizer_name"] == self._recipe.optim.name and self._fits(state["optimizer"]):
@@ -117,7 +119,7 @@ class Learner:
             self._probe.load_state_dict(state["probe"])
 
     def _fits(self, moments: dict[int, Any]) -> bool:
-        """Not if train.freeze_encoder has changed."""
+        """Return whether the saved optimiser state has one entry for each trained parameter."""
         trained = sum(len(group["params"]) for group in self._optimizer.param_groups)
         return len(moments) in (0, trained)
 
@@ -135,7 +137,7 @@ class Learner:
         return outputs.to(self.network.dtype).unflatten(0, shape), features.unflatten(0, shape)
 
     def _rehearse(self) -> None:
-        """Make one pass and undo it.
+        """Run one forward and backward pass on noise, and then restore the model.
 
         DDP regroups the gradients after its first pass, which changes the order of their sums.
         Without this a resumed run would differ from an unbroken one in the last bit. It is also
@@ -152,9 +154,8 @@ class Learner:
 
 def _online_probe(recipe: TrainingRecipe, network: Network) -> OnlineProbe | None:
     classes = len(network.model.classes)
-    if recipe.train.supervised or not (
-        classes and recipe.eval.enabled and recipe.eval.online_probe
-    ):
+    wanted = recipe.eval.enabled and recipe.eval.online_probe
+    if recipe.train.supervised or not (wanted and classes):
         return None
     if classes > MOST_CLASSES:
         log.info(f"Leaving the online probe out, since data.path has {classes:,} classes.")

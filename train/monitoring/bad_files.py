@@ -1,4 +1,4 @@
-"""The run's list of bad files: each is named once, by rank 0, whichever rank met it."""
+"""Keeping the run's list of bad files. Rank 0 reports each once, whichever rank found it."""
 
 import contextlib
 import json
@@ -21,7 +21,8 @@ class BadFiles:
         lines = world.from_rank_zero(files.read_lines(self._file) if world.rank == 0 else [])
         self._named = {line["file"] for line in lines}
         self._counted = {line["file"] for line in lines if line["split"] == "train"}
-        if self._is_over():  # That ended the last attempt, and the user may have mended them.
+        # These files ended the last attempt. The user may have repaired them, so count afresh.
+        if self._is_over():
             self._counted.clear()
         self._met: dict[str, tuple[str, str]] = {}
 
@@ -34,7 +35,7 @@ class BadFiles:
         self._met |= {name: (reason, split) for name, reason in bad.items() if name not in known}
 
     def share(self) -> None:
-        """Every rank must call this together."""
+        """Exchange and record the bad files found since the last call. All ranks must call this."""
         met = {name: why for own in self._world.from_all(self._met) for name, why in own.items()}
         self._met = {}
         for name, (reason, split) in met.items():
@@ -48,7 +49,7 @@ class BadFiles:
             raise TooManyBad(
                 f"{len(self._counted):,} of the {self._images:,} images are bad, which is over "
                 f"data.max_bad_fraction ({self._max_fraction:g}).\n"
-                f"They are listed in {self._file}. Mend them, or raise that."
+                f"They are listed in {self._file}. Repair them, or raise that limit."
             )
 
     def _is_over(self) -> bool:

@@ -1,4 +1,4 @@
-"""What rank 0 does when a run has completed: sum up, write the report, and tell the trackers."""
+"""After the last step, rank 0 logs a summary, writes the report and closes the trackers."""
 
 import logging
 import tempfile

@@ -1,4 +1,4 @@
-"""metrics.jsonl, and the trackers that follow it. Only rank 0 has a journal."""
+"""Writing metrics.jsonl, which the trackers read. Only rank 0 does this."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from train.trackers import Followers
 
 class MetricsLog:
     def __init__(self, recipe: TrainingRecipe, folder: RunFolder, step: int) -> None:
-        """Drop the lines after the step that the run starts from, so that each is there once."""
+        """Drop the lines after `step`, where the run resumes, so that no step is logged twice."""
         self._file = folder.metrics
         self._unwritten = b""
         self.kept = [line for line in files.read_lines(self._file) if step and line["step"] <= step]

@@ -1,4 +1,4 @@
-"""Keeping the record of a run: its metrics, the step in status.json, and lines in the log."""
+"""Recording a run's progress in metrics.jsonl, status.json and the log."""
 
 import logging
 import math
@@ -79,7 +79,8 @@ class Monitor:
             yield batch, waited_s
 
     def record(self, figures: Metrics, lr: float) -> bool:
-        """Note a finished step, and return whether it is logged. Only then is the GPU asked."""
+        """Record a finished step, and return whether it was logged. Only a logged step waits for
+        the GPU."""
         step = self._learner.step
         heartbeat.beat(f"after step {step}")
         logged = step % self._config.every_steps == 0 or step in (1, self._total)
@@ -92,7 +93,8 @@ class Monitor:
 
     def keep_status_fresh(self) -> None:
         if time.monotonic() - self._status_at >= STATUS_EVERY_S and self._status_write.done():
-            # Off this thread: a synced write to a file server would hold up every rank.
+            # This runs in the background, because a synced write to a file server would delay every
+            # rank.
             self._status_write = self._status_writer.submit(self._write_status, self._learner.step)
 
     def record_scores(self, scores: Scores, took_s: float) -> None:

@@ -1,4 +1,4 @@
-"""Naming a rank that holds the others up.
+"""Finding a slow rank that delays all the others.
 
 Step times can't show it: the ranks wait for each other at every layer, so all take as long.
 """
@@ -44,7 +44,7 @@ class Stragglers:
         own = (self._waited_s / self._steps, PASSES_IN_A_STEP * self._time_alone(views))
         times = self._world.from_all(own)
         slow = slow_ranks([sum(each) for each in times], step_s)
-        # Twice in a row, since one timing is noisy.
+        # A rank is reported only if it is slow twice in a row, because one timing is noisy.
         for rank in sorted(slow & self._suspects - self._named) if self._world.rank == 0 else ():
             self._named.add(rank)
             (data_s, device_s), fastest_s = times[rank], min(each for _, each in times)

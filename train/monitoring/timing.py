@@ -24,7 +24,8 @@ def measure(data: Data, world: World, seconds: float) -> dict[str, Any]:
     loader = data.loader(source, world.device, world.threads)
     learner = Learner(data.recipe, world, source.classes)
     mine = share(plan.batch_size, world.rank, world.size)
-    steps = itertools.count()  # Shared, so that no measure finds the files of another in a cache.
+    # Each measurement reads new files, so that none gains from the page cache.
+    steps = itertools.count()
 
     def batches(backend: str) -> Iterator[Batch]:
         own = data.with_backend(backend).loader(source, world.device, world.threads)

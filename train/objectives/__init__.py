@@ -1,4 +1,4 @@
-"""What is learned. An objective is a module of this package, named in `train.config.Objective`."""
+"""The losses. An objective is a module of this package, named in `train.config.Objective`."""
 
 import importlib
 from typing import Protocol, cast
@@ -16,7 +16,7 @@ class Objective(Protocol):
     def loss(
         self, outputs: torch.Tensor, labels: torch.Tensor, config: TrainConfig
     ) -> dict[str, torch.Tensor]:
-        """Return "loss", and any other figure to log, as this rank's part of a sum over ranks.
+        """Return "loss" and any other metric to log, each as this rank's part of a sum over ranks.
 
         `outputs` are the head's for this rank's images, shaped (images, views, width), in fp32 or
         fp64. `config.batch_size` counts the images of all ranks. An image that has no label

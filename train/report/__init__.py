@@ -42,7 +42,7 @@ pre { background: #f4f6f8; padding: 1rem; overflow-x: auto; }
 def write(
     out: Path, folder: RunFolder, data: Data | None, network: Network | None, threads: int
 ) -> dict[str, str]:
-    """Return the charts too, as SVG by name."""
+    """Write the report, and return its charts as SVG, by name."""
     lines, scores = files.read_lines(folder.metrics), files.read_json(folder.scores) or {}
     details = scores.get("details", {})
     best = next((name for name in ("classifier", "linear") if name in details), "")

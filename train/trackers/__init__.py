@@ -32,7 +32,7 @@ class Run:
     recipe: TrainingRecipe
     folder: RunFolder
     id: str
-    """The same in every attempt."""
+    """The run's id in the tracker. It is the same in every attempt."""
 
 
 class Tracker(Protocol):
@@ -40,7 +40,8 @@ class Tracker(Protocol):
         """Connect to the run, or make it."""
 
     def send(self, lines: Sequence[Line]) -> None:
-        """After connecting, this gets every line. It leaves out those that the tracker has."""
+        """Send lines of metrics.jsonl. After connecting it gets all, and must skip those sent
+        before."""
 
     def close(self, results: Sequence[Path] | None) -> None:
         """`results` are the files of a run that has completed."""
@@ -75,7 +76,7 @@ class Followers:
             last_try = self._closing.is_set()
             try:
                 return self._feed(importlib.import_module(f"{__name__}.{name}").Tracker(run), run)
-            except Exception as error:  # Whatever it is, it is not the run's problem.
+            except Exception as error:  # No error of a tracker may end the run.
                 if not warned:
                     cause = str(error).partition("\n")[0][:300]
                     log.warning(f"{name} can't be reached, and training goes on: {cause}")

@@ -17,7 +17,7 @@ __all__ = ["decodes", "render"]
 def render(
     orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
 ) -> Iterator[torch.Tensor]:
-    """Yield each order as (images, views, height, width, 3). DALI works two orders ahead."""
+    """Yield each batch as (images, views, height, width, 3). DALI works two batches ahead."""
     if (first := next(orders, None)) is None:
         return
     pipeline = graph(
@@ -78,7 +78,8 @@ def _view(image: Any, shape: OrderShape, given: dict[str, Any]) -> Any:
         antialias=True,
     )
     if shape.recolored:
-        # Added by arithmetic: as an argument of coord_transform it would have to leave the GPU.
+        # The offset is added separately. As an argument of coord_transform, it would have to be on
+        # the CPU.
         offset = fn.reductions.sum(fn.reductions.mean(view, axes=[0, 1]) * given["lift"])
         view = math.clamp(fn.coord_transform(view, M=given["color"]) + offset, 0.0, 255.0)
     if shape.blurred:  # noqa: SIM102 (the inner one becomes a branch of the graph)

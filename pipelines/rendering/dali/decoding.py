@@ -15,7 +15,7 @@ Hints = Mapping[str, int] | None
 
 MOST_PREALLOCATED = 2**30
 LEAST_PADDING, MOST_PADDING = 2**20, 2**26
-"""For each thread."""
+"""The bounds of the decoder's buffer for each thread, in bytes."""
 
 
 def memory_hints(samples: Sequence[Sample], device: torch.device) -> Hints:
@@ -39,7 +39,7 @@ def decoded(image: Any, encoded: bool, hints: Hints) -> Any:
         return image if hints is None else image.gpu()
     if hints is None:
         return fn.decoders.image(image, device="cpu", output_type=types.RGB)
-    # affine: by default the decoder pins its threads, maybe to CPUs that the task doesn't have.
+    # With affine=True the decoder would pin its threads, maybe to CPUs that the task does not have.
     return fn.decoders.image(image, device="mixed", output_type=types.RGB, affine=False, **hints)
 
 

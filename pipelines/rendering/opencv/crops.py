@@ -16,7 +16,7 @@ ORDERS_AHEAD = 2
 def render(
     orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
 ) -> Iterator[torch.Tensor]:
-    """Yield each order as uint8 on the host, shaped (images, views, height, width, 3)."""
+    """Yield each batch's views as uint8 on the host, shaped (images, views, height, width, 3)."""
     columns = ([order.samples, *vars(order.views).values()] for order in orders)
     row = (shape.views, shape.size, shape.size, 3)
     return by_workers(per_image.crops, columns, row, threads, pinned=device.type == "cuda")

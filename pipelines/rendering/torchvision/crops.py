@@ -17,7 +17,7 @@ from pipelines.rendering.views import MEAN, STD, Order, OrderShape, Views
 def render(
     orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
 ) -> Iterator[torch.Tensor]:
-    """Yield each order as (images, views, height, width, 3)."""
+    """Yield each batch's views as (images, views, height, width, 3)."""
     with ThreadPoolExecutor(threads) as pool:
         for order in orders:
             if device.type == "cuda":
