@@ -33,7 +33,10 @@ PARTS = {
         "speed lightly compiled bf16",
         "loaders",
     ],
-    3: ["tests test_gpu.py", "tests pipelines/test_loader.py pipelines/test_foveation.py"],
+    3: [
+        "tests test_gpu.py",
+        "tests pipelines/test_loader.py pipelines/rendering/test_foveation.py",
+    ],
     4: ["cifar"],
 }
 """Each part's steps, the most valuable first. Each step names a function in gpu_steps.py."""

@@ -47,6 +47,12 @@ def warnings_logged(monkeypatch):
 
 
 @pytest.fixture
+def lightly(monkeypatch):
+    monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")  # Or it would ask its makers' server.
+    return pytest.importorskip("lightly")
+
+
+@pytest.fixture
 def start():
     """Start a process in the background. It is ended with the test."""
     started = []

@@ -8,7 +8,9 @@ import tempfile
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torchvision", "nvidia.dali.fn", "matplotlib.figure"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "torchvision", "nvidia.dali.fn", "matplotlib.figure", "pytest"]
+)
 
 
 def hpc(*words, ranks=1, expect=0, env=None, prelude=""):

@@ -1,4 +1,5 @@
 import argparse
+import ast
 import json
 import re
 import runpy
@@ -31,9 +32,10 @@ def test_links_commands_and_keys_exist(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     assert set(re.findall(r"-m hpc[ .](\w+)", text)) <= set(catalog.COMMANDS)
     sections = "|".join(schema.field_types(TrainingRecipe))
-    others = r"py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict|collectives|objectives"
+    others = r"py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict"
     keys = set(re.findall(rf"(?<![\w./-])((?:{sections})\.(?!{others})\w+)", text))
-    assert keys <= set(schema.all_keys(TrainingRecipe))
+    modules = {f"train.{path.stem}" for path in (ROOT / "train").iterdir()}
+    assert keys <= set(schema.all_keys(TrainingRecipe)) | modules
     for name in re.findall(r"`((?:hpc|pipelines|train|tests|slurm)/[\w/.-]+)`", text):
         assert (ROOT / name).exists()
 
@@ -49,9 +51,25 @@ def test_command_lines_parse(page):
         yaml_reader.from_overrides([word for word in given if word != "key=value"], TrainingRecipe)
 
 
+def strings_in(file):
+    """Yield the strings that a module can print. Comments and docstrings are not among them."""
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if (
+            isinstance(node, ast.Constant)
+            and isinstance(node.value, str)
+            and node not in docstrings
+        ):
+            yield node.value
+
+
 def test_the_messages_to_look_up_are_ones_that_we_give():
     files = (file for package in catalog.PACKAGES for file in (ROOT / package).rglob("*.py"))
-    source = "".join(file.read_text() for file in files)
+    # The diagnosis only searches for our messages.
+    source = "\n".join(
+        text for file in files if file.stem != "diagnosis" for text in strings_in(file)
+    )
     messages = re.findall(r"(?m)^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text())
     assert len(messages) > 20
     assert [message for message in messages if message not in source] == []

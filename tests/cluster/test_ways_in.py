@@ -118,7 +118,7 @@ def test_a_users_own_ddp_script(cluster, image):
 )
 def test_each_rank_binds_its_own_gpu_however_they_were_asked_for(cluster, request_, ordinals):
     Path("bind.py").write_text(
-        "import os\nfrom hpc import ranks\n"
+        "import os\nfrom hpc.scheduler import ranks\n"
         "place = ranks.slurm_place(os.environ)\n"
         "binding = ranks.choose_gpu(place, os.environ, 2)\n"
         "print(place.rank, binding.visible[binding.ordinal], binding.ordinal)\n"

@@ -13,6 +13,7 @@ import torch
 from tests import forked
 from tests.driver import (
     EXACT,
+    STOP_AT_FOUR,
     Brake,
     assert_same_losses,
     command,
@@ -71,12 +72,32 @@ def test_any_launcher_that_sets_the_standard_variables_works(exact_run, scheme):
     assert not Path("meet").exists()
 
 
-def test_fp16_scales_its_loss_and_keeps_the_scale(exact_run):
-    forked.hpc(
-        "train", *EXACT, *LOCAL, "train.precision=fp16", "train.steps=1", "data.backend=torchvision"
-    )
+def test_fp16_gives_the_loss_of_fp64_but_for_rounding(exact_run):
+    forked.hpc("train", *EXACT, *LOCAL, "train.precision=fp16", "train.steps=1")
     assert losses("run") == pytest.approx(losses(exact_run)[:1], abs=0.02)
-    assert torch.load("run/checkpoints/step-00000001.pt", weights_only=True)["scaler"]["scale"] > 1
+
+
+@pytest.mark.parametrize("optimiser", ["lars", "adamw"])
+def test_a_resume_restores_the_loss_scale_the_optimiser_and_the_online_probe(optimiser):
+    Path("mine.py").write_text(
+        "from torch.nn import *\ndef net(): return Sequential(Flatten(), Linear(192, 9))"
+    )
+    words = ["train", *EXACT, *LOCAL, "model.backbone=mine:net", "views.size=8"]
+    words += ["train.precision=fp16", "train.temperature=0.02", f"optim.name={optimiser}"]
+    words += ["eval.enabled=true", "eval.bank_size=20"]
+    forked.hpc(*words, "run.dir=unbroken")
+    forked.hpc(*words, prelude=STOP_AT_FOUR, expect=75)
+    stopped = torch.load("run/checkpoints/step-00000004.pt")
+    # The first steps overflowed, so a run that forgot its scale would skip steps again.
+    assert stopped["scaler"]["scale"] < torch.amp.GradScaler("cpu").get_scale()
+    assert stopped["optimizer"]
+
+    forked.hpc(*words)
+    ours, theirs = (
+        torch.load(f"{run}/checkpoints/step-00000010.pt") for run in ("run", "unbroken")
+    )
+    for part in ("model", "optimizer", "scaler", "probe"):
+        torch.testing.assert_close(ours[part], theirs[part], rtol=0, atol=0)
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_debugger():

@@ -15,7 +15,7 @@ from hpc.errors import Problem
 from hpc.state import diagnosis
 from pipelines.reading import images
 from pipelines.rendering.opencv import per_image, resampling
-from tests.driver import is_alive, photo, wait_until
+from tests.driver import ROOT, is_alive, photo, wait_until
 from tests.pipelines.test_loader import (
     MEAN_TOLERANCE,
     VIEW_TOLERANCE,
@@ -99,7 +99,7 @@ def test_workers_end_with_a_trainer_that_is_killed(start):
         "batches(loader('demo', 'opencv'), range(4)); print(flush=True)\n"
         "import time; time.sleep(100)"
     )
-    trainer = start([sys.executable, "-c", code, Path(__file__).parents[2]])
+    trainer = start([sys.executable, "-c", code, ROOT])
     trainer.stdout.readline()
     workers = workers_of(trainer.pid)
     assert len(workers) == 2

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from hpc.settings import recipe
 from tests import forked
-from tests.train import gradients
+from tests.train.learning import gradients
 from train.config import OptimConfig, TrainConfig
 from train.distributed import batchnorm
 from train.encoders.models import Model
@@ -65,6 +65,15 @@ def test_batch_norm_sees_each_chunk_once_and_a_chunk_is_the_same_on_any_ranks(ra
     compare(11, ranks, ["train.chunk_size=4"], [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8]])
 
 
+def test_with_dropout_the_gradient_of_chunks_is_the_slope_of_the_loss():
+    """It would not be if a chunk's second pass dropped other units than its first."""
+    Path("mine.py").write_text(
+        "from torch.nn import *\ndef net(): return Sequential(Flatten(), Dropout(), Linear(192, 9))"
+    )
+    words = ["model.backbone=mine:net", "views.size=8", "train.batch_size=9", "train.chunk_size=3"]
+    forked.call(gradients.check_slope, [*words, "train.precision=fp64", "train.device=cpu"])
+
+
 @pytest.mark.parametrize(
     ("scope", "groups"), [("node", [[0, 1, 2, 3], [4, 5]]), ("gpu", [[0, 1], [2, 3], [4, 5]])]
 )
@@ -118,12 +127,6 @@ def test_batch_norm_counts_past_the_largest_int32(monkeypatch):
     x = torch.zeros(1).expand(2**16, 1, 2**8, 2**8)
     found = batchnorm._statistics(x, dist.group.WORLD.group_name, 1)
     assert [each.item() for each in found] == [5, 2, 2**32]
-
-
-@pytest.fixture
-def lightly(monkeypatch):
-    monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")  # Or it would ask its makers' server.
-    return pytest.importorskip("lightly")
 
 
 @pytest.mark.usefixtures("alone", "lightly")

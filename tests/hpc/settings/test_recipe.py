@@ -104,7 +104,7 @@ def test_a_mistake_is_refused_with_the_file_and_the_cause(text, message):
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
-        lambda text: text.encode("cp1252"),
+        lambda text: text.encode("utf-16-le"),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", " \t\n").encode(),
         lambda text: text.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").encode(),
@@ -114,6 +114,16 @@ def test_a_mistake_is_refused_with_the_file_and_the_cause(text, message):
 def test_a_file_as_people_save_it_reads_like_a_clean_one(encode):
     text = "run:\n  name: caf\xe9\ncluster:\n  time: 1:00:00\n  setup:\n    - module load a\n"
     assert load(encode(text)) == load(text)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["caf\xe9".encode("cp1252"), "caf\xe9 ".encode() + b"\xe9", "\u732b".encode("shift-jis")],
+    ids=["Windows-1252", "one stray byte", "Shift-JIS"],
+)
+def test_another_encoding_is_refused_and_never_garbled(content):
+    with pytest.raises(InputError, match=r"mine\.yaml is not valid UTF-8"):
+        load(b"run:\n  name: " + content)
 
 
 def test_later_layers_win(monkeypatch):

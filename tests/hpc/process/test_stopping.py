@@ -1,0 +1,16 @@
+import signal
+import time
+
+import pytest
+
+from hpc.process import stopping
+
+
+@pytest.mark.parametrize(
+    ("ages", "overdue"), [((200, 9), True), ((200, 1), False), ((200, 199), False)]
+)
+def test_only_a_sigterm_long_after_the_warning_is_the_last_call(monkeypatch, ages, overdue):
+    times = [time.monotonic() - age for age in ages]
+    signals = list(zip([signal.SIGUSR2, signal.SIGTERM], times, strict=True))
+    monkeypatch.setattr(stopping, "_received", signals)
+    assert stopping.is_overdue() is overdue

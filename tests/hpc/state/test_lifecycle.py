@@ -1,0 +1,34 @@
+from dataclasses import replace
+
+from hpc.process import stopping
+from hpc.state import lifecycle
+from hpc.storage.runfolder import Attempt, Failure, Status
+
+
+def test_only_the_first_failure_is_kept(tmp_path):
+    attempt = Attempt(tmp_path)
+    assert attempt.report(Failure(cause="first"))
+    assert not attempt.report(Failure(cause="second"))
+    assert attempt.failure().cause == "first"
+
+
+def states(failure, saved_steps, status=None):
+    status, seen = status or Status(total_steps=99), []
+    for step in saved_steps:
+        status = lifecycle.next_status(status, failure, saved_step=step, max_restarts=2)
+        seen.append(status.state)
+        status = replace(status, reason=stopping.TIME_LIMIT if status.reason else None)
+    return seen
+
+
+def test_faults_restart_until_there_are_too_many_without_progress():
+    fault = Failure(cause="x", transient=True)
+    assert states(fault, [0, 0, 0]) == ["pending", "pending", "failed"]
+    assert states(fault, [0, 0, 5, 5, 5]) == ["pending"] * 4 + ["failed"]
+    assert states(Failure(cause="a bug"), [5]) == ["failed"]
+
+
+def test_preemptions_never_end_a_run_but_a_limit_that_is_too_short_does():
+    assert states(None, [0] * 9) == ["pending"] * 9
+    warned = Status(reason=stopping.TIME_LIMIT, total_steps=99)
+    assert states(None, [1, 2, 3, 3, 3, 3], warned) == ["pending"] * 5 + ["failed"]
