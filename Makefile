@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check lint bench gpu-pack gpu-check
+.PHONY: run test test-image check quick-tests lint bench gpu-pack gpu-check
 
 # Train on the demo set. Overrides go in ARGS: make run ARGS="train.epochs=20"
 run: .venv/installed
@@ -11,7 +11,14 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
 
-check: lint
+# Build the real image, and run the tests that use one. Do so when its definition or pins change.
+test-image: .venv/installed-dev
+	$(BIN)/pytest tests/cluster --real-image $(ARGS)
+
+check: .venv/installed-dev
+	$(MAKE) --jobs=2 --output-sync lint quick-tests
+
+quick-tests:
 	$(BIN)/pytest -m "not slow and not cluster" $(ARGS)
 
 # Beside lightly and plain torchvision. On a GPU if there is one.

@@ -4,6 +4,7 @@
 #   test-cluster.sh up               install what is missing, start, wait until the nodes are idle
 #   eval "$(test-cluster.sh env)"    point this shell at it
 #   test-cluster.sh image            build the image from containers/, and print its path
+#   test-cluster.sh thin-image       build one in seconds that borrows this machine's .venv
 #   test-cluster.sh down             end the daemons and their jobs, remove the network
 #   test-cluster.sh install          only install Slurm, munge and Apptainer
 #   test-cluster.sh on NODE COMMAND  run a command on a node, outside Slurm
@@ -211,12 +212,35 @@ build_image() {
     echo "$image"
 }
 
+# An image with almost nothing in it. It needs the binds in the site profile that lies beside it.
+build_thin_image() {
+    local top=$CACHE/thin python=$ROOT/.venv/bin/python packages prefix link
+    install_tools
+    prefix=$("$python" -c 'import sys; print(sys.base_prefix)')
+    packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+    rm -rf "$top" "$top.sif"
+    mkdir -p "$top"/{dev,etc,proc,sys,tmp,var/tmp,.singularity.d/env}
+    touch "$top"/etc/{group,hosts,passwd,resolv.conf}
+    for link in bin lib lib64 sbin; do ln -s "usr/$link" "$top/$link"; done
+    "$python" -m venv --without-pip "$top/opt/venv"
+    echo "$packages" >"$top/opt/venv/lib/${packages##*/lib/}/borrowed.pth"
+    install -D /dev/stdin "$top/opt/venv/lib/${packages##*/lib/}/thin_image-1.dist-info/METADATA" \
+        <<<$'Name: thin-image\nVersion: 1'
+    # shellcheck disable=SC2016
+    echo 'export PATH=/opt/venv/bin:$PATH' >"$top/.singularity.d/env/90-environment.sh"
+    unshare -r apptainer --quiet build "$top.sif" "$top" >&2
+    printf 'container:\n  binds:\n' >"$top.yaml"
+    printf '    - %s\n' /usr /etc/alternatives "$prefix" "$packages" | awk '!seen[$0]++' >>"$top.yaml"
+    echo "$top.sif"
+}
+
 [[ ${1:-} == env || $EUID == 0 ]] || fail "the test cluster needs root, for its network namespaces."
 case ${1:-} in
     up) up ;;
     down) down ;;
     env) print_env ;;
     image) build_image ;;
+    thin-image) build_thin_image ;;
     install) install_tools ;;
     on) on "${@:2}" ;;
     crash) crash "${2:?which node?}" ;;

@@ -95,6 +95,18 @@ def unbroken_run(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="run test_gpu.py's tests on the CPU")
+    parser.addoption(
+        "--real-image", action="store_true", help="run only the tests that use an image, in ours"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if {"forked", "exact_run"} & {*item.function.__code__.co_names, *item.fixturenames}:
+            item.add_marker("slow")  # It starts trainers.
+    if config.getoption("--real-image"):
+        items[:] = [item for item in items if "image" in item.fixturenames]
 
 
 def pytest_runtest_setup(item):

@@ -33,7 +33,8 @@ def test_links_commands_and_keys_exist(page):
     assert set(re.findall(r"-m hpc[ .](\w+)", text)) <= set(catalog.COMMANDS)
     sections = "|".join(schema.field_types(TrainingRecipe))
     others = r"py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict"
-    keys = set(re.findall(rf"(?<![\w./-])((?:{sections})\.(?!{others})\w+)", text))
+    prose = re.sub(r"(?m)^error: .*", "", text)
+    keys = set(re.findall(rf"(?<![\w./-])((?:{sections})\.(?!{others})\w+)", prose))
     modules = {f"train.{path.stem}" for path in (ROOT / "train").iterdir()}
     assert keys <= set(schema.all_keys(TrainingRecipe)) | modules
     for name in re.findall(r"`((?:hpc|pipelines|train|tests|slurm)/[\w/.-]+)`", text):

@@ -1,10 +1,12 @@
-"""A program that was written against a release must keep working. kept/names-*.txt list the names."""
+"""A program written against a release must keep working. kept/names-*.txt list the names."""
 
 import argparse
 import inspect
 import pkgutil
 import re
 import sys
+
+import pytest
 
 from hpc import catalog, old_names
 from hpc.settings import schema
@@ -54,6 +56,7 @@ def test_every_function_and_class_is_there_and_takes_its_arguments():
     assert broken == []
 
 
+@pytest.mark.slow
 def test_an_old_path_is_the_new_module_and_can_be_run():
     code = "import train.learner as old, train.learning.learner as new; assert old is new"
     run([sys.executable, "-c", code])

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -67,5 +68,12 @@ def cluster(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def image(_cgroup):
-    return _cgroup.need("image")
+def _image(_cgroup, pytestconfig):
+    return _cgroup.need("image" if pytestconfig.getoption("--real-image") else "thin-image")
+
+
+@pytest.fixture
+def image(_image, monkeypatch):
+    if (binds := Path(_image).with_suffix(".yaml")).exists():
+        monkeypatch.setenv("SIMCLR_HPC_SITE", str(binds))
+    return _image

@@ -41,7 +41,7 @@ def test_the_main_job_runs_on_two_nodes_in_the_image(cluster, image):
     assert found["state"] == "completed"
     assert [rank["host"] for rank in found["ranks"]] == sorted(cluster.nodes * 2)
     versions = json.loads((folder / "logs/attempt-001/versions.json").read_text())
-    assert "nvidia-npp-cu12" in versions  # Only the image has it.
+    assert {"nvidia-npp-cu12", "thin-image"} & versions.keys()  # Only the images have these.
     assert json.loads((folder / "code/snapshot.json").read_text())["image"]["path"] == image
 
 

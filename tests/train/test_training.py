@@ -83,7 +83,7 @@ def test_a_resume_restores_the_loss_scale_the_optimiser_and_the_online_probe(opt
         "from torch.nn import *\ndef net(): return Sequential(Flatten(), Linear(192, 9))"
     )
     words = ["train", *EXACT, *LOCAL, "model.backbone=mine:net", "views.size=8"]
-    words += ["train.precision=fp16", "train.temperature=0.02", f"optim.name={optimiser}"]
+    words += ["train.precision=fp16", "train.temperature=0.1", f"optim.name={optimiser}"]
     words += ["eval.enabled=true", "eval.bank_size=20"]
     forked.hpc(*words, "run.dir=unbroken")
     forked.hpc(*words, prelude=STOP_AT_FOUR, expect=75)

@@ -148,6 +148,7 @@ def test_one_ranks_exception_ends_all_at_once_with_one_story():
     assert "failed" in hpc("status", ".").splitlines()[1]
 
 
+@pytest.mark.slow
 def test_a_killed_program_restarts_only_if_it_opts_in():
     killed = "os.kill(os.getpid(), 9)"
     hpc("submit", *program(killed), expect=1)
@@ -158,6 +159,7 @@ def test_a_killed_program_restarts_only_if_it_opts_in():
     assert status("run")["restarts"] == 2
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_its_folder_and_a_dead_one_leaves_nothing_behind(start):
     launcher = start(
         command("submit", *program(SLEEPER, "run.command=[sh, -c, 'python mine.py; true']"))
@@ -188,6 +190,7 @@ sys.exit(75)
 @pytest.mark.parametrize(
     ("how", "state", "code"), [("^C", "stopped", 75), ("cancel", "cancelled", 1)]
 )
+@pytest.mark.slow
 def test_a_program_that_keeps_the_contract_saves_before_it_stops(start, how, state, code):
     launcher = start(command("submit", *program(CONTRACT, "run.managed=true")))
     wait_until(Path("started1").exists)
@@ -201,6 +204,7 @@ def test_a_program_that_keeps_the_contract_saves_before_it_stops(start, how, sta
     assert Path("saved1").exists()
 
 
+@pytest.mark.slow
 def test_a_program_that_stops_beating_is_ended_only_if_it_opts_in():
     source = "Path(os.environ.get('SIMCLR_HPC_HEARTBEAT', 'x')).touch(); time.sleep({})".format
     watch = ["watchdog.stall_s=1", "cluster.max_restarts=0"]
@@ -221,6 +225,7 @@ def test_a_local_sweep_has_a_folder_for_each_value():
     assert sorted(path.name for path in Path("run").iterdir()) == ["run.seed=1", "run.seed=2"]
 
 
+@pytest.mark.slow
 def test_cancelling_one_run_of_a_local_sweep_leaves_the_others(start):
     words = program(CONTRACT, "run.managed=true", "cluster.tasks_per_node=1")
     launcher = start(command("submit", *words, "--sweep", "run.seed=0,1,2"))

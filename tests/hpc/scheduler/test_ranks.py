@@ -99,3 +99,9 @@ def test_cgroup_limits_are_found_in_a_group_above(tmp_path):
 def test_the_local_layout(overrides, gpus_here, tasks, gpus):
     found = layout.on_this_machine(recipe.load("simclr.yaml", overrides), gpus_here)
     assert (found.tasks_per_node, found.gpus_per_node) == (tasks, gpus)
+
+
+def test_a_task_of_an_array_goes_by_its_own_id():
+    """The last task's SLURM_JOB_ID is the array's, and requeueing that would restart every run."""
+    env = {"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}
+    assert launch.from_environment(env | {"ENVIRONMENT": "BATCH"}).job_id == "7_2"

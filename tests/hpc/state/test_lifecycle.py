@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from hpc.process import stopping
 from hpc.state import lifecycle
-from hpc.storage.runfolder import Attempt, Failure, Status
+from hpc.storage.runfolder import Attempt, Failure, RunFolder, Status
 
 
 def test_only_the_first_failure_is_kept(tmp_path):
@@ -32,3 +32,11 @@ def test_preemptions_never_end_a_run_but_a_limit_that_is_too_short_does():
     assert states(None, [0] * 9) == ["pending"] * 9
     warned = Status(reason=stopping.TIME_LIMIT, total_steps=99)
     assert states(None, [1, 2, 3, 3, 3, 3], warned) == ["pending"] * 5 + ["failed"]
+
+
+def test_a_cancel_that_comes_as_an_attempt_fails_prevents_the_restart(tmp_path):
+    folder = RunFolder(tmp_path)
+    lifecycle.begin_attempt(folder, launch="a", master=None, job_id=None)
+    folder.attempt(1).report(Failure(cause="a node died", transient=True))
+    folder.cancel_request.touch()
+    assert lifecycle.end_attempt(folder, max_restarts=3).state == "cancelled"

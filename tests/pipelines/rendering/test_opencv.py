@@ -92,6 +92,7 @@ def test_workers_outlive_a_request_to_stop_and_a_killed_one_restarts_the_run():
     assert diagnosis.diagnose(f"error: {raised.value}", 1).kind == "machine"
 
 
+@pytest.mark.slow
 def test_workers_end_with_a_trainer_that_is_killed(start):
     code = (
         "import sys; sys.path.insert(0, sys.argv[1])\n"

@@ -50,6 +50,7 @@ def compare(count, ranks, overrides, groups, *, whole=(), hosts=None, same_buffe
             torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_four_ranks_give_the_loss_and_gradients_of_one_process_on_the_whole_batch():
     compare(7, 4, [], [list(range(7))])
 
@@ -65,11 +66,12 @@ def test_batch_norm_sees_each_chunk_once_and_a_chunk_is_the_same_on_any_ranks(ra
     compare(11, ranks, ["train.chunk_size=4"], [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8]])
 
 
-def test_with_dropout_the_gradient_of_chunks_is_the_slope_of_the_loss():
+def test_with_dropout_the_gradient_of_chunks_is_the_slope_of_the_loss(monkeypatch):
     """It would not be if a chunk's second pass dropped other units than its first."""
     Path("mine.py").write_text(
         "from torch.nn import *\ndef net(): return Sequential(Flatten(), Dropout(), Linear(192, 9))"
     )
+    monkeypatch.syspath_prepend(Path.cwd())
     words = ["model.backbone=mine:net", "views.size=8", "train.batch_size=9", "train.chunk_size=3"]
     forked.call(gradients.check_slope, [*words, "train.precision=fp64", "train.device=cpu"])
 
@@ -81,6 +83,7 @@ def test_batch_norm_can_keep_to_a_node_or_a_rank(scope, groups):
     compare(6, 3, [f"train.batch_norm={scope}"], groups, hosts="aab", same_buffers=False)
 
 
+@pytest.mark.slow
 def test_a_backbone_of_the_users_own_with_timms_batch_norm_is_shared_too(monkeypatch):
     pytest.importorskip("timm")
     Path("mine.py").write_text(
