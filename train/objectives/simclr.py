@@ -22,7 +22,10 @@ def head(config: ModelConfig, width: int, classes: int) -> nn.Module:
 def loss(
     outputs: torch.Tensor, labels: torch.Tensor, config: TrainConfig
 ) -> dict[str, torch.Tensor]:
-    """Each view makes a positive pair with the next. The loss is the mean over all anchors."""
+    """Return this rank's share of each metric. Summed over the ranks, they are the batch's means.
+
+    `outputs` is [this rank's images, views, width]. Each view makes a positive pair with the next.
+    """
     own = F.normalize(outputs, dim=-1)
     everyone = gather_rows(own, config.batch_size)
     mine = my_share(config.batch_size)
