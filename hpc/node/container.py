@@ -25,7 +25,7 @@ PASSED_IN = (
     *("SLURM_", "SLURMD_", "SIMCLR_HPC_", "MASTER_"),
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_", "CUDA_LAUNCH_BLOCKING", "CUDA_MPS_", "CUBLAS_"),
     *("NCCL_", "GLOO_", "FI_", "OFI_NCCL_", "UCX_", "TORCH_", "PYTORCH_", "DALI_", "OMP_"),
-    *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_"),
+    *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "OPENBLAS_", "MKL_"),
     *("HF_", "MLFLOW_", "WANDB_", "PYTHONBREAKPOINT"),
 )
 """A variable of the host is passed into the container only if its name has one of these prefixes.

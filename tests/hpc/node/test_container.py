@@ -12,13 +12,14 @@ from hpc.settings.config import ContainerConfig
 
 def test_only_the_jobs_variables_go_in():
     host = {"LD_PRELOAD": "x.so", "CC": "icc", "NCCL_NET": "AWS Libfabric", "SLURM_PROCID": "1"}
+    host["OPENBLAS_CORETYPE"] = "Haswell"  # It changes how OpenCV's views are rounded.
     for runtime, prefix in (
         ("/a/apptainer", "APPTAINERENV_"),
         ("/a/singularity", "SINGULARITYENV_"),
     ):
         env = container.environment(runtime, host, {"RANK": "1"})
         inside = {name.removeprefix(prefix) for name in env if name.startswith(prefix)}
-        assert inside == {"NCCL_NET", "SLURM_PROCID", "RANK", "PYTHONNOUSERSITE"}
+        assert inside == host.keys() - {"LD_PRELOAD", "CC"} | {"RANK", "PYTHONNOUSERSITE"}
         assert "LD_PRELOAD" not in env
 
 
