@@ -83,8 +83,8 @@ on() {
         exec "$@"' sh "$STATE" "$@"
 }
 
-# start_daemon HOST COMMAND...
-start_daemon() { setsid --fork "$0" on "$@" </dev/null >>"$STATE/log/$1.$2.log" 2>&1; }
+# start_daemon HOST COMMAND...: it runs in /, because the caller's folder may be removed.
+start_daemon() { setsid --fork env --chdir=/ "$ROOT/slurm/test-cluster.sh" on "$@" </dev/null >>"$STATE/log/$1.$2.log" 2>&1; }
 
 write_config() {
     cat >"$SLURM_CONF" <<CONF

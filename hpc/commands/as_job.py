@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpc.commands.submit import submit as submit_runs
+from hpc.settings import recipe
 from hpc.settings.config import Recipe
 from hpc.state import lifecycle
 from hpc.tasks import launch
@@ -30,7 +31,8 @@ def submit(
     settings: Recipe, args: argparse.Namespace, folder: Path, shown: Iterable[Path] = ()
 ) -> int:
     """Run the same command line as a job, without --submit. `shown` are more folders to bind."""
-    words = [word for word in args.argv if word not in _FLAGS]
+    words = [word for word in args.argv if word not in (*_FLAGS, *args.overrides)]
+    words += recipe.resolved_overrides(settings, args.overrides)
     job = launch.side_job(settings, *words, shown=shown)
     job = replace(job, run=replace(job.run, name=words[0], dir=folder))
     return submit_runs([job], [""], wait=args.wait)

@@ -64,11 +64,33 @@ def load(name: str, overrides: Sequence[str] = ()) -> Recipe:
 
 def dump(recipe: Recipe) -> str:
     """Return YAML that `load` reads back as the same recipe."""
-    escaped = {
+    return _to_yaml(_nest(_escaped_values(recipe)), flow=False)
+
+
+def resolved_overrides(recipe: Recipe, overrides: Sequence[str]) -> list[str]:
+    """Return the overrides that made this recipe, with their site profile and variables resolved.
+
+    They mean the same inside a container, which may have neither that file nor those variables.
+    """
+    given = yaml_reader.from_overrides(overrides, type(recipe))
+    if "cluster.site" in given:
+        given |= _site_layer(given["cluster.site"], type(recipe))
+    keys = {".".join(key.split(".")[:2]) for key in given} - {"cluster.site"}
+    tree = _nest({key: value for key, value in _escaped_values(recipe).items() if key in keys})
+    return [f"{name}={_to_yaml(section, flow=True).strip()}" for name, section in tree.items()]
+
+
+def _escaped_values(recipe: Recipe) -> dict[str, Any]:
+    return {
         key: _escape(value, schema.type_of(type(recipe), key))
         for key, value in schema.flatten(recipe).items()
     }
-    text = yaml.dump(_nest(escaped), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=999)
+
+
+def _to_yaml(tree: dict[str, Any], *, flow: bool) -> str:
+    text = yaml.dump(
+        tree, None, _Dumper, default_flow_style=flow, sort_keys=False, allow_unicode=True, width=999
+    )
     return text.replace("\xa0", "\\xA0")
 
 

@@ -10,7 +10,7 @@ from hpc import catalog
 from hpc.commands import as_job
 from hpc.errors import DONE, InputError
 from hpc.process import logs
-from hpc.settings import recipe
+from hpc.settings import recipe, yaml_reader
 from hpc.tasks import launch
 from pipelines.commands import arguments
 from pipelines.datasets import inputs, published
@@ -37,7 +37,6 @@ def main(args: argparse.Namespace) -> int:
             raise InputError(
                 f"--{name.replace('_', '-')} is {value}, but must be at least {least}."
             )
-    settings = recipe.load(str(catalog.BUNDLED_RECIPES / catalog.DEFAULT_RECIPE), args.overrides)
     inputs.quick_check("SOURCE", args.source, args.split, 1)
     dest = args.dest.absolute()
     if dest == args.source:
@@ -45,14 +44,9 @@ def main(args: argparse.Namespace) -> int:
     if dest.exists() and not dest.is_dir():
         raise InputError(f"DEST is {dest}, which is not a folder.")
     if args.submit:
-        if not isinstance(args.source, Path):
-            published.fetch(args.source)
-        dest.mkdir(parents=True, exist_ok=True)
-        one_task = replace(settings.cluster, nodes=1, gpus_per_node=0, tasks_per_node=1)
-        shown = [dest, *inputs.folders(args.source)]
-        return as_job.submit(
-            replace(settings, cluster=one_task), args, as_job.folder_for(args), shown
-        )
+        return _submit(args, dest)
+    if given := yaml_reader.from_overrides(args.overrides, catalog.load(catalog.RECIPE_CLASS)):
+        log.warning(f"Without --submit, these settings have no effect: {', '.join(given)}.")
 
     from pipelines.reading import packing
     from pipelines.reading.sources import open_source
@@ -63,3 +57,16 @@ def main(args: argparse.Namespace) -> int:
     logs.to_stderr(timed=launch.ATTEMPT_VARIABLE in os.environ)  # --wait relays timed lines.
     log.info(packing.pack(open_source(args.source, args.split), dest, options, args.workers))
     return DONE
+
+
+def _submit(args: argparse.Namespace, dest: Path) -> int:
+    settings = recipe.load(str(catalog.BUNDLED_RECIPES / catalog.DEFAULT_RECIPE), args.overrides)
+    if not isinstance(args.source, Path):
+        published.fetch(args.source)
+    dest.mkdir(parents=True, exist_ok=True)
+    # The overrides describe the job. The packing that runs in it has no use for them.
+    args.argv = [word for word in args.argv if word not in args.overrides]
+    args.overrides = []
+    one_task = replace(settings.cluster, nodes=1, gpus_per_node=0, tasks_per_node=1)
+    shown = [dest, *inputs.folders(args.source)]
+    return as_job.submit(replace(settings, cluster=one_task), args, as_job.folder_for(args), shown)

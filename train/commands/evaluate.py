@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hpc.commands import as_job
 from hpc.errors import DONE, InputError
+from hpc.settings import yaml_reader
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines.commands.arguments import check_output
@@ -43,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
         shown = [folder.path, *(out.absolute().parent for out in outputs)]
         return as_job.submit(settings, args, as_job.folder_for(args, folder.path), shown)
 
-    bounded = any(override.startswith("eval.bank_size=") for override in args.overrides)
+    bounded = "eval.bank_size" in yaml_reader.from_overrides(args.overrides, TrainingRecipe)
     is_own = args.step is None and not bounded and _measure(settings) == _measure(own)
     has_none = own.data.validation is None and not folder.scores.exists()
     out = args.out or (folder.scores if is_own or has_none else None)

@@ -176,6 +176,20 @@ def test_a_stored_recipe_reads_back_the_same(text):
     assert (first.cluster.setup, first.container.env) == ((text,), {"A": text})
     assert (first.cluster.account, first.data.path) == (text, Path("/" + text))
     assert load(recipe.dump(first)) == first
+    keys = ["data.path=a", "container.env.A=a", "cluster={setup: a, account: a}"]
+    assert load("{}", *recipe.resolved_overrides(first, keys)) == first
+
+
+def test_resolved_overrides_need_neither_the_site_profile_nor_the_variables(monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    Path("site.yaml").write_text("data: {threads: 3}\ncluster: {qos: site}")
+    overrides = ["cluster.site=site.yaml", "data.val_path=$SCRATCH/val", "data.threads=5"]
+    resolved = recipe.resolved_overrides(load("train: {epochs: 2}", *overrides), overrides)
+    monkeypatch.delenv("SCRATCH")
+    Path("site.yaml").unlink()
+    again = load("train: {epochs: 7}", *resolved)
+    assert (again.data.val_path, again.data.threads) == (Path("/scratch/val"), 5)
+    assert (again.cluster.qos, again.train.epochs) == ("site", 7)
 
 
 @pytest.mark.parametrize(
