@@ -19,6 +19,7 @@ EXACT = [
     BUNDLED,
     "train.steps=10",
     "train.precision=fp64",
+    "views.size=12",
     "eval.enabled=false",
     "log.report=false",
 ]

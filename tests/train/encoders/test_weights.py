@@ -16,7 +16,7 @@ import hpc as package
 from hpc.errors import InputError
 from hpc.settings import recipe
 from tests import forked
-from tests.driver import EXACT, metrics, photo, photo_folder
+from tests.driver import EXACT, clothes_folder, metrics, photo, photo_folder
 from train.encoders import export, weights
 from train.encoders.models import Model
 
@@ -133,6 +133,7 @@ def test_fine_tuning_published_weights_beats_the_same_run_from_scratch():
         "finetune-cifar10.yaml",
         "model.backbone=timm/resnet18.a1_in1k",
         "data.path=demo",
+        f"data.val_path={clothes_folder('val', 300)}",
     ]
     words += ["views.size=64", "train.batch_size=32", "train.steps=30", "train.device=cpu"]
     words += [

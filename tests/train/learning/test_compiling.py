@@ -34,10 +34,26 @@ import functools, torch
 torch.compile = functools.partial(torch.compile, backend="eager")
 """
 
+FEWER_BLOCKS = """
+from torchvision.models import resnet, vision_transformer as vit
+def _resnet(block, layers, *more, build=resnet._resnet, **options):
+    return build(block, [2, 1, 1, 1], *more, **options)
+def _vit(build=vit._vision_transformer, **options):
+    return build(**options | {"num_layers": 2})
+resnet._resnet, vit._vision_transformer = _resnet, _vit
+"""
+"""Every kind of block is kept. Tracing their repeats would only take longer."""
+
 AS_ON_A_GPU = """
 from train.config import TrainConfig
 TrainConfig.compiles_on = lambda self, _: bool(self.compile)
 """
+
+TRUST_THE_CPU = """
+from torch._inductor import config
+config.cpp.vec_isa_ok = True
+"""
+"""Otherwise torch builds and runs a trial program for each of the CPU's instruction sets."""
 
 BACKWARD_FAILS_ON_RANK_ONE = """
 import functools, torch
@@ -69,7 +85,8 @@ def _small_network():
 def test_a_large_model_is_traced_once_and_whole(backbone):
     words = [f"model.backbone={backbone}", "views.size=32", "train.batch_size=5", "train.steps=1"]
     words += ["train.precision=fp32", "train.compile=true", "optim.name=sgd"]
-    for rank in counts(forked.hpc(*ON_CPUS, *words, ranks=2, prelude=COUNT + TRACE_ONLY)):
+    prelude = COUNT + TRACE_ONLY + FEWER_BLOCKS
+    for rank in counts(forked.hpc(*ON_CPUS, *words, ranks=2, prelude=prelude)):
         # One graph is the model, and the other is the trial of the compiler.
         assert (rank["graphs"], rank["later_graphs"], rank["breaks"]) == (2, 0, 0)
         assert rank["compiled"]
@@ -88,8 +105,9 @@ def test_compiled_losses_are_the_eager_ones_and_a_restart_finds_the_cache_warm()
     words = [*SMALL, "train.batch_size=7"]
     assert "auto, which is off on a CPU" in forked.hpc(*words, "run.dir=eager", ranks=2)
     words += ["train.compile=true"]
-    cold = forked.hpc(*words, ranks=2, env=env, prelude=COUNT + STOP_AT_FOUR, expect=75)
-    warm = forked.hpc(*words, ranks=2, env=env, prelude=COUNT)
+    prelude = COUNT + TRUST_THE_CPU
+    cold = forked.hpc(*words, ranks=2, env=env, prelude=prelude + STOP_AT_FOUR, expect=75)
+    warm = forked.hpc(*words, ranks=2, env=env, prelude=prelude)
     assert_same_losses("run", "eager")
     assert '"autograd_cache_miss": 2' in cold
     assert [rank["autograd_cache_hit"] for rank in counts(warm)] == [2, 2]
