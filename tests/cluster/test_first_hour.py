@@ -81,5 +81,8 @@ def test_foveated_simclr_learns_to_pair_fixations_of_real_images_in_coco_format(
 
 def test_a_mistake_that_every_task_meets_is_printed_once(cluster):
     srun = ["srun", "--kill-on-bad-exit", "--nodes=2", "--ntasks-per-node=2", sys.executable]
-    output = run([*srun, "-m", "hpc", "run", "simclr.yaml", "train.epoch=3"], expect=2)
+    # srun's own status is left aside: it is 143 if it ends a task while Python starts or exits.
+    failing = ["sh", "-c", '! "$@"', "sh"]
+    output = run([*failing, *srun, "-m", "hpc", "run", "simclr.yaml", "train.epoch=3"])
+    assert re.search(r"tasks? 0\S*: Exited with exit code 2", output)
     assert output.count("is not a recipe key") == 1
