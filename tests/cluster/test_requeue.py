@@ -66,6 +66,7 @@ def test_after_a_time_limit_and_a_preemption_no_step_is_done_twice(
     assert (brake.steps_done(), status("run")["restarts"]) == (EACH_STEP_ONCE, 2)
 
 
+@pytest.mark.parametrize("cluster", ["cgroup", "linuxproc"], indirect=True)
 def test_a_killed_rank_and_a_dead_node_cost_nothing_but_time(cluster, start, unbroken_run):
     brake = Brake()
     waiting = start(command("submit", *TWO_NODES, "--wait"), brake.env)

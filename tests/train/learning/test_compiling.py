@@ -34,16 +34,6 @@ import functools, torch
 torch.compile = functools.partial(torch.compile, backend="eager")
 """
 
-FEWER_BLOCKS = """
-from torchvision.models import resnet, vision_transformer as vit
-def _resnet(block, layers, *more, build=resnet._resnet, **options):
-    return build(block, [2, 1, 1, 1], *more, **options)
-def _vit(build=vit._vision_transformer, **options):
-    return build(**options | {"num_layers": 2})
-resnet._resnet, vit._vision_transformer = _resnet, _vit
-"""
-"""Every kind of block is kept. Tracing their repeats would only take longer."""
-
 AS_ON_A_GPU = """
 from train.config import TrainConfig
 TrainConfig.compiles_on = lambda self, _: bool(self.compile)
@@ -85,8 +75,7 @@ def _small_network():
 def test_a_large_model_is_traced_once_and_whole(backbone):
     words = [f"model.backbone={backbone}", "views.size=32", "train.batch_size=5", "train.steps=1"]
     words += ["train.precision=fp32", "train.compile=true", "optim.name=sgd"]
-    prelude = COUNT + TRACE_ONLY + FEWER_BLOCKS
-    for rank in counts(forked.hpc(*ON_CPUS, *words, ranks=2, prelude=prelude)):
+    for rank in counts(forked.hpc(*ON_CPUS, *words, ranks=2, prelude=COUNT + TRACE_ONLY)):
         # One graph is the model, and the other is the trial of the compiler.
         assert (rank["graphs"], rank["later_graphs"], rank["breaks"]) == (2, 0, 0)
         assert rank["compiled"]
