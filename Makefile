@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL ?= $(BIN)/pip install
+PACKAGE_INSTALLER ?= $(BIN)/pip install
 
 .PHONY: run test test-image check quick-tests lint bench gpu-pack gpu-check
 
@@ -45,9 +45,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable .
+	$(PACKAGE_INSTALLER) --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable '.[dev]'
+	$(PACKAGE_INSTALLER) --editable '.[dev]'
 	touch $@ .venv/installed
