@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,11 +28,19 @@ def folder_for(args: argparse.Namespace, run: Path | None = None) -> Path:
 
 
 def submit(
-    settings: Recipe, args: argparse.Namespace, folder: Path, shown: Iterable[Path] = ()
+    settings: Recipe,
+    args: argparse.Namespace,
+    folder: Path,
+    shown: Iterable[Path] = (),
+    overrides: Sequence[str] = (),
 ) -> int:
-    """Run the same command line as a job, without --submit. `shown` are more folders to bind."""
-    words = [word for word in args.argv if word not in (*_FLAGS, *args.overrides)]
-    words += recipe.resolved_overrides(settings, args.overrides)
+    """Run the same command line as a job, without --submit.
+
+    `shown` are more folders to bind. `overrides` are the words of the line that made `settings`,
+    and the job gets their resolved values.
+    """
+    words = [word for word in args.argv if word not in (*_FLAGS, *overrides)]
+    words += recipe.resolved_overrides(settings, overrides)
     job = launch.side_job(settings, *words, shown=shown)
     job = replace(job, run=replace(job.run, name=words[0], dir=folder))
     return submit_runs([job], [""], wait=args.wait)

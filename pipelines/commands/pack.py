@@ -66,7 +66,6 @@ def _submit(args: argparse.Namespace, dest: Path) -> int:
     dest.mkdir(parents=True, exist_ok=True)
     # The overrides describe the job. The packing that runs in it has no use for them.
     args.argv = [word for word in args.argv if word not in args.overrides]
-    args.overrides = []
     one_task = replace(settings.cluster, nodes=1, gpus_per_node=0, tasks_per_node=1)
     shown = [dest, *inputs.folders(args.source)]
     return as_job.submit(replace(settings, cluster=one_task), args, as_job.folder_for(args), shown)

@@ -28,7 +28,9 @@ def light_install():
     return python
 
 
-def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(cluster, image):
+def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(
+    cluster, image, monkeypatch
+):
     python, top = light_install(), Path('my, 100% "caf\xe9" set\'s')
 
     def light(*words):
@@ -52,7 +54,8 @@ def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(clu
     light("submit", *EXACT, *job, *words, "--wait")
     assert len(list(Path("disk/stage").glob("simclr-hpc-*"))) == 1
 
-    light("evaluate", "run", f"data.val_path={top}/photos", "--submit", "--wait")
+    monkeypatch.setenv("PHOTOS", str(top / "photos"))  # The container does not get this variable.
+    light("evaluate", "run", "data.val_path=$PHOTOS", "--submit", "--wait")
     assert json.loads(Path("run/eval.json").read_text())["images"] == 61
     light("embed", "run", top / "photos", "--out=x.npz", "--submit", "--wait")
     assert np.load("x.npz")["features"].shape == (61, 64)

@@ -56,7 +56,6 @@ def main(args: argparse.Namespace) -> int:
     # The job reads the recipe from its own folder.
     args.argv = ["bench", str(folder), f"--seconds={args.seconds}"]
     args.argv += ["--as-many"] * args.as_many
-    args.overrides = []
     with contextlib.redirect_stdout(sys.stderr):
         exit_status = as_job.submit(settings, args, folder)
     if exit_status == DONE:

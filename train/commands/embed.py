@@ -36,7 +36,8 @@ def main(args: argparse.Namespace) -> int:
     if not isinstance(args.source, Path):
         published.fetch(args.source)
     shown = [folder.path, args.out.absolute().parent, *inputs.folders(args.source)]
-    return as_job.submit(settings, args, as_job.folder_for(args, folder.path), shown)
+    logs = as_job.folder_for(args, folder.path)
+    return as_job.submit(settings, args, logs, shown, args.overrides)
 
 
 def _embed(args: argparse.Namespace, settings: TrainingRecipe, folder: RunFolder) -> int:

@@ -42,7 +42,8 @@ def main(args: argparse.Namespace) -> int:
     if args.submit:
         settings.check_labels(scoring=True)
         shown = [folder.path, *(out.absolute().parent for out in outputs)]
-        return as_job.submit(settings, args, as_job.folder_for(args, folder.path), shown)
+        logs = as_job.folder_for(args, folder.path)
+        return as_job.submit(settings, args, logs, shown, args.overrides)
 
     bounded = "eval.bank_size" in yaml_reader.from_overrides(args.overrides, TrainingRecipe)
     is_own = args.step is None and not bounded and _measure(settings) == _measure(own)
