@@ -39,7 +39,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/shellcheck .ci/run slurm/*.sh slurm/*.sbatch
+	$(BIN)/shellcheck --external-sources --check-sourced .ci/run slurm/*.sh slurm/*.sbatch
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

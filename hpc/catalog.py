@@ -31,7 +31,7 @@ COMMANDS = {
     "copy": ("hpc.commands.copy", "Copy a bundled recipe, script, site profile or definition."),
     "doctor": ("hpc.commands.doctor", "Test the nodes, image, data and network in a short job."),
     "shell": ("hpc.commands.shell", "Open a shell in a job's container and environment."),
-    "image": ("hpc.commands.image", "Build the Apptainer image."),
+    "image": ("hpc.commands.image", "Build the container image."),
     "run": ("hpc.commands.run", "Run one task of a job. srun starts this."),
     "finish": ("hpc.commands.finish", "After srun, record the outcome and requeue if need be."),
     "train": ("train.commands.train", "Run the trainer itself, alone or under torchrun."),

@@ -39,13 +39,15 @@ _MOVED = {
 """For each package, the modules that lay at the top of hpc, pipelines or train, as `old>new`."""
 
 _RENAMED = {
+    "hpc.container": "PASSED_IN find_runtime command environment",
     "hpc.files": "record>to_dataclass",
+    "hpc.follow": "ASK_SLURM_S",
     "hpc.lifecycle": "fill>prepare_folder verdict>next_status cancelled>record_cancellation "
     "queued_as>record_job",
     "hpc.observe": "observe>read",
     "hpc.once": "once>find_or_make",
     "hpc.postmortem": "last_words>last_log_line",
-    "hpc.slurm": "insist>call_with_retries",
+    "hpc.slurm": "insist>call_with_retries LIVE_STATES",
     "pipelines.foveation": "random_scene fixed_scene",
     "pipelines.inputs": "glance>quick_check Glance>QuickCheck",
     "train.conclusion": "conclude>wrap_up",
@@ -54,7 +56,7 @@ _RENAMED = {
     "train.memory": "activations_per_view HEADROOM COPIES_OF_WEIGHTS",
     "train.process": "leave>exit_quickly",
 }
-"""For each old module, its names that have changed. One with no new name is in `train.retired`."""
+"""For each old module, its names that have changed. One with no new name is in a `retired.py`."""
 
 MODULES = {
     f"{package.partition('.')[0]}.{entry.partition('>')[0]}": f"{package}.{entry.split('>')[-1]}"
@@ -76,7 +78,8 @@ class Finder:
         moved = sys.modules[module.__name__] = importlib.import_module(MODULES[module.__name__])
         for entry in _RENAMED.get(module.__name__, "").split():
             old, _, new = entry.partition(">")
-            home = moved.__name__ if new else "train.retired"
+            retired = "hpc.retired" if module.__name__.startswith("hpc.") else "train.retired"
+            home = moved.__name__ if new else retired
             setattr(moved, old, pkgutil.resolve_name(f"{home}:{new or old}"))
 
     def get_code(self, name: str) -> Any:

@@ -36,8 +36,11 @@ BACKENDS = {
 
 
 def fastest_backends(device: torch.device | None) -> list[str]:
-    """Return the backends for a device, the fastest first. On a CPU, opencv wins at every size."""
-    on_gpu = device is not None and device.type == "cuda"
+    """Return the backends for a device, the fastest first. On a CPU, opencv wins at every size.
+
+    DALI has no operators for AMD's GPUs, which torch also calls "cuda".
+    """
+    on_gpu = device is not None and device.type == "cuda" and not torch.version.hip
     names = ["dali", "opencv", "torchvision"] if on_gpu else ["opencv", "dali", "torchvision"]
     return [name for name in names if name != "dali" or sys.platform == "linux"]
 

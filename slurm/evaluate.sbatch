@@ -9,4 +9,4 @@
 
 # Load modules and activate your environment here.
 
-srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run --evaluate "$@"
+srun --kill-on-bad-exit --wait=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run --evaluate "$@"

@@ -9,7 +9,7 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --time=12:00:00
 # Save two minutes before the time limit, and come back.
-#SBATCH --signal=USR2@120
+#SBATCH --signal=URG@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
@@ -17,5 +17,5 @@
 # MASTER_ADDR, MASTER_PORT and NCCL_ variables need no setting: `hpc run` works them out.
 
 trap : TERM # Outlive a preemption or a cancel, to record it.
-srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run "$@"
+srun --kill-on-bad-exit --wait=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run "$@"
 python -m hpc finish --exit-status $? "$@"

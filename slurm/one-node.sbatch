@@ -9,12 +9,12 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --time=12:00:00
 # Save two minutes before the time limit, and come back.
-#SBATCH --signal=USR2@120
+#SBATCH --signal=URG@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
 # Load modules and activate your environment here.
 
 trap : TERM # Outlive a preemption or a cancel, to record it.
-srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run "$@"
+srun --kill-on-bad-exit --wait=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run "$@"
 python -m hpc finish --exit-status $? "$@"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.driver import EXACT, TINY, hpc
+from tests.driver import EXACT, TINY, as_user, hpc
 
 with contextlib.suppress(ImportError):  # The GPU tests run without it.
     from hypothesis import settings
@@ -59,8 +59,7 @@ def start():
 
     def start(words, env=None):
         process = subprocess.Popen(
-            list(map(str, words)),
-            env=os.environ | (env or {}),
+            as_user(words, env),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

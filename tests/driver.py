@@ -1,7 +1,6 @@
 """Driving the product from outside, as a user does."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import psutil
 from PIL import Image
 
 ROOT = Path(__file__).parent.parent
+CLUSTER_SCRIPT = ROOT / "slurm/test-cluster.sh"
 BUNDLED = "simclr.yaml"
 
 EXACT = [
@@ -50,10 +50,19 @@ def hpc(*words, expect=0, env=None, timeout=300):
     return run(command(*words), expect=expect, env=env, timeout=timeout)
 
 
+LOGIN = []
+"""In a cluster test, the words that run a command as the cluster's ordinary user."""
+
+
+def as_user(words, env=None):
+    variables = [f"{name}={value}" for name, value in (env or {}).items()]
+    login = [] if CLUSTER_SCRIPT in words else LOGIN
+    return list(map(str, [*login, *["env"] * bool(variables), *variables, *words]))
+
+
 def run(words, expect=0, env=None, timeout=300):
     done = subprocess.run(
-        list(map(str, words)),
-        env=os.environ | (env or {}),
+        as_user(words, env),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -17,7 +17,8 @@ FORMAT_VERSION = 1
 
 def rendering_device(recipe: TrainingRecipe, device: torch.device | None) -> torch.device:
     """`device` is the model's."""
-    return torch.device("cpu") if device is None or recipe.data.device == "cpu" else device
+    on_host = recipe.data.device == "cpu" or (recipe.data.backend == "dali" and torch.version.hip)
+    return torch.device("cpu") if device is None or on_host else device
 
 
 def choose(recipe: TrainingRecipe, device: torch.device | None) -> str:

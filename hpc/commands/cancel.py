@@ -6,10 +6,10 @@ import logging
 import os
 import signal
 import socket
+import time
 from pathlib import Path
 
 from hpc.errors import DONE, Problem
-from hpc.process.polling import wait_until
 from hpc.scheduler import slurm
 from hpc.state import lifecycle, live_status, ownership
 from hpc.storage.runfolder import RunFolder
@@ -63,11 +63,15 @@ def _cancel(folder: RunFolder, timeout_s: float) -> None:
 
 def _end(owner: ownership.Owner) -> None:
     if owner.job_id:
-        slurm.call("scancel", owner.job_id if owner.batch else f"{owner.job_id}.{owner.step}")
+        target = owner.job_id if owner.batch else f"{owner.job_id}.{owner.step}"
+        slurm.call_with_retries("scancel", *slurm.on_cluster(owner.cluster), target)
     elif owner.pid and owner.host == socket.gethostname():
         with contextlib.suppress(ProcessLookupError):
             os.kill(owner.pid, signal.SIGKILL)
 
 
 def _ends_within(folder: RunFolder, limit_s: float) -> bool:
-    return wait_until(lambda: not live_status.read(folder)[1], limit_s, every_s=0.5)
+    deadline = time.monotonic() + limit_s
+    if all(time.monotonic() < deadline for _ in live_status.watch(folder)):
+        return True
+    return not live_status.read(folder)[1]

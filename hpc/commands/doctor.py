@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.table import Table
 
 from hpc.commands import submit
-from hpc.errors import BAD_INPUT, DONE, FAILED, Problem
+from hpc.errors import BAD_INPUT, DONE, FAILED, InputError, Problem
+from hpc.scheduler import site_profile
 from hpc.settings import recipe
 from hpc.settings.config import Recipe
 from hpc.state import lifecycle
@@ -37,9 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "words", metavar="RECIPE [key=value ...]", nargs="*", help="as for submit (simclr.yaml)"
     )
     parser.add_argument("--tune", action="store_true", help="also time other network settings")
+    draft = "only draft a site profile of this name, from what Slurm says"
+    parser.add_argument("--write-site", metavar="NAME", help=draft)
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.write_site:
+        return _write_site(args.write_site)
     words = recipe.named_or_default(args.words)
     settings = recipe.load(words[0], words[1:])
     path = lifecycle.unused_folder("doctor", reserve=False)
@@ -53,6 +58,17 @@ def main(args: argparse.Namespace) -> int:
     if findings[0].result == "FAILED":  # on the login node, before any work
         return BAD_INPUT
     return FAILED if any(finding.result == "FAILED" for finding in findings) else DONE
+
+
+def _write_site(name: str) -> int:
+    file = recipe.own_sites() / f"{lifecycle.folder_name(name.removesuffix('.yaml'))}.yaml"
+    if file.exists():
+        raise InputError(f"{file} exists. Choose another name.")
+    text = site_profile.draft()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(file, text)
+    print(f"{text}\nWrote {file}. To try it: python -m hpc doctor cluster.site={file.stem}")
+    return DONE
 
 
 def _job(settings: Recipe, folder: RunFolder, *, tune: bool) -> Recipe:

@@ -8,28 +8,20 @@ import contextlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from hpc.errors import DONE, FAILED, STOPPED, InputError
 from hpc.process import logs, stopping
-from hpc.scheduler import batch_script, partitions, slurm
+from hpc.scheduler import partitions, slurm
 from hpc.settings import recipe
 from hpc.state import lifecycle, ownership
 from hpc.storage.runfolder import RunFolder, Status
-from hpc.tasks import launch
+from hpc.tasks import follow_up, launch
 
 log = logging.getLogger(__name__)
 
 FAULTS_TO_EXCLUDE = 2
-
-_SAME_JOB = {
-    "Partition": "partition", "Account": "account", "QOS": "qos", "TimeLimit": "time",
-    "CPUs/Task": "cpus-per-task", "Features": "constraint", "ExcNodeList": "exclude",
-    "MinMemoryNode": "mem",
-}  # fmt: skip
-"""These map scontrol's field names to sbatch options. A follow-up job needs them, because a
-hand-written script may have been given them on sbatch's command line."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +42,7 @@ def main(args: argparse.Namespace) -> int:
         return int(args.exit_status or DONE)
     logs.to_stderr(timed=True)
     settings = recipe.load(str(folder.path))
-    job = slurm.job_fields(job_id)
+    job = _fields(job_id)
     if (reason := _why_slurm_stops(job)) and folder.status().state == "stopped":
         folder.update_status(reason=reason)
 
@@ -61,15 +53,28 @@ def main(args: argparse.Namespace) -> int:
     log.info(f"The run is {status.state}" + (f": {status.reason}" if status.reason else "."))
     if status.state != "pending":
         launch.forget(args)
+        if int(job.get("Restarts", 0)):
+            # If we have requeued it in a grace period, Slurm would do so again when it ends.
+            with contextlib.suppress(slurm.SlurmError):
+                slurm.call("scontrol", "update", f"JobId={job_id}", "Requeue=0")
         return status.exit_status or DONE
     try:
-        _start_again(folder, status, job_id)
+        _start_again(folder, status, job_id, settings.cluster.omit)
     except slurm.SlurmError as error:
         reason = f"{status.reason}, and Slurm would not queue it again: {error}"
         folder.update_status(state="stopped", reason=reason, exit_status=STOPPED)
         log.warning(f"{reason}\n{lifecycle.how_to_go_on(folder)}")
         return FAILED
     return STOPPED
+
+
+def _fields(job_id: str) -> dict[str, str]:
+    """Return what Slurm says of the job. With no answer, assume that it is still running."""
+    try:
+        return slurm.job_fields(job_id)
+    except slurm.SlurmError as error:
+        log.warning(f"Slurm did not say how the job is: {error}")
+        return {"JobState": "RUNNING"}
 
 
 Fate = Literal["ours", "requeued", "cancelled"]
@@ -100,15 +105,34 @@ def _why_slurm_stops(job: Mapping[str, str]) -> str | None:
 
 
 def _fate(job: Mapping[str, str]) -> Fate:
-    cancels = _is_preempted(job) and (
-        job.get("Requeue") == "0"
-        or "PreemptMode=REQUEUE"
-        not in slurm.call_with_retries(
-            "scontrol", "show", "partition", job["Partition"].partition(",")[0]
-        )
-    )
+    cancels = _is_preempted(job) and not _preemption_requeues(job)
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     return slurm_verdict(job, restarts, preemption_cancels=cancels)
+
+
+def _preemption_requeues(job: Mapping[str, str]) -> bool:
+    """Return True only if that is certain. Otherwise a preemption could be taken for a cancel."""
+    try:
+        partition = job["Partition"].partition(",")[0]
+        said = slurm.call_with_retries("scontrol", "--all", "show", "partition", partition)
+        mode = "cluster"
+        if job.get("QOS", "(null)") != "(null)":  # A QOS's own mode wins over the partition's.
+            query = ["show", "qos", job["QOS"], "format=PreemptMode"]
+            mode = slurm.call("sacctmgr", "--noheader", "--parsable2", *query).strip()
+    except slurm.SlurmError:
+        return False
+    by_qos = mode in ("cluster", "requeue")
+    return job.get("Requeue") != "0" and "PreemptMode=REQUEUE" in said and by_qos
+
+
+def _is_requeued_on_exit(job: Mapping[str, str]) -> bool:
+    """Since 24.05, Slurm itself requeues a job that ends within a preemption's grace period.
+
+    If we did it first, Slurm would do so once more at the job's next end, or record that end as a
+    preemption.
+    """
+    in_grace = _is_preempted(job) and job["JobState"] == "RUNNING"
+    return in_grace and slurm.version() >= (24, 5) and _preemption_requeues(job)
 
 
 def _was_cancelled(folder: RunFolder, job: Mapping[str, str]) -> bool:
@@ -120,17 +144,17 @@ def _was_cancelled(folder: RunFolder, job: Mapping[str, str]) -> bool:
     return True
 
 
-def _start_again(folder: RunFolder, status: Status, job_id: str) -> None:
-    job = slurm.job_fields(job_id)  # Ask again, in case a cancel has just come.
+def _start_again(folder: RunFolder, status: Status, job_id: str, omit: Sequence[str]) -> None:
+    job = _fields(job_id)  # Ask again, in case a cancel has just come.
     if _was_cancelled(folder, job):
         return
     exclude = _nodes_to_exclude(status, job)
-    if _fate(job) != "requeued":
+    if _fate(job) != "requeued" and (exclude or not _is_requeued_on_exit(job)):
         try:
             slurm.call_with_retries("scontrol", "requeue", job_id)
         except slurm.SlurmError as error:
             log.info(f"Slurm would not requeue the job ({error}), so a new one follows it.")
-            _follow_up(folder, job_id, job, exclude)
+            follow_up.submit(folder, job_id, job, exclude, omit)
             return
     if exclude:
         try:
@@ -142,7 +166,7 @@ def _start_again(folder: RunFolder, status: Status, job_id: str) -> None:
 def _nodes_to_exclude(status: Status, job: Mapping[str, str]) -> str | None:
     counts = Counter(status.failed_hosts)
     suspects = {host for host, faults in counts.items() if faults >= FAULTS_TO_EXCLUDE}
-    if not suspects:
+    if not suspects or "Partition" not in job:
         return None
     partition = job["Partition"].split(",")
     left: set[str] = set()
@@ -155,32 +179,3 @@ def _nodes_to_exclude(status: Status, job: Mapping[str, str]) -> str | None:
     log.info(f"Excluding {names}, which failed more than once.")
     already = job.get("ExcNodeList", "(null)")
     return names if already == "(null)" else f"{already},{names}"
-
-
-def _follow_up(folder: RunFolder, job_id: str, job: Mapping[str, str], exclude: str | None) -> None:
-    """Submit the same script again, to start when this job has ended."""
-    script = folder.logs / f"job-{job_id}.sbatch"
-    script.write_text(slurm.call("scontrol", "write", "batch_script", job_id, "-"))
-    options = [f"--dependency=afterany:{job_id}", f"--chdir={os.environ['SLURM_SUBMIT_DIR']}"]
-    if not (folder.script.exists() and folder.script.read_text() == script.read_text()):
-        options += _command_line_options(job)
-    if exclude:
-        options.append(f"--exclude={exclude}")
-    task = job_id.partition("_")[2]
-    if task:
-        options.append(f"--array={task}")
-    env = {launch.FOLLOW_UP_VARIABLE: str(folder.path)}
-    new_id = batch_script.queue(script, options, env, arguments=[str(folder.path)])
-    lifecycle.record_job(folder, f"{new_id}_{task}" if task else new_id)
-    log.info(f"Submitted job {new_id}.")
-
-
-def _command_line_options(job: Mapping[str, str]) -> list[str]:
-    given = {option: job.get(field) for field, option in _SAME_JOB.items()}
-    given |= {
-        "nodes": os.environ.get("SLURM_JOB_NUM_NODES"),
-        "ntasks-per-node": os.environ.get("SLURM_NTASKS_PER_NODE"),
-        "gpus-per-node": os.environ.get("SLURM_GPUS_PER_NODE"),
-    }
-    options = [f"--{k}={v}" for k, v in given.items() if v not in (None, "(null)", "0")]
-    return options + ["--no-requeue"] * (job.get("Requeue") == "0")

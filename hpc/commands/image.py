@@ -6,12 +6,14 @@ import os
 import re
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from hpc import catalog
 from hpc.errors import DONE, InputError, Problem
-from hpc.node import container
+from hpc.node import runtimes
+from hpc.node.definition import Definition
 
 log = logging.getLogger(__name__)
 
@@ -23,18 +25,21 @@ TORCH_INDEX = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("out", metavar="OUT.sif", type=Path, help="the image to write")
+    kinds = "the image to write: .sif for Apptainer, .sqsh for enroot or .tar for Podman"
+    add("out", metavar="OUT.sif", type=Path, help=kinds)
+    choices = ("auto", *runtimes.NAMES)
+    add("--runtime", choices=choices, default="auto", help="the program that builds it")
     cuda = "12 runs on drivers from 525 and on V100s; 13 needs driver 580 and adds Blackwell"
     add("--cuda", choices=TORCH_INDEX, default="12", help=cuda)
-    base = "a Debian-like system with Python 3.11 or later: a docker:// address, SIF or folder"
+    base = "a Debian-like system with Python 3.11 or later: a docker:// address, or an image"
     add("--base", default="docker://debian:bookworm-slim", help=base)
     index = "an index to take torch from, or \"pip\" for pip's own (default: PyTorch's for --cuda)"
     add("--torch-index", metavar="URL", help=index)
     more = "one more package to install, such as timm, mlflow or wandb"
     add("--pip", action="append", default=[], metavar="PACKAGE", help=more)
     add("--force", action="store_true", help="replace OUT.sif if it exists")
-    add("--dry-run", action="store_true", help="only print the build command")
-    add("options", nargs="*", help="after --, more options for `apptainer build`")
+    add("--dry-run", action="store_true", help="only print the build commands")
+    add("options", nargs="*", help="after --, more options for the runtime's build")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -44,25 +49,21 @@ def main(args: argparse.Namespace) -> int:
     if not os.access(out.parent, os.W_OK):
         raise InputError(f"the image can't be written: {out.parent} is not a writable folder.")
 
-    runtime = container.find_runtime()
-    command = [runtime, "build"]
-    if args.force:
-        command.append("--force")
-    if os.geteuid() != 0 and Path(runtime).name == "singularity":
-        command.append("--fakeroot")  # Apptainer implies it.
-    for name, value in build_arguments(args.base, args.cuda, args.torch_index, args.pip).items():
-        command += ["--build-arg", f"{name}={value}"]
-    command += [*args.options, str(out), str(catalog.shipped("containers") / "simclr.def")]
-
-    if args.dry_run:
-        print(shlex.join(command))
-        return DONE
-    if subprocess.run(command).returncode != 0:
-        raise Problem(
-            "the build failed, for the reason above. It needs the internet, and about 15 GB in "
-            "APPTAINER_TMPDIR.\nYou can also build on another Linux machine and copy the file."
-        )
-    log.info(f"Built {out}. Use it with {shlex.quote(f'container.image={out}')}")
+    name = runtimes.choose(args.runtime, out)
+    arguments = build_arguments(args.base, args.cuda, args.torch_index, args.pip)
+    definition = Definition(catalog.shipped("containers") / "simclr.def", arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        for line in runtimes.named(name).build(definition, out, args.options, Path(scratch)):
+            if args.dry_run:
+                print(shlex.join(line))
+            elif subprocess.run(line).returncode != 0:
+                raise Problem(
+                    f"the build failed, for the reason above. It needs the internet, and about "
+                    f"15 GB in {name}'s temporary folder.\n"
+                    "You can also build on another Linux machine and copy the file."
+                )
+    if not args.dry_run:
+        log.info(f"Built {out}. Use it with {shlex.quote(f'container.image={out}')}")
     return DONE
 
 

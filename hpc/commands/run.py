@@ -20,7 +20,7 @@ from hpc.settings.config import Recipe
 from hpc.state import lifecycle, ownership
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder, Status
-from hpc.tasks import launch
+from hpc.tasks import launch, stacks
 from hpc.tasks.launch import Launch
 from hpc.tasks.task import Task
 
@@ -51,6 +51,11 @@ def main(args: argparse.Namespace) -> int:
     if lifecycle.is_finished(settings, folder):
         log.info(f"{folder.path} is complete already.")
         return DONE
+    # After a preemption with a grace period, Slurm starts a job once more when it next ends.
+    status = folder.status()
+    if "SLURM_RESTART_COUNT" in os.environ and status.is_final and status.job_id == start.job_id:
+        log.info(f"{folder.path} is {status.state}, so the job ends without starting it again.")
+        return status.exit_status or DONE
 
     with contextlib.ExitStack() as stack:
         if first:
@@ -129,7 +134,7 @@ def _await_attempt(settings: Recipe, folder: RunFolder, start: Launch) -> Status
             return status
         if stopping.reason():
             deadline = min(deadline, time.monotonic() + STOP_PATIENCE_S)
-        time.sleep(0.05 if start.place.world_size < 32 else 0.5)
+        time.sleep(stacks.poll_interval_s(start.place.world_size) / 4)
     if stopping.reason():
         return None
     raise Problem(

@@ -14,7 +14,7 @@ from hpc.node import container
 from hpc.scheduler import batch_script, layout, partitions, slurm
 from hpc.settings import recipe
 from hpc.settings.config import Recipe
-from hpc.state import live_status
+from hpc.state import live_status, ownership
 from hpc.storage.runfolder import RunFolder
 from hpc.tasks import program
 
@@ -48,7 +48,10 @@ def main(args: argparse.Namespace) -> int:
             _enter(settings)
         first = next((rank["host"] for rank in live_status.ranks(folder, status)), None)
         # --overlap: the run's own step holds all the CPUs and GPUs.
-        options = [f"--jobid={slurm.job_fields(status.job_id)['JobId']}", "--overlap"]
+        owner = ownership.current(folder)
+        cluster = owner.cluster if owner else None
+        options = [f"--jobid={slurm.job_fields(status.job_id, cluster)['JobId']}", "--overlap"]
+        options += slurm.on_cluster(cluster)
         options += [f"--nodelist={args.node or first}"] if args.node or first else []
         _srun(settings, options, words, slurm.outside_any_job(os.environ))
     if not slurm.is_wanted(settings.cluster):
@@ -60,10 +63,9 @@ def main(args: argparse.Namespace) -> int:
     try:
         slurm.call("srun", "--test-only", *options, "true")
     except slurm.SlurmError as error:
-        ranks = layout.of(settings, on_slurm=True)
-        raise InputError(
-            partitions.explain(partitions.nodes(), settings.cluster, ranks) or error
-        ) from None
+        if not error.unanswered:
+            ranks = layout.of(settings, on_slurm=True)
+            raise InputError(partitions.refusal(error, settings.cluster, ranks)) from None
     _srun(settings, options, words, dict(os.environ))
 
 
@@ -71,12 +73,12 @@ def one_node_options(settings: Recipe) -> list[str]:
     """Ask for what one node of the job would have, all for a single task."""
     ranks = layout.of(settings, on_slurm=True)
     options = batch_script.sbatch_options(settings, ranks)
-    options["cpus-per-task"] = str(settings.cluster.cpus_per_task * ranks.tasks_per_node)
-    return [
-        f"--{name}" if value is True else f"--{name}={value}"
-        for name, value in options.items()
-        if name not in _BATCH_ONLY
-    ]
+    if "cpus-per-task" in options:
+        options["cpus-per-task"] = str(settings.cluster.cpus_per_task * ranks.tasks_per_node)
+    if "gpus-per-task" in options:
+        options["gpus-per-task"] = str(ranks.gpus_per_node)
+    options |= batch_script.extra_srun_options(settings.cluster)
+    return batch_script.as_words({k: v for k, v in options.items() if k not in _BATCH_ONLY})
 
 
 def _srun(settings: Recipe, options: list[str], words: list[str], env: dict[str, str]) -> NoReturn:

@@ -39,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
     folder = RunFolder.existing(path)
     if args.follow:
         return follow.follow(folder, relay_all=not recipe.load(str(path)).runs_own_code)
-    status, _ = live_status.read(folder)
+    status = live_status.current(folder)
     if args.json:
         print(json.dumps(_record(folder, status), indent=2))
     elif args.stacks:
@@ -78,7 +78,7 @@ def _list(folders: list[RunFolder], *, as_json: bool) -> None:
 
 def _status_or_why_not(folder: RunFolder) -> Status:
     try:
-        return live_status.read(folder)[0]
+        return live_status.current(folder)
     except InputError as error:
         return Status(state="failed", reason=str(error))
 

@@ -72,7 +72,10 @@ def submit(
     runs = _placed(recipes, names, reserve=False)
     ranks = _check(runs, on_slurm=on_slurm, force=force)
     if on_slurm:
-        partitions.check(_script(runs, ranks), runs[0].settings.cluster, ranks)
+        cluster = runs[0].settings.cluster
+        partitions.check(_script(runs, ranks), cluster, ranks)
+        if "mem" in cluster.omit and cluster.mem_gb is not None:
+            log.warning("cluster.mem_gb has no effect, because cluster.omit has mem.")
 
     recipes = [container.with_local_image(settings) for settings in recipes]
     for settings in recipes:
@@ -119,7 +122,7 @@ def _check(runs: Sequence[Run], *, on_slurm: bool, force: bool) -> Layout:
     for run in runs:
         container.check(run.settings.container)
         if run.settings.container.image and not on_slurm:
-            container.find_runtime()
+            container.runtime_for(run.settings.container)
         snapshot.user_files(run.settings)
         if not run.settings.run.command:
             run.settings.check_inputs(ranks.world_size)
@@ -171,16 +174,16 @@ def _queue(runs: Sequence[Run], ranks: Layout) -> None:
     for run in runs:
         files.write_text(run.folder.script, script)
     try:
-        job_id = batch_script.queue(runs[0].folder.script)
+        job = batch_script.queue(runs[0].folder.script)
     except slurm.SlurmError as error:
         reason = f"Slurm did not take the job: {error}"
         for run in runs:
             run.folder.update_status(state="failed", reason=reason, exit_status=FAILED)
         raise Problem(reason) from None
     for index, run in enumerate(runs):
-        lifecycle.record_job(run.folder, f"{job_id}_{index}" if len(runs) > 1 else job_id)
+        lifecycle.record_job(run.folder, f"{job}_{index}" if len(runs) > 1 else job, job.cluster)
     shown = runs[0].folder.path if len(runs) == 1 else runs[0].folder.path.parent
-    print(f"Submitted job {job_id}: {_in_words(ranks, runs[0].settings.cluster.min_nodes)}.")
+    print(f"Submitted job {job}: {_in_words(ranks, runs[0].settings.cluster.min_nodes)}.")
     print(f"To see how it goes: python -m hpc status {shlex.quote(str(shown))}", flush=True)
 
 

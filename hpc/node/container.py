@@ -1,35 +1,24 @@
-"""Starting a program inside the image, with the right folders and a clean environment."""
+"""The image and the folders that a program gets in its container, whichever runtime starts it."""
 
-import csv
 import hashlib
-import io
 import logging
 import os
-import shutil
 import subprocess
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from hpc.errors import InputError, Problem
+from hpc.node import runtimes
+from hpc.node.runtimes import Mount
 from hpc.settings.config import ContainerConfig, Recipe
 from hpc.settings.schema import Address
-from hpc.storage import files
+from hpc.storage import cache, files
 
 log = logging.getLogger(__name__)
-
-PASSED_IN = (
-    *("SLURM_", "SLURMD_", "SIMCLR_HPC_", "MASTER_"),
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_", "CUDA_LAUNCH_BLOCKING", "CUDA_MPS_", "CUBLAS_"),
-    *("NCCL_", "GLOO_", "FI_", "OFI_NCCL_", "UCX_", "TORCH_", "PYTORCH_", "DALI_", "OMP_"),
-    *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "OPENBLAS_", "MKL_"),
-    *("HF_", "MLFLOW_", "WANDB_", "PYTHONBREAKPOINT"),
-)
-"""A variable of the host is passed into the container only if its name has one of these prefixes.
-"""
 
 SITE_FILES = ("/etc/nccl.conf", "/opt/microsoft")
 """These are bound into the container if they exist. Add nothing under /dev: it is shared already,
@@ -39,28 +28,8 @@ _LINK_SEARCH_FOLDERS = 20
 _LINK_SEARCH_ENTRIES = 2000
 
 
-@dataclass(frozen=True)
-class Mount:
-    source: Path
-    destination: Path
-    read_only: bool = False
-
-    def option(self) -> str:
-        """--mount takes CSV, so unlike --bind it can carry a comma or a colon in a path."""
-        parts = ["type=bind", f"source={self.source}", f"destination={self.destination}"]
-        line = io.StringIO()
-        csv.writer(line, lineterminator="").writerow(parts + ["readonly"] * self.read_only)
-        return line.getvalue()
-
-
-def find_runtime() -> str:
-    runtime = shutil.which("apptainer") or shutil.which("singularity")
-    if runtime is None:
-        raise InputError(
-            f"neither apptainer nor singularity is on PATH on {os.uname().nodename}.\n"
-            "Load its module. In a job, that line goes in cluster.setup."
-        )
-    return runtime
+def runtime_for(config: ContainerConfig) -> runtimes.Runtime:
+    return runtimes.named(runtimes.choose(config.runtime, config.image))
 
 
 def check(config: ContainerConfig) -> None:
@@ -98,17 +67,24 @@ def with_local_image(recipe: Recipe) -> Recipe:
     address = recipe.container.image
     if not isinstance(address, Address):
         return recipe
-    cache = Path(os.environ.get("APPTAINER_CACHEDIR") or Path.home() / ".apptainer") / "simclr-hpc"
-    image = cache.absolute() / f"{hashlib.sha256(address.encode()).hexdigest()[:16]}.sif"
+    folder, name = cache.folder() / "images", cache.key(address)
+    suffixes = [runtimes.named(each).SUFFIX for each in runtimes.NAMES]
+    pulled = [file for suffix in suffixes if (file := folder / f"{name}{suffix}").exists()]
+    # The login node may have no runtime, and needs none to use an image that was pulled before.
+    if pulled and recipe.container.runtime == "auto":
+        image = pulled[0]
+    else:
+        image = folder / f"{name}{runtime_for(recipe.container).SUFFIX}"
     if image.exists():
         log.info(f"Using the copy of {address} in {image}. Remove it to pull again.")
     else:
         log.info(f"Pulling {address} to {image}.")
-        cache.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         partial = image.with_name(f".{image.name}.{os.getpid()}{files.PARTIAL}")
         try:
-            if subprocess.run([find_runtime(), "pull", str(partial), address]).returncode != 0:
-                raise Problem(f"{address} could not be pulled. See the error above.")
+            for line in runtime_for(recipe.container).pull(address, partial):
+                if subprocess.run(line).returncode != 0:
+                    raise Problem(f"{address} could not be pulled. See the error above.")
             partial.replace(image)
         finally:
             partial.unlink(missing_ok=True)
@@ -128,7 +104,7 @@ def mounts(config: ContainerConfig, paths: Iterable[Path], env: Mapping[str, str
     wanted = {
         _tidy(name)
         for path in (*paths, *map(Path, site))
-        if path.exists()
+        if os.access(path, os.F_OK)
         for name in (path.absolute(), path.resolve())
     } - {Path("/")}
     # A path inside a bound folder needs no mount of its own.
@@ -151,10 +127,13 @@ def link_targets(folder: Path) -> set[Path]:
         if not queue:
             break
         here = queue.popleft()
+        # What we may not read, such as lost+found, needs no bind. If it matters, listing says so.
+        if not os.access(here, os.R_OK | os.X_OK):
+            continue
         with os.scandir(here) as scan:
             entries = [Path(entry) for entry in islice(scan, _LINK_SEARCH_ENTRIES)]
-        for entry in entries:
-            if entry.is_symlink() and entry.exists():
+        for entry in (entry for entry in entries if os.access(entry, os.F_OK)):
+            if entry.is_symlink():
                 for target in (here.resolve() / entry.readlink(), entry.resolve()):
                     targets.add(_tidy(target if target.is_dir() else target.parent))
             if entry.is_dir():
@@ -167,26 +146,3 @@ def link_targets(folder: Path) -> set[Path]:
 
 def _tidy(path: Path) -> Path:
     return Path(os.path.normpath(path))
-
-
-def command(
-    runtime: str, image: Path, program: Sequence[str], shown: Iterable[Mount], *, gpu: bool
-) -> list[str]:
-    # Without --no-eval, a shell would expand each variable's value again. Never add --contain:
-    # without a shared /dev/shm, NCCL would use the network within a node.
-    line = [runtime, "exec", "--cleanenv", "--no-eval", "--pwd", str(Path.cwd())]
-    if gpu:
-        line.append("--nv")
-    for mount in shown:
-        line += ["--mount", mount.option()]
-    return [*line, str(image), *program]
-
-
-def environment(runtime: str, host: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
-    """Return the runtime's own environment. It sets the prefixed variables in the container."""
-    prefix = "APPTAINERENV_" if Path(runtime).resolve().name == "apptainer" else "SINGULARITYENV_"
-    outside = {name: value for name, value in host.items() if name != "LD_PRELOAD"}
-    passed = {prefix + k: value for k, value in host.items() if k.startswith(PASSED_IN)}
-    # The home folder is bound, and packages in ~/.local would hide the image's.
-    inside = {prefix + k: value for k, value in {"PYTHONNOUSERSITE": "1", **own}.items()}
-    return passed | outside | inside

@@ -11,6 +11,7 @@ program has its handler, and would have to find its way into the container."""
 
 TIME_LIMIT = "the time limit was near"
 REASONS = {
+    signal.SIGURG: TIME_LIMIT,
     signal.SIGUSR2: TIME_LIMIT,
     signal.SIGTERM: "it was sent SIGTERM",
     signal.SIGINT: "it was interrupted",
@@ -18,6 +19,7 @@ REASONS = {
 }
 
 LAST_CALL_S, LAST_CHANCE_S = 30, 5
+SHORTEST_GRACE_S = 5
 
 _received: list[tuple[signal.Signals, float]] = []
 
@@ -46,12 +48,12 @@ def reason() -> str | None:
 def is_overdue() -> bool:
     """Return whether to give up on saving, so that the batch script can still requeue the job.
 
-    A SIGTERM long after the first request means that the warning time or the grace is over, and
-    that Slurm's SIGKILL is next.
+    Slurm's SIGKILL is next after a SIGTERM that comes long after the first request, which ends the
+    warning time, or well after another SIGTERM, which ends a grace period.
     """
+    terms = [at for number, at in _received if number == signal.SIGTERM]
     return any(
-        number == signal.SIGTERM
-        and at - _received[0][1] >= LAST_CALL_S
+        (at - _received[0][1] >= LAST_CALL_S or at - terms[0] >= SHORTEST_GRACE_S)
         and time.monotonic() - at >= LAST_CHANCE_S
-        for number, at in _received
+        for at in terms
     )

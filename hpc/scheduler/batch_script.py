@@ -1,5 +1,6 @@
 """The batch script, written and queued through submitit."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import submitit
 
-from hpc.errors import InputError, SettingError
+from hpc.errors import InputError, SettingError, suggest
 from hpc.scheduler import slurm
 from hpc.scheduler.layout import Layout
 from hpc.settings.config import ClusterConfig, Recipe
@@ -35,8 +36,16 @@ OWN_KEYS = {
     "array": "--sweep",
     "wait": "--wait",
     "wrap": "run.command",
+    "container-image": "container.image",
 }
 """These sbatch options can't be set in `cluster.sbatch`. Each is given with the key to use."""
+
+SRUN_FLAGS = ("exact", "exclusive", "label", "overcommit", "overlap", "no-kill")
+_SRUN_OWN_KEYS = {
+    **{name: OWN_KEYS[name] for name in ("nodes", "ntasks", "ntasks-per-node", "cpus-per-task")},
+    **{name: OWN_KEYS[name] for name in ("output", "error")},
+    "container-image": "container.image",
+}
 
 _VARIABLES = {"time": ["TIMELIMIT"], "mem": ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"]}
 _VARIABLES |= {"output": ["OUTPUT", "ERROR"], "array": ["ARRAY_INX"]}
@@ -47,6 +56,13 @@ _STOP_AT_A_FAILED_LINE = (
 )
 """This ends the job if a set-up line fails. `set -e` would also end it on a harmless failure inside
 a file that a line sources."""
+
+
+class QueuedJob(str):
+    """A job's id."""
+
+    cluster: str | None = None
+    """The cluster that took the job, if it was submitted with --clusters."""
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -65,10 +81,16 @@ class _Executor(submitit.SlurmExecutor):
 
     def queue(
         self, script: Path, options: Sequence[str], arguments: Sequence[str], env: Mapping[str, str]
-    ) -> str:
+    ) -> QueuedJob:
         sbatch, file = self._make_submission_command(script)
         output = slurm.call(sbatch, *options, file, *arguments, env=env)
-        return self._get_job_id_from_submission_command(output)
+        # A site's wrapper may print a banner first.
+        said = re.findall(
+            r"(?m)^(?:Submitted batch job )?(\d+)(?:(?: on cluster |;)(\S+))?$", output
+        )
+        job = QueuedJob(said[-1][0] if said else self._get_job_id_from_submission_command(output))
+        job.cluster = said[-1][1] or None if said else None
+        return job
 
 
 def script(recipe: Recipe, layout: Layout, folders: Sequence[RunFolder]) -> str:
@@ -92,13 +114,11 @@ def script(recipe: Recipe, layout: Layout, folders: Sequence[RunFolder]) -> str:
         setup += [_STOP_AT_A_FAILED_LINE, *cluster.setup, "trap - ERR"]
 
     hpc = f"{shlex.quote(cluster.interpreter)} -P -m hpc"
-    # Slurm 22.05 and 23.02 don't hand sbatch's --cpus-per-task on to srun.
-    tasks = f"--ntasks-per-node={layout.tasks_per_node} --cpus-per-task={cluster.cpus_per_task}"
     lines = [
         f"run=${RUN_DIR_VARIABLE} status=0",
         'export PYTHONPATH="$run/code${PYTHONPATH:+:$PYTHONPATH}" SLURM_EXPORT_ENV=ALL',
         "trap : TERM  # Outlive a preemption or a cancel, to record it.",
-        f"srun --kill-on-bad-exit --unbuffered {tasks} \\",
+        f"srun {shlex.join(as_words(_srun_options(cluster, layout)))} \\",
         f'    {hpc} run "$run" || status=$?',
     ]
     executor = _Executor(output.parent)
@@ -110,12 +130,37 @@ def script(recipe: Recipe, layout: Layout, folders: Sequence[RunFolder]) -> str:
         setup=setup,
         teardown=[f'{hpc} finish "$run" --exit-status "$status"'],
     )
-    return executor.script("\n".join(lines)) + "\n"
+    text = executor.script("\n".join(lines)) + "\n"
+    # submitit always writes a signal. Some sites send it in place of a preemption's SIGTERM.
+    return text if "signal" in options else re.sub(r"#SBATCH --signal=.*\n", "", text, count=1)
+
+
+def as_words(options: Mapping[str, str | bool]) -> list[str]:
+    return [
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()
+    ]
+
+
+def _srun_options(cluster: ClusterConfig, layout: Layout) -> dict[str, str | bool]:
+    ours: dict[str, str | bool] = {
+        "kill-on-bad-exit": True,
+        "wait": "0",  # A site's WaitTime would kill the tasks that end last.
+        "unbuffered": True,
+        "ntasks-per-node": str(layout.tasks_per_node),
+        # Slurm 22.05 and 23.02 don't hand this on from sbatch to srun.
+        "cpus-per-task": str(cluster.cpus_per_task),
+    }
+    kept = {k: v for k, v in ours.items() if k not in cluster.omit or k == "ntasks-per-node"}
+    return kept | extra_srun_options(cluster)
+
+
+def extra_srun_options(cluster: ClusterConfig) -> dict[str, str | bool]:
+    return _extra_options("srun", cluster.srun, SRUN_FLAGS, _SRUN_OWN_KEYS)
 
 
 def sbatch_options(recipe: Recipe, layout: Layout) -> dict[str, str | bool]:
     cluster = recipe.cluster
-    extra = _extra_options(cluster)
+    extra = _extra_options("sbatch", cluster.sbatch, FLAGS, OWN_KEYS)
     given = {
         "job-name": recipe.run.name,
         "partition": cluster.partition,
@@ -127,8 +172,9 @@ def sbatch_options(recipe: Recipe, layout: Layout) -> dict[str, str | bool]:
         "ntasks-per-node": layout.tasks_per_node,
         "cpus-per-task": cluster.cpus_per_task,
         "mem": None if cluster.mem_gb is None else f"{round(cluster.mem_gb * 1024)}M",
-        # submitit always writes a signal. To a program that expects none, CONT does no harm.
-        "signal": f"USR2@{warn_s(cluster)}" if recipe.managed else "CONT@1",
+        # Some sites signal every process of a task. URG harms none that don't listen for it, and
+        # USR2 would kill the process that mounts an unprivileged image.
+        "signal": f"URG@{warn_s(cluster)}" if recipe.managed else None,
     }
     options: dict[str, str | bool] = {k: str(v) for k, v in given.items() if v not in (None, "")}
     if cluster.min_nodes < cluster.max_nodes and layout.tasks_per_node == 1:
@@ -138,26 +184,36 @@ def sbatch_options(recipe: Recipe, layout: Layout) -> dict[str, str | bool]:
         clash := [name for name in extra if name.startswith("mem-per-") or name == "mem"]
     ):
         raise SettingError(f"cluster.sbatch.{clash[0]}", "can't be set beside cluster.mem_gb.")
-    if not _asks_for_gpus(extra, recipe, layout) and layout.gpus_per_node:
+    if not _asks_for_gpus(extra, layout) and layout.gpus_per_node:
         options["gpus-per-node"] = str(layout.gpus_per_node)
     if not extra.keys() & {"requeue", "no-requeue"}:
         options["requeue" if recipe.managed else "no-requeue"] = True
-    return options | extra
+    for name in cluster.omit:
+        if name not in (*given, *extra, "gpus-per-node", "requeue", "no-requeue"):
+            hint = suggest(name.lstrip("-"), [*given, "gpus-per-node", "requeue"])
+            raise SettingError("cluster.omit", f"has {name}, which the job never asks for.{hint}")
+    return {name: value for name, value in (options | extra).items() if name not in cluster.omit}
 
 
 def warn_s(cluster: ClusterConfig) -> int:
     return cluster.warn_s or min(DEFAULT_WARN_S, max(1, (cluster.time_s or sys.maxsize) // 4))
 
 
-def _extra_options(cluster: ClusterConfig) -> dict[str, str | bool]:
+def _extra_options(
+    program: str, given: Mapping[str, str], flags: Sequence[str], own_keys: Mapping[str, str]
+) -> dict[str, str | bool]:
     options: dict[str, str | bool] = {}
-    for written, text in cluster.sbatch.items():
-        key, name = f"cluster.sbatch.{written}", written.lstrip("-").replace("_", "-")
+    for written, text in given.items():
+        key, name = f"cluster.{program}.{written}", written.lstrip("-").replace("_", "-")
         if not re.fullmatch(r"[a-z][a-z-]+", name):
-            raise SettingError(key, "is not the long name of an sbatch option.")
-        if name in OWN_KEYS:
-            raise SettingError(key, f"can't be set there. Use {OWN_KEYS[name]}.")
-        wanted = BOOLEANS.get(text.lower()) if name in FLAGS else None
+            raise SettingError(key, f"is not the long name of an {program} option.")
+        if name in own_keys:
+            raise SettingError(key, f"can't be set there. Use {own_keys[name]}.")
+        wanted = (
+            BOOLEANS.get(text.lower())
+            if name in flags or text.lower() in ("true", "false")
+            else None
+        )
         if wanted is not False:
             options[name] = True if wanted or not text else text
         elif name == "requeue":
@@ -165,17 +221,11 @@ def _extra_options(cluster: ClusterConfig) -> dict[str, str | bool]:
     return options
 
 
-def _asks_for_gpus(extra: Mapping[str, str | bool], recipe: Recipe, layout: Layout) -> bool:
+def _asks_for_gpus(extra: Mapping[str, str | bool], layout: Layout) -> bool:
     """Return whether `cluster.sbatch` already asks for the GPUs, as some sites require.
 
     If it does, the number must match the run's tasks.
     """
-    for name in ("gpus-per-task", "gpu-bind", "tres-per-task", "ntasks-per-gpu"):
-        if name in extra and not recipe.runs_own_code and layout.tasks_per_node > 1:
-            raise SettingError(
-                f"cluster.sbatch.{name}",
-                "hides GPUs from a task, so run.command's GPU would not be number LOCAL_RANK.",
-            )
     gres = re.search(r"(?:^|,)gpu(:[^,]*)?(?:,|$)", str(extra.get("gres", "")))
     requests = {"gres": gres and (gres[1] or "1")}
     requests |= {name: str(extra.get(name, "")) for name in ("gpus-per-node", "gpus-per-task")}
@@ -206,12 +256,17 @@ def sbatch_environment(text: str) -> dict[str, str]:
     return env
 
 
-def test(text: str) -> None:
-    """Ask Slurm whether it would take a script. Raises SlurmError if not."""
+def test(text: str) -> str | None:
+    """Ask Slurm whether it would take a script, and return the partition that it would use.
+
+    Raises SlurmError if not.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch) / "job.sbatch"
         files.write_text(file, text, durable=False)
-        slurm.call("sbatch", "--test-only", str(file), env=sbatch_environment(text))
+        done = slurm.run("sbatch", "--test-only", str(file), env=sbatch_environment(text))
+    partition = re.search(r" in partition (\S+)", done.stderr)
+    return partition[1] if partition else None
 
 
 def queue(
@@ -219,7 +274,22 @@ def queue(
     options: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     arguments: Sequence[str] = (),
-) -> str:
+) -> QueuedJob:
     """Submit a script, and return the job's id."""
     environment = sbatch_environment(file.read_text(errors="replace")) | dict(env or {})
-    return _Executor(file.parent).queue(file, options, arguments, environment)
+    try:
+        return _Executor(file.parent).queue(file, options, arguments, environment)
+    except slurm.SlurmError as error:
+        if error.unanswered and (job := _already_queued(file)):
+            return job
+        raise
+
+
+def _already_queued(file: Path) -> QueuedJob | None:
+    """A busy controller may queue a job and still not answer sbatch in time."""
+    with contextlib.suppress(slurm.SlurmError):
+        listing = slurm.call_with_retries("squeue", "--noheader", "--all", "--me", "--format=%F %o")
+        for id, _, script in (line.partition(" ") for line in listing.splitlines()):
+            if script == str(file):
+                return QueuedJob(id)
+    return None

@@ -1,13 +1,18 @@
 """Checking that Slurm will accept a job, and explaining a refusal in terms of the recipe's keys."""
 
+import contextlib
+import logging
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpc.errors import InputError, suggest
 from hpc.scheduler import batch_script, slurm
 from hpc.scheduler.layout import Layout
 from hpc.settings.config import ClusterConfig, slurm_seconds
+from hpc.settings.schema import Names
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,26 +27,47 @@ class Node:
 
 
 def check(script: str, cluster: ClusterConfig, layout: Layout) -> None:
-    """Raise InputError if Slurm would refuse the script, or never start it.
+    """Raise InputError if Slurm would refuse the script.
 
-    `sbatch --test-only` decides, because a site's plug-ins may change any limit. sinfo is used only
-    to explain a refusal.
+    Only `sbatch --test-only` decides, because a site's plug-ins may change any part of a request.
     """
     try:
-        batch_script.test(script)
+        partition = batch_script.test(script)
     except slurm.SlurmError as error:
-        reason = explain(nodes(), cluster, layout)
-        if reason is None and re.search(
-            r"down, drained or reserved|Nodes required for", str(error)
-        ):
-            return  # They may come back, and the job can wait for them.
-        raise InputError(reason or f"Slurm would not take the job: {error}") from None
-    # Slurm takes a job that is over the partition's time, and never starts it. A QOS may allow it.
-    if cluster.time and not cluster.qos:
-        everything = nodes()
-        wanted = [node for node in everything if node.partition in _wanted(everything, cluster)]
-        if wanted and all(_too_long(cluster, node) for node in wanted):
-            raise InputError(explain(everything, cluster, layout))
+        if error.unanswered:
+            return
+        reason = refusal(error, cluster, layout)
+        # Nodes that are away may come back, and the job can wait for them.
+        if "\n" in reason or not re.search(r"down, drained or reserved|Nodes required for", reason):
+            raise InputError(reason) from None
+        return
+    # Slurm takes a job that is over the partition's time, and starts it only if a QOS allows that.
+    if (
+        partition
+        and cluster.time
+        and (hint := _hint(replace(cluster, partition=Names(partition)), layout))
+    ):
+        log.warning(f"Slurm takes the job, but may never start it: {hint}")
+
+
+def refusal(error: slurm.SlurmError, cluster: ClusterConfig, layout: Layout) -> str:
+    """Return Slurm's own words, and below them a hint in terms of the recipe's keys."""
+    about_resources = re.search(
+        r"(?i)partition|node|gres|time limit|memory|cpu|processor", str(error)
+    )
+    hint = about_resources and "account" not in str(error) and _hint(cluster, layout)
+    return f"Slurm would not take the job: {error}" + (f"\n{hint}" if hint else "")
+
+
+def _hint(cluster: ClusterConfig, layout: Layout) -> str | None:
+    if "clusters" in cluster.sbatch:  # sinfo would describe another cluster.
+        return None
+    if "gpus-per-node" in cluster.omit:
+        layout = replace(layout, gpus_per_node=0)
+    with contextlib.suppress(slurm.SlurmError):
+        if everything := nodes():  # A site may hide its partitions.
+            return explain(everything, cluster, layout)
+    return None
 
 
 def nodes() -> list[Node]:

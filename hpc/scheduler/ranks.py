@@ -101,6 +101,20 @@ def choose_gpu(place: Place, env: Mapping[str, str], devices_on_node: int) -> Bi
     return Binding(tuple(visible), place.local_rank)
 
 
+def variables_for_users_program(place: Place, env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that make device number LOCAL_RANK this task's GPU.
+
+    Some sites show each task only its own GPU. Each task then looks like a node with one GPU.
+    """
+    on_node = int(env.get("SLURM_GPUS_ON_NODE", 0))
+    if env.get("CUDA_VISIBLE_DEVICES") and given_gpus(env):
+        visible = choose_gpu(place, env, 0).visible
+        if len(visible) == 1 and (on_node >= place.tasks_on_node or visible[0].startswith("MIG-")):
+            return {"CUDA_VISIBLE_DEVICES": visible[0], "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    check_local_rank_is_the_device(place, env)
+    return {}
+
+
 def check_local_rank_is_the_device(place: Place, env: Mapping[str, str]) -> None:
     """A user's own script takes device number LOCAL_RANK, so that must be its GPU."""
     if "CUDA_VISIBLE_DEVICES" not in env:
@@ -111,7 +125,7 @@ def check_local_rank_is_the_device(place: Place, env: Mapping[str, str]) -> None
     raise InputError(
         f"run.command uses GPU number LOCAL_RANK ({place.local_rank}), but CUDA_VISIBLE_DEVICES "
         f"is {env.get('CUDA_VISIBLE_DEVICES', 'unset')}.\n"
-        "Ask for whole GPUs with --gpus-per-node, and not --gpus-per-task or --gpu-bind."
+        "Ask for one GPU for each task with --gpus-per-node, and not --gpu-bind=none."
     )
 
 

@@ -1,5 +1,6 @@
 """Calling Slurm's client programs. Nothing here needs Slurm's accounting."""
 
+import functools
 import os
 import re
 import shutil
@@ -11,22 +12,35 @@ from pathlib import Path
 
 from hpc.errors import InputError, Problem
 from hpc.settings.config import ClusterConfig
+from hpc.storage.files import read_or_empty
 
 ANSWER_S = 60
 CONFIG_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
-LIVE_STATES = (
-    *("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"),
-    *("COMPLETING", "STAGE_OUT", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"),
+FINAL_STATES = (
+    *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL"),
+    *("DEADLINE", "OUT_OF_MEMORY", "LAUNCH_FAILED", "REVOKED"),
 )
+"""In any other state a job may still run, including the states that later versions add."""
+
 _NOT_LOCALLY = "To train on this machine instead, pass cluster.launcher=local."
 
 
 class SlurmError(Problem):
     """A client program failed, or did not answer."""
 
+    @property
+    def unanswered(self) -> bool:
+        """Whether the controller was busy or away. It may still have done what was asked."""
+        signs = r"timed out|Unable to contact|no answer|Zero Bytes|temporarily|RPC rate|backoff"
+        return bool(re.search(signs, str(self)))
+
 
 def call(*command: str, env: Mapping[str, str] | None = None) -> str:
     """Run a client program and return its output."""
+    return run(*command, env=env).stdout
+
+
+def run(*command: str, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
     # Such variables reshape or filter the output that is parsed here.
     env = {
         name: value
@@ -50,7 +64,7 @@ def call(*command: str, env: Mapping[str, str] | None = None) -> str:
     if done.returncode != 0:
         said = re.sub(r"(?m)^\w+: (error|fatal): ", "", done.stderr or done.stdout)
         raise SlurmError("; ".join(said.strip().splitlines()))
-    return done.stdout
+    return done
 
 
 def call_with_retries(*command: str) -> str:
@@ -59,10 +73,15 @@ def call_with_retries(*command: str) -> str:
         try:
             return call(*command)
         except SlurmError as error:
-            if not re.search(r"timed out|Unable to contact|no answer|Zero Bytes", str(error)):
+            if not error.unanswered:
                 raise
             time.sleep(pause_s)
     return call(*command)
+
+
+def version() -> tuple[int, ...]:
+    """Return the clients' version, such as (24, 11, 5). The controller's is never older."""
+    return tuple(map(int, re.findall(r"\d+", call("scontrol", "--version"))))
 
 
 def is_wanted(cluster: ClusterConfig) -> bool:
@@ -113,31 +132,52 @@ class Job:
 
     @property
     def alive(self) -> bool:
-        return self.state in LIVE_STATES
+        return self.state not in FINAL_STATES
 
 
-def job(id: str) -> Job | None:
+def on_cluster(name: str | None) -> list[str]:
+    """Return the options that send a command to a job's cluster.
+
+    --clusters needs the accounting database, so it is passed only for another cluster than ours.
+    """
+    here = name is None or ("SLURM_CLUSTERS" not in os.environ and name == _own_cluster())
+    return [] if here else [f"--clusters={name}"]
+
+
+@functools.cache
+def _own_cluster() -> str | None:
+    names = [os.environ["SLURM_CONF"]] if "SLURM_CONF" in os.environ else CONFIG_FILES
+    pattern = r"(?mi)^ClusterName *= *([^\s#]+)"
+    found = re.search(pattern, "\n".join(read_or_empty(Path(name)) for name in names))
+    found = found or re.search(pattern, call("scontrol", "show", "config"))
+    return found[1].lower() if found else None
+
+
+def job(id: str, cluster: str | None = None) -> Job | None:
     """Return a job's state, or None once Slurm has forgotten it: minutes after its end."""
-    lines = _queue(id, "--states=all", "--format=%T|%r")
+    lines = _queue(id, *on_cluster(cluster), "--states=all", "--format=%T|%r")
     return Job(*lines[0].split("|", 1)) if lines else None
 
 
-def step_is_alive(id: str, step: str) -> bool:
-    return any(line.endswith(f".{step}") for line in _queue(id, "--steps", "--format=%i"))
+def step_is_alive(id: str, step: str, cluster: str | None = None) -> bool:
+    steps = _queue(id, *on_cluster(cluster), "--steps", "--format=%i")
+    return any(line.endswith(f".{step}") for line in steps)
 
 
 def _queue(id: str, *options: str) -> list[str]:
     try:
-        return call("squeue", "--noheader", f"--jobs={id}", *options).splitlines()
+        lines = call("squeue", "--noheader", "--all", f"--jobs={id}", *options).splitlines()
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return []
         raise
+    return [line for line in lines if not line.startswith("CLUSTER: ")]
 
 
-def job_fields(id: str) -> dict[str, str]:
+def job_fields(id: str, cluster: str | None = None) -> dict[str, str]:
     """Return what `scontrol show job` says. A value with spaces in it is cut at the first."""
-    line = call_with_retries("scontrol", "--oneliner", "show", "job", id)
+    options = ["--all", "--oneliner", *on_cluster(cluster)]
+    line = call_with_retries("scontrol", *options, "show", "job", id)
     return dict(reversed(re.findall(r"(\S+?)=(\S*)", line)))
 
 

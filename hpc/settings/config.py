@@ -16,6 +16,9 @@ RECIPE_VERSION = 1
 OWN_COMMAND = "hpc"
 """As the first word of `run.command`, it means `python -m hpc` from the snapshot."""
 
+RuntimeName = Literal["apptainer", "singularity", "enroot", "podman"]
+"""The modules of `hpc.node.runtimes`, in the order in which `auto` tries them."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
@@ -106,6 +109,13 @@ class ClusterConfig:
     sbatch: dict[str, str] = field(default_factory=dict)
     """Any other sbatch options by their long names, such as `{exclusive: true}`."""
 
+    srun: dict[str, str] = field(default_factory=dict)
+    """Any other srun options by their long names, such as `{cpu-bind: cores}`."""
+
+    omit: tuple[str, ...] = ()
+    """Options that the site refuses, such as `[gpus-per-node, mem]`. They are left out of the job's
+    request."""
+
     def __post_init__(self) -> None:
         check_range(self, "gpus_per_node", "mem_gb", "max_restarts", least=0)
         check_range(self, "tasks_per_node", "cpus_per_task", least=1)
@@ -130,6 +140,7 @@ class ClusterConfig:
             name: getattr(self, name) for name in ("partition", "account", "qos", "constraint")
         }
         texts |= {f"sbatch.{option}": text for option, text in self.sbatch.items()}
+        texts |= {f"srun.{option}": text for option, text in self.srun.items()}
         for key, text in texts.items():
             if "\n" in (text or ""):
                 raise SettingError(key, "must be on one line.")
@@ -176,7 +187,11 @@ def slurm_seconds(time: str) -> int | None:
 @dataclass(frozen=True, kw_only=True)
 class ContainerConfig:
     image: Address | Path | None = None
-    """A SIF file, a sandbox folder or a `docker://` address. Unset: the current Python."""
+    """An image file, a sandbox folder or a `docker://` address. Unset: the current Python."""
+
+    runtime: Literal["auto", RuntimeName] = "auto"
+    """`auto` takes the first on PATH that suits the image: `.sif` for Apptainer and SingularityCE,
+    `.sqsh` for enroot, `.tar` for Podman."""
 
     binds: tuple[Path, ...] = ()
     """More folders to bind into the container, each as `source[:destination[:ro]]`. The working,

@@ -138,10 +138,15 @@ def _with_parents(path: Path, cls: type, children: tuple[Path, ...] = ()) -> Lay
     return _with_parents(found, cls, (*children, path.resolve())) | layer
 
 
+def own_sites() -> Path:
+    """Return the folder of the user's own site profiles."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "simclr-hpc/sites"
+
+
 def _site_layer(site: Entry, cls: type) -> Layer:
     if not site.text or not isinstance(site.text, str):
         return {}
-    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "simclr-hpc/sites"
+    own = own_sites()
     named = {
         file.stem: file
         for folder in (catalog.shipped("slurm") / "sites", own)

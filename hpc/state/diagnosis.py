@@ -14,6 +14,8 @@ fault of one node, and `shared` that of the network or the storage. `echo` is th
 gets because another rank has died. `startup` counts as a mistake in the set-up, unless the run has
 trained before."""
 
+MORE_MEMORY = "Raise cluster.mem_gb, or cluster.cpus_per_task where memory comes with the CPUs."
+
 KNOWN: list[tuple[str, Kind, str]] = [
     (r"never arrived|could not reach rank 0|rank 0 did not start|no GPU is usable", "startup", ""),
     (r"CUDA out of memory|can't allocate memory|\bMemoryError|CUDA_ERROR_OUT_OF_MEMORY"
@@ -44,7 +46,12 @@ KNOWN: list[tuple[str, Kind, str]] = [
      "DALI could not decode an image that PIL can. Try data.backend=opencv."),
     (r"renders views ended with SIG", "machine", ""),
     (r"FATAL:.*(loop device|Transport endpoint)", "machine", "The image could not be mounted."),
-    (r"^FATAL: ", "repeats", "Check container.image and container.binds."),
+    (r"FATAL:.*not in an allowed", "repeats",
+     "This site runs images only from certain folders. Copy the image to one of them."),
+    (r"version .GLIBC_[\d.]+. not found", "repeats",
+     "A library of the host needs a newer system in the image. See --base in `hpc image --help`."),
+    (r"^FATAL: |^Error: (statfs|OCI runtime|runc|crun)|^enroot-\w+: ", "repeats",
+     "Check container.image and container.binds."),
     (r"Stale file handle|Input/output error|Transport endpoint is not connected"
      r"|transport endpoint shutdown|Remote I/O error|the storage failed", "shared",
      "The storage failed."),
@@ -88,7 +95,7 @@ def diagnose(output: str, returncode: int, *, out_of_memory: bool = False) -> Ca
     number = -returncode if returncode < 0 else returncode - 128
     killer = next((each for each in signal.Signals if each == number), None)
     if killer == signal.SIGKILL and out_of_memory:
-        return Cause("the kernel killed it because memory ran out.\nRaise cluster.mem_gb.")
+        return Cause(f"the kernel killed it because memory ran out.\n{MORE_MEMORY}")
     if killer and killer not in (signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE):
         return Cause(f"it was killed by {killer.name}.", "machine")
 

@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-import time
 from types import TracebackType
 from typing import Self
 
@@ -15,26 +14,13 @@ from hpc.state import lifecycle, live_status
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder, Status
 
-ASK_SLURM_S = 5
-"""The time between queries to Slurm's controller. It is long because the whole cluster shares that.
-"""
-
 
 def follow(folder: RunFolder, *, relay_all: bool) -> int:
     """Follow a run that something else is running, and return its exit status."""
     try:
         with Display(folder, relay_all=relay_all) as display:
-            status, alive = live_status.read(folder)
-            while alive:
-                written = folder.status()
-                ending = written.state not in ("pending", "running")
-                for _ in range(2 if ending else ASK_SLURM_S * 4):
-                    display.update(status if status.state != "running" else folder.status())
-                    time.sleep(0.25)
-                    if folder.status().state != written.state:
-                        break
-                status, alive = live_status.read(folder)
-            display.update(status)
+            for status in live_status.watch(folder):
+                display.update(status)
     except KeyboardInterrupt:
         print(f"\nThe run goes on. To end it: python -m hpc cancel {shlex.quote(str(folder.path))}")
         raise

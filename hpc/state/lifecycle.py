@@ -109,10 +109,10 @@ def prepare_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
         folder.learning.unlink(missing_ok=True)
 
 
-def record_job(folder: RunFolder, job_id: str) -> None:
+def record_job(folder: RunFolder, job_id: str, cluster: str | None = None) -> None:
     # This comes first: once the job owns the folder, only it may write.
     folder.update_status(job_id=job_id)
-    ownership.hand_over(folder, job_id)
+    ownership.hand_over(folder, job_id, cluster)
 
 
 def begin_attempt(
@@ -176,7 +176,7 @@ def end_attempt(
 ) -> Status:
     """Decide and record what follows the newest attempt. All its ranks must have ended."""
     status = folder.status()
-    if status.state in ("completed", "failed", "cancelled"):
+    if status.is_final:
         return status
     if folder.cancel_request.exists():
         return record_cancellation(folder, CANCELLED)

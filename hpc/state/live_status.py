@@ -1,6 +1,7 @@
 """A run's current status: status.json, corrected by checking that its job or process is alive."""
 
-import contextlib
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
@@ -11,22 +12,24 @@ from hpc.state import lifecycle, ownership, postmortem
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder, Status
 
+ASK_SLURM_S = 60
+"""The time between queries to Slurm's controller. It is long because the whole cluster shares that.
+"""
+
+LOOK_S = 0.5
+
 
 def read(folder: RunFolder) -> tuple[Status, bool]:
     """Return the status, and whether a job or process still has the run. Nothing is written."""
     owner = ownership.current(folder)
-    alive = ownership.is_alive(folder, owner)
+    alive, job = ownership.look_up(folder, owner)
     # Read the status after that check, so that it includes the last write of an owner that has just
     # ended.
     status = folder.status()
     alive = alive or ownership.current(folder) != owner
-    if status.state in ("completed", "failed", "cancelled"):
+    if status.is_final:
         return status, alive
 
-    job = None
-    if owner and owner.job_id and status.job_id:
-        with contextlib.suppress(slurm.SlurmError):
-            job = slurm.job(owner.job_id)
     if alive and job and job.state == "PENDING":
         waiting = "waiting in the queue" + (f" ({job.reason})" if job.reason != "None" else "")
         reason = f"{waiting}, after: {status.reason}" if status.reason else waiting
@@ -46,6 +49,34 @@ def read(folder: RunFolder) -> tuple[Status, bool]:
     failure = postmortem.failure_of(folder, status)
     reason = str(failure) + (f"\nSlurm says: {job.state}." if job and job.state != "FAILED" else "")
     return replace(status, state="failed", reason=reason, exit_status=failure.exit_status), alive
+
+
+def current(folder: RunFolder) -> Status:
+    """Return the status, without a question to Slurm if the run has ended."""
+    status = folder.status()
+    return status if status.is_final else read(folder)[0]
+
+
+def watch(folder: RunFolder) -> Iterator[Status]:
+    """Yield the status twice a second. The last one comes when no job or process has the run.
+
+    Slurm is asked only because a job may die without writing status.json. The pause between queries
+    doubles up to a minute, and starts again when the run's state changes.
+    """
+    seen, pause_s = None, 1.0
+    while True:
+        written = folder.status().state
+        status, alive = read(folder)
+        yield status
+        if not alive:
+            return
+        owner = ownership.current(folder)
+        steady = written == seen and owner and owner.job_id
+        seen, pause_s = written, min(2 * pause_s, ASK_SLURM_S) if steady else 1.0
+        ask_at = time.monotonic() + pause_s
+        while time.monotonic() < ask_at and (now := folder.status()).state == written:
+            yield now if status.state == "running" else status
+            time.sleep(LOOK_S)
 
 
 def _why_cancelled(folder: RunFolder, status: Status, job: slurm.Job | None) -> str | None:

@@ -34,6 +34,7 @@ class Owner:
     """A Slurm job, one step of a job, or a process."""
 
     job_id: str | None = None
+    cluster: str | None = None
     step: str | None = None
     batch: bool = False
     """A batch job keeps the folder when its step ends, because it may be requeued."""
@@ -60,20 +61,29 @@ def current(folder: RunFolder) -> Owner | None:
 
 
 def is_alive(folder: RunFolder, owner: Owner | None) -> bool:
+    return look_up(folder, owner)[0]
+
+
+def look_up(folder: RunFolder, owner: Owner | None) -> tuple[bool, slurm.Job | None]:
+    """Return whether the owner is alive, and what Slurm says of its job. Slurm is asked once."""
     if owner is None or owner.folder != str(folder.path.resolve()):
-        return False
-    if owner.job_id:
-        try:
-            if owner.step and not owner.batch:
-                return slurm.step_is_alive(owner.job_id, owner.step)
-            job = slurm.job(owner.job_id)
-        except slurm.SlurmError:
-            # Between a stop and its requeue, and in the queue, a live job writes nothing.
-            waits = slurm.is_configured() and owner.batch
-            if waits and folder.status().state == "pending":
-                return True
-            return _written_lately(folder, SILENCE_S, "running", *["stopped"] * waits)
-        return job.alive if job else _written_lately(folder, FORGOTTEN_S, "running")
+        return False, None
+    if not owner.job_id:
+        return _process_is_alive(folder, owner), None
+    try:
+        if owner.step and not owner.batch:
+            return slurm.step_is_alive(owner.job_id, owner.step, owner.cluster), None
+        job = slurm.job(owner.job_id, owner.cluster)
+    except slurm.SlurmError:
+        # Between a stop and its requeue, and in the queue, a live job writes nothing.
+        waits = slurm.is_configured() and owner.batch
+        if waits and folder.status().state == "pending":
+            return True, None
+        return _written_lately(folder, SILENCE_S, "running", *["stopped"] * waits), None
+    return job.alive if job else _written_lately(folder, FORGOTTEN_S, "running"), job
+
+
+def _process_is_alive(folder: RunFolder, owner: Owner) -> bool:
     if owner.host == socket.gethostname() and owner.pid and owner.started is not None:
         started = _started(owner.pid)
         return started is not None and abs(started - owner.started) < 1
@@ -109,9 +119,9 @@ def release(folder: RunFolder) -> None:
     claim(folder, Owner(), successor_of=current(folder))
 
 
-def hand_over(folder: RunFolder, job_id: str) -> None:
+def hand_over(folder: RunFolder, job_id: str, cluster: str | None = None) -> None:
     """Give the folder to the job that its owner has just queued."""
-    claim(folder, Owner(job_id=job_id, batch=True), successor_of=current(folder))
+    claim(folder, Owner(job_id=job_id, cluster=cluster, batch=True), successor_of=current(folder))
 
 
 def _blocks(folder: RunFolder, holder: Owner, owner: Owner, predecessor: Owner | None) -> bool:

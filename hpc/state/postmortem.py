@@ -19,7 +19,7 @@ def failure_of(folder: RunFolder, status: Status, exit_status: int | None = None
     if reported and not reported.echo:
         return reported
     if re.search(r"oom[-_]kill event", output):
-        return Failure(cause="the job ran out of memory.\nRaise cluster.mem_gb.")
+        return Failure(cause=f"the job ran out of memory.\n{diagnosis.MORE_MEMORY}")
     if status.launch and (failure := _vanished(attempt) or reported):
         return failure
 

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 MAX_USER_BYTES = 100_000_000
 USER_FOLDER = "user"
 RECORD = "snapshot.json"
+_SKIPPED = ("__pycache__", "lost+found")
 
 
 def take(recipe: Recipe, folder: RunFolder) -> None:
@@ -123,7 +124,7 @@ def _files_under(path: Path) -> Iterator[Path]:
     ):
         for child in sorted(path.iterdir()):
             loops = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
-            if not (child.name.startswith(".") or child.name == "__pycache__" or loops):
+            if not (child.name.startswith(".") or child.name in _SKIPPED or loops):
                 yield from _files_under(child)
 
 

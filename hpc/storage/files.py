@@ -144,6 +144,12 @@ def tail(path: Path, size: int = 64_000) -> str:
     return text.partition("\n")[2] if start else text
 
 
+def names_in(folder: Path) -> set[str]:
+    """List a folder. Unlike a look at one name, it gets past NFS's memory of a missing file."""
+    with os.scandir(folder) as entries:
+        return {entry.name for entry in entries}
+
+
 def refresh(folder: Path) -> None:
     """List a folder, which makes NFS forget that a file in it was missing a moment ago."""
     with contextlib.suppress(OSError), os.scandir(folder) as entries:

@@ -51,6 +51,11 @@ class Status:
     failed_hosts: list[str] = field(default_factory=list)
     """One entry for each fault that was blamed on a node."""
 
+    @property
+    def is_final(self) -> bool:
+        """Whether only a new submission can make the run go on."""
+        return self.state in ("completed", "failed", "cancelled")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:

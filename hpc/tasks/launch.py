@@ -92,7 +92,8 @@ def from_environment(env: Mapping[str, str]) -> Launch:
     owner = Owner.this_process()
     # A one-task step may be a shell, which outlives the run.
     if "SLURM_JOB_ID" in env and (batch or place.world_size > 1):
-        owner = Owner(job_id=slurm.job_id(env), step=env.get("SLURM_STEP_ID"), batch=batch)
+        cluster, step_id = env.get("SLURM_CLUSTER_NAME"), env.get("SLURM_STEP_ID")
+        owner = Owner(job_id=slurm.job_id(env), cluster=cluster, step=step_id, batch=batch)
     parts = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
     name = ".".join(env.get(part, "0") for part in parts)
     return Launch(

@@ -4,21 +4,15 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from hpc.node import container, nccl
+from hpc.node import container, gpus, nccl, runtimes
+from hpc.node.runtimes import Container, Program
 from hpc.scheduler import ranks
 from hpc.scheduler.ranks import Place
 from hpc.settings.config import Recipe
 from hpc.state import snapshot
 from hpc.storage.runfolder import RUN_DIR_VARIABLE, RunFolder
-
-
-@dataclass(frozen=True)
-class Program:
-    command: list[str]
-    env: dict[str, str]
 
 
 def for_task(
@@ -39,21 +33,25 @@ def for_task(
         python = "python3" if recipe.container.image else sys.executable
         words, code = [python, "-P", "-m", *words], [folder.code]
     else:
-        ranks.check_local_rank_is_the_device(place, os.environ)
+        own |= ranks.variables_for_users_program(place, _host_variables())
         words = [snapshot.in_snapshot(folder, word) for word in words]
         if words[0] in ("python", "python3") and not recipe.container.image:
             words = [sys.executable, *words[1:]]
         code = [snapshot.user_root(folder)] if recipe.run.code else []
         if "OMP_NUM_THREADS" not in os.environ:
             own["OMP_NUM_THREADS"] = os.environ.get("SLURM_CPUS_PER_TASK", "1")
-    return wrap(recipe, words, own, code, shown=[folder.path, scratch], master=address)
+    return wrap(
+        recipe, words, own, code, shown=[folder.path, scratch], master=address, scratch=scratch
+    )
 
 
 def warnings(recipe: Recipe, place: Place, env: Mapping[str, str]) -> Iterator[str]:
     """Yield a warning for each setting that is allowed but is probably a mistake."""
-    gpus = len(ranks.given_gpus(env) or ())
-    if gpus > place.tasks_on_node and recipe.runs_own_code and recipe.device != "cpu":
-        yield f"{gpus} GPUs have only {place.tasks_on_node} tasks. Pass --ntasks-per-node={gpus}."
+    count = len(ranks.given_gpus(env) or ())
+    if count > place.tasks_on_node and recipe.runs_own_code and recipe.device != "cpu":
+        yield f"{count} GPUs have only {place.tasks_on_node} tasks. Pass --ntasks-per-node={count}."
+    if count == 1 < place.tasks_on_node and not recipe.runs_own_code:
+        yield "each task sees only its own GPU, so LOCAL_RANK is 0 in all of them."
     if not recipe.runs_own_code:  # Our own code says this itself, also under torchrun.
         yield from nccl.debugging_warnings(env, recipe.nccl, nccl.inspect_node(None))
 
@@ -66,9 +64,10 @@ def wrap(
     *,
     shown: Sequence[Path],
     master: str | None,
+    scratch: Path | None = None,
 ) -> Program:
     """Give a command the recipe's container, variables and NCCL settings, and `code` to import."""
-    host = dict(os.environ)
+    host = _host_variables()
     # The supervisor's own path starts with the snapshot, which a user's program must not see.
     inherited = [] if recipe.container.image else host.get("PYTHONPATH", "").split(os.pathsep)
     inherited = [
@@ -92,13 +91,21 @@ def wrap(
     image = recipe.container.image
     if image is None:
         return Program(list(words), host | variables)
-    runtime = container.find_runtime()
     inputs = recipe.input_paths()
     paths = [Path.cwd(), *shown, *code, *inputs, *written.values()]
     paths += [target for path in inputs for target in container.link_targets(path)]
     mounts = container.mounts(recipe.container, paths, nccl.configured(host) | host | variables)
-    gpu = recipe.device != "cpu" and Path("/dev/nvidiactl").exists()
-    return Program(
-        container.command(runtime, Path(image), words, mounts, gpu=gpu),
-        container.environment(runtime, host, variables),
+    inside = Container(
+        image=Path(image),
+        program=words,
+        mounts=mounts,
+        variables=runtimes.variables_inside(host, variables),
+        gpus=None if recipe.device == "cpu" else gpus.vendor(),
+        scratch=scratch,
     )
+    host.pop("LD_PRELOAD", None)
+    return container.runtime_for(recipe.container).start(inside, host)
+
+
+def _host_variables() -> dict[str, str]:
+    return gpus.as_cuda_sees_them(os.environ, gpus.vendor())

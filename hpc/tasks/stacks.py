@@ -32,7 +32,7 @@ class Report:
 def poll_interval_s(world_size: int) -> float:
     """Return how often a supervisor polls the run folder. It is rarer in large jobs, to spare the
     file server."""
-    return max(0.25, world_size / 128)
+    return max(1, world_size / 32)
 
 
 def ask(
@@ -59,10 +59,11 @@ def answers(folder: Path) -> dict[int, Report]:
 
 def answer_requests(attempt: Attempt, rank: int, host: str, heartbeat_file: Path) -> None:
     for folder in attempt.path.glob("stacks/*"):
-        answer = folder / f"rank-{rank}.json"
-        if not answer.exists():
+        answered = heartbeat_file.with_name(f"answered-{folder.name}")  # on this node's own disk
+        if not answered.exists():
             report = _inspect(rank, host, heartbeat_file, folder)
-            files.write_json(answer, asdict(report), durable=False)
+            files.write_json(folder / f"rank-{rank}.json", asdict(report), durable=False)
+            answered.touch()
 
 
 def _inspect(rank: int, host: str, heartbeat_file: Path, out: Path) -> Report:

@@ -81,7 +81,7 @@ class Task:
         )
         oom_kills = cgroups.oom_kills()
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with children.running(ready.command, ready.env, **output) as child:
+        with children.running(ready.command, ready.env, ready.pid_file, **output) as child:
             copier = threading.Thread(target=_copy_output, args=(child, log_file), daemon=True)
             copier.start()
             failure = self._watch(child)
@@ -98,7 +98,8 @@ class Task:
         cause = diagnosis.diagnose(
             files.tail(self._log), child.returncode, out_of_memory=out_of_memory
         )
-        if cause.kind == "machine" and stopping.received():  # Slurm's signal hit the program too.
+        # On some sites Slurm's signal hits the program too, and the process that mounts its image.
+        if stopping.received() and cause.kind != "echo":
             cause = replace(cause, kind="shared")
         if cause.kind == "echo":
             wait_until(self._attempt.failure, ECHO_DELAY_S, every_s=0.1)
@@ -107,25 +108,38 @@ class Task:
     def _watch(self, child: subprocess.Popen[bytes]) -> Failure | None:
         """Wait for the program to end. If it has to be ended early, return the reason."""
         while True:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(self._poll_s)
+            self._pause(child)
+            if child.poll() is not None:
                 return None
             # A full disk, or a hiccup of the file server, is no reason to end the program.
             with contextlib.suppress(OSError):
                 if not self._stop_file.exists() and self._stop_reason():
                     self._stop_file.touch()
                     if not self._recipe.managed:
-                        os.killpg(child.pid, signal.SIGTERM)
+                        self._terminate(child)
                     self._attempt.witness(self._place.rank)
                 if failure := self._look_for_failure():
                     return failure
 
+    def _pause(self, child: subprocess.Popen[bytes]) -> None:
+        """Wait until the next look at the run folder, unless the program ends or a signal comes."""
+        signals = stopping.received()
+        wait_until(lambda: child.poll() is not None or stopping.received() != signals, self._poll_s)
+
+    def _terminate(self, child: subprocess.Popen[bytes]) -> None:
+        if self._recipe.container.image:
+            child.terminate()  # Its group also holds the process that mounts the image.
+        else:
+            os.killpg(child.pid, signal.SIGTERM)
+
     def _look_for_failure(self) -> Failure | None:
-        if failure := self._attempt.failure():
+        names = files.names_in(self._attempt.path)
+        if "failure.json" in names and (failure := self._attempt.failure()):
             return failure
         if self._recipe.managed and stopping.is_overdue():
             return Failure(cause="the ranks did not stop in time to save.", transient=True)
-        self._answer()
+        if "stacks" in names:
+            self._answer()
         if self._place.rank == 0 and time.monotonic() > self._roll_call_at:
             self._roll_call_at = math.inf
             if failure := self._roll_call():
@@ -135,7 +149,8 @@ class Task:
     def _stop_reason(self) -> str | None:
         if signals := stopping.received():
             return stopping.REASONS[signals[0]]
-        return lifecycle.CANCELLED if self._folder.cancel_request.exists() else None
+        cancelled = self._folder.cancel_request.name in files.names_in(self._folder.path)
+        return lifecycle.CANCELLED if cancelled else None
 
     def _answer(self) -> None:
         stacks.answer_requests(self._attempt, self._place.rank, self._host, self._heartbeat)
@@ -164,14 +179,13 @@ class Task:
     def _end_together(self, exit_status: int) -> int | Failure:
         """Wait until every rank's program has ended, and rank 0 has recorded that.
 
-        srun takes exit status 75 for a failure and kills the other tasks, which might still be
-        saving.
+        srun kills the other tasks if one exits with status 75, and on some sites soon after one
+        exits at all. They might still be saving.
         """
         exits = self._attempt.path / "exits"
         exits.mkdir(exist_ok=True)
         (exits / f"{self._place.rank}.{exit_status}").touch()
-        if self._place.rank != 0 and not self._recipe.managed:
-            return DONE
+        pause_s = self._poll_s / 20
         while self._folder.status().state == "running":
             ended = [int(file.suffix[1:]) for file in exits.iterdir()]
             if self._place.rank == 0 and len(ended) == self._place.world_size:
@@ -179,7 +193,8 @@ class Task:
                 return max(ended)
             if failure := self._look_for_failure():
                 return failure
-            time.sleep(self._poll_s / 5)
+            time.sleep(pause_s)
+            pause_s = min(1.5 * pause_s, 2 * self._poll_s)
         return exit_status
 
 

@@ -55,7 +55,8 @@ class Watchdog:
         if self._untold and now - self._told_at >= min(10, self._config.stall_s / 4):
             self._shared.touch()
             self._told_at, self._untold = now, False
-        shared = _stamp(self._shared)
+        # A rank that has just moved has no need to ask the file server about the others.
+        shared = self._shared_stamp if self._moved_at == now else _stamp(self._shared)
         if shared != self._shared_stamp or suspended:
             self._shared_stamp, self._moved_at = shared, now
         return now - self._moved_at > self.limit_s + STARTUP_MARGIN_S * self.starting

@@ -1,34 +1,41 @@
-"""The test cluster, started once. It has its own name and network, so a user's can stay up."""
+"""The test clusters, each started once. They have their own names and networks, so a user's can
+stay up. The tests run as root, and their commands run as an ordinary user."""
 
 import os
+import re
+import shlex
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.driver import ROOT, run, wait_until
-
-SCRIPT = ROOT / "slurm/test-cluster.sh"
+from tests import driver
+from tests.driver import CLUSTER_SCRIPT, run, wait_until
 
 
 class Cluster:
-    def __init__(self, name, net, proctrack):
+    def __init__(self, name, net, slurm, proctrack):
+        self.name = name
         self.nodes = [f"{name}1", f"{name}2"]
         self.addresses = [f"{net}.11", f"{net}.12"]
-        self._settings = {"TEST_CLUSTER_NAME": name, "TEST_CLUSTER_NET": net}
-        self._settings["TEST_CLUSTER_PROCTRACK"] = proctrack
-        lines = run(
-            ["bash", "-c", 'eval "$("$0" env)"; env', SCRIPT], env=self._settings
-        ).splitlines()
-        pairs = (line.partition("=") for line in lines)
-        wanted = ("SLURM_CONF", "APPTAINER_NO_PRIVS", "PATH")
-        self.env = {name: value for name, _, value in pairs if name in wanted}
+        self.config = Path(f"/run/simclr-hpc-{name}/slurm.conf")
+        settings = {"NAME": name, "NET": net, "SLURM": slurm, "PROCTRACK": proctrack}
+        self._settings = [f"TEST_CLUSTER_{key}={value}" for key, value in settings.items()]
 
     def command(self, *words):
-        return ["env", *(f"{k}={v}" for k, v in self._settings.items()), SCRIPT, *words]
+        return ["env", *self._settings, CLUSTER_SCRIPT, *words]
 
     def do(self, *words):
         return run(self.command(*words))
+
+    def as_admin(self, *words):
+        return self.do("on", f"{self.name}0", *words)
+
+    def questions(self):
+        """Count the requests that the ordinary user has sent to the controller."""
+        found = re.search(r"simclr-test .* count:(\d+)", self.as_admin("sdiag"))
+        return int(found[1]) if found else 0
 
     def need(self, *words):
         """Do something without which no cluster test can run, and return what it printed."""
@@ -47,33 +54,64 @@ def _started(cluster):
 
 
 @pytest.fixture(scope="session")
-def _cgroup():
-    yield from _started(Cluster("pytest", "10.231.1", "cgroup"))
+def _current():
+    yield from _started(Cluster("pytest", "10.231.1", "24.11", "cgroup"))
 
 
 @pytest.fixture(scope="session")
-def _linuxproc():
-    yield from _started(Cluster("pyproc", "10.231.2", "linuxproc"))
+def _old():
+    yield from _started(Cluster("pyold", "10.231.2", "22.05", "linuxproc"))
+
+
+@pytest.fixture(scope="session")
+def _users_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("users-cache")
+    folder.chmod(0o777)
+    for parent in folder.parents:
+        if Path(tempfile.gettempdir()) in parent.parents:
+            parent.chmod(0o711)
+    return folder
 
 
 @pytest.fixture
-def cluster(request, monkeypatch):
-    """Points the test's commands at the cluster. Parametrize it to choose a proctrack plug-in."""
-    chosen = request.getfixturevalue("_" + getattr(request, "param", "cgroup"))
-    for name, value in chosen.env.items():
-        monkeypatch.setenv(name, value)
+def cluster(request, monkeypatch, tmp_path, _users_cache):
+    """Runs the test's commands on the cluster, as its user. Parametrize it with "old" for 22.05."""
+    chosen = request.getfixturevalue("_" + getattr(request, "param", "current"))
+    monkeypatch.setattr(driver, "LOGIN", chosen.command("login"))
+    monkeypatch.setenv("SIMCLR_HPC_CACHE", str(_users_cache))
+    tmp_path.chmod(0o777)
+    umask = os.umask(0)
     yield chosen
-    run(["scancel", "--user=root"])
-    wait_until(lambda: not run(["squeue", "--noheader"]))
-
-
-@pytest.fixture(scope="session")
-def _image(_cgroup, pytestconfig):
-    return _cgroup.need("image" if pytestconfig.getoption("--real-image") else "thin-image")
+    os.umask(umask)
+    chosen.as_admin("scancel", "--user=simclr-test")
+    wait_until(lambda: not chosen.as_admin("squeue", "--noheader"), every=0.3)
 
 
 @pytest.fixture
-def image(_image, monkeypatch):
-    if (binds := Path(_image).with_suffix(".yaml")).exists():
+def wrap_program():
+    """Put a shell script in place of one of Slurm's programs. `real` in it runs the true one."""
+
+    def wrap(name, script):
+        real = shlex.quote(run(["which", name]).strip())
+        Path("wrappers").mkdir(exist_ok=True)
+        Path("wrappers", name).write_text(f'#!/bin/sh\nreal() {{ {real} "$@"; }}\n{script}\n')
+        Path("wrappers", name).chmod(0o755)
+        return {"PATH": f"{Path('wrappers').absolute()}:{run(['printenv', 'PATH']).strip()}"}
+
+    return wrap
+
+
+@pytest.fixture(scope="session")
+def _image(_current, pytestconfig):
+    return _current.need("image" if pytestconfig.getoption("--real-image") else "thin-image")
+
+
+@pytest.fixture
+def image(request, _image, monkeypatch):
+    """A SIF file. Parametrize it with ".tar" for Podman's kind."""
+    file = Path(_image).with_suffix(getattr(request, "param", ".sif"))
+    if not file.exists():
+        pytest.skip("the real image is built only for Apptainer")
+    if (binds := file.with_suffix(".yaml")).exists():
         monkeypatch.setenv("SIMCLR_HPC_SITE", str(binds))
-    return _image
+    return str(file)

@@ -15,19 +15,22 @@ TWO_NODES = [*TINY, "cluster.nodes=2", "run.dir=run"]
     ("override", "message"),
     [
         ("cluster.partition=hihg", "Did you mean high?"),
-        ("cluster.gpus_per_node=8", 'nodes in partition "low" have 2 GPUs'),
+        ("cluster.gpus_per_node=8", 'nodes in partition "low" have 4 GPUs'),
         ("cluster.nodes=3", "has 2 such nodes"),
-        ("cluster={partition: high, time: 2:00:00}", "It would fit in: low"),
+        ("cluster={qos: short, time: 20}", "QOSMaxWallDurationPerJobLimit"),
+        ("cluster.account=nobody", "Invalid account"),
         ("cluster.constraint=a100", "Invalid feature"),
     ],
 )
 def test_what_the_cluster_lacks_is_found_before_the_queue(cluster, override, message):
-    assert message in hpc("submit", "simclr.yaml", override, expect=2)
+    output = hpc("submit", "simclr.yaml", override, expect=2)
+    assert re.search(r"Slurm would not take the job: \w", output)
+    assert message in output
     assert not Path("runs").exists()
 
 
 def test_a_controller_that_does_not_answer_never_means_training_here(cluster):
-    config = Path(cluster.env["SLURM_CONF"]).read_text()
+    config = cluster.config.read_text()
     Path("slurm.conf").write_text(f"{config}\nSlurmctldPort=6999\nMessageTimeout=2\n")
     output = hpc("submit", "simclr.yaml", env={"SLURM_CONF": "slurm.conf"}, expect=1)
     assert "controller does not answer" in output
@@ -115,7 +118,8 @@ def test_different_data_on_two_nodes_is_named(cluster):
     photo_folder("fewer", 7)
     Path("python").write_text(
         '#!/bin/sh\n[ "$SLURM_PROCID" = 1 ] || exec python "$@"\n'
-        'exec unshare --mount sh -c \'mount --bind fewer photos; exec python "$@"\' sh "$@"\n'
+        "exec unshare --map-current-user --keep-caps --mount "
+        'sh -c \'mount --bind fewer photos; exec python "$@"\' sh "$@"\n'
     )
     Path("python").chmod(0o755)
     words = [
@@ -127,6 +131,7 @@ def test_different_data_on_two_nodes_is_named(cluster):
     assert re.search(r"differ in the list of images: .* has 8 files .* has 7 files", reason)
 
 
+@pytest.mark.parametrize("image", [".sif", ".tar"], indirect=True)
 def test_the_doctor_measures_and_tunes(cluster, image):
     words = ["cluster.nodes=2", "train.device=cpu", f"container.image={image}", "--tune"]
     output = hpc("doctor", *words, env={"NCCL_P2P_DISABLE": "1"})
@@ -140,6 +145,7 @@ def test_the_doctor_measures_and_tunes(cluster, image):
 
 def test_the_doctor_puts_a_fix_beside_a_failure(cluster):
     assert re.search(
-        r"login node +FAILED .* Its partitions", hpc("doctor", "cluster.partition=x", expect=2)
+        r"(?s)login node +FAILED .*invalid partition.*Its partitions",
+        hpc("doctor", "cluster.partition=x", expect=2),
     )
     assert re.search(r"job +FAILED .*no GPU is usable.* train.device=cpu", hpc("doctor", expect=1))

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.stand_ins import managed, preempt, started_run
 from tests.driver import (
     ROOT,
     TINY,
-    TINY_STEPS,
     Brake,
     assert_same_run,
     command,
@@ -23,15 +23,19 @@ from tests.driver import (
 
 pytestmark = pytest.mark.cluster
 TWO_NODES = [*TINY, "cluster.nodes=2", "cluster.gpus_per_node=1", "run.dir=run"]
-EACH_STEP_ONCE = list(range(1, TINY_STEPS + 1))
 
 
-def preempt():
-    run(["sbatch", "--partition=high", "--nodes=2", "--gpus-per-node=2", "--wrap=true"])
+def change_job(cluster, setting):
+    cluster.as_admin("scontrol", "update", f"JobId={status('run')['job_id']}", setting)
 
 
-def change_job(setting):
-    run(["scontrol", "update", f"JobId={status('run')['job_id']}", setting])
+def lose_a_node(cluster):
+    try:
+        cluster.do("crash", cluster.nodes[0])  # The batch script dies with it.
+        wait_until(lambda: "down" in run(["sinfo", "--noheader", "--format=%T"]), every=1)
+        wait_until(lambda: status("run")["state"] == "pending")
+    finally:
+        cluster.do("boot", cluster.nodes[0])
 
 
 def wait_for_job_to_say(text):
@@ -44,73 +48,59 @@ def wait_for_attempt_to_train(number):
     wait_for_step("run", len(losses("run")) + 1)
 
 
-@pytest.mark.parametrize("cluster", ["cgroup", "linuxproc"], indirect=True)
-def test_after_a_time_limit_and_a_preemption_no_step_is_done_twice(
+@pytest.mark.parametrize("image", [".sif", ".tar"], indirect=True)
+def test_a_time_limit_a_lost_node_and_a_preemption_cost_nothing_but_time(
     cluster, image, start, unbroken_run
 ):
     brake = Brake()
     words = [*TWO_NODES, f"container.image={image}", "cluster.time=30", "cluster.warn_s=60"]
     waiting = start(command("submit", *words, "--wait"), brake.env)
     wait_for_step("run", 6)
-    # The limit is brought near once. Under a short one, a busy machine would reach it again.
-    change_job("EndTime=now+60")
-    wait_for_job_to_say("pending: the time limit was near")
-    change_job("TimeLimit=30")
+    lose_a_node(cluster)
     wait_for_attempt_to_train(2)
+    before = len(brake.steps_done())
+    # The limit is brought near once. Under a short one, a busy machine would reach it again.
+    change_job(cluster, "EndTime=now+60")
+    wait_for_job_to_say("pending: the time limit was near")
+    change_job(cluster, "TimeLimit=30")
+    wait_for_attempt_to_train(3)
     preempt()
     wait_for_job_to_say("pending: it was preempted")
     brake.release()
     output = waiting.communicate(timeout=180)[0]
     assert waiting.returncode == 0, output
     assert_same_run("run", unbroken_run)
-    assert (brake.steps_done(), status("run")["restarts"]) == (EACH_STEP_ONCE, 2)
+    assert f"rank 0 on {cluster.nodes[0]}: it vanished" in Path("run/logs/job.log").read_text()
+    since = brake.steps_done()[before:]
+    assert since == sorted(set(since)), "a stop with a warning repeats no step"
+    job = run(["scontrol", "show", "job", status("run")["job_id"]])
+    assert ("JobState=COMPLETED" in job, "Restarts=3 " in job) == (True, True), job
 
 
-@pytest.mark.parametrize("cluster", ["cgroup", "linuxproc"], indirect=True)
-def test_a_killed_rank_and_a_dead_node_cost_nothing_but_time(cluster, start, unbroken_run):
+@pytest.mark.parametrize("cluster", ["old"], indirect=True)
+def test_where_signals_reach_the_images_mount_too_no_run_is_lost(
+    cluster, image, start, unbroken_run
+):
     brake = Brake()
-    waiting = start(command("submit", *TWO_NODES, "--wait"), brake.env)
+    words = [*TWO_NODES, f"container.image={image}", "cluster.time=30", "cluster.warn_s=60"]
+    waiting = start(command("submit", *words, "--wait"), brake.env)
     wait_for_step("run", 6)
-    os.kill(status("run")["ranks"][1]["pid"], signal.SIGKILL)
+    change_job(cluster, "EndTime=now+60")
+    wait_for_job_to_say("pending: the time limit was near")
+    change_job(cluster, "TimeLimit=30")
     wait_for_attempt_to_train(2)
-    try:
-        cluster.do("crash", cluster.nodes[0])  # The batch script dies with it.
-        brake.release()
-        wait_until(lambda: "down" in run(["sinfo", "--noheader", "--format=%T"]), every=1)
-        wait_until(lambda: status("run")["state"] == "pending")
-    finally:
-        cluster.do("boot", cluster.nodes[0])
+    assert brake.steps_done() == sorted(set(brake.steps_done()))
+    preempt()
+    wait_for_attempt_to_train(3)
+    os.kill(status("run")["ranks"][1]["pid"], signal.SIGKILL)
+    brake.release()
     output = waiting.communicate(timeout=240)[0]
     assert waiting.returncode == 0, output
     assert f"rank 1 on {cluster.nodes[1]}: it was killed by SIGKILL" in output
-    assert f"rank 0 on {cluster.nodes[0]}: it vanished" in Path("run/logs/job.log").read_text()
     assert_same_run("run", unbroken_run)
 
 
-CONTRACT = """
-import os, pathlib, sys, time
-run = pathlib.Path(os.environ["SIMCLR_HPC_RUN_DIR"])
-if (run / "saved").exists():
-    sys.exit()
-(run / "started").touch()
-while not os.path.exists(os.environ["SIMCLR_HPC_STOP"]):
-    pathlib.Path(os.environ["SIMCLR_HPC_HEARTBEAT"]).touch()
-    time.sleep(0.1)
-time.sleep(1)
-(run / "saved").touch()
-sys.exit(75)
-"""
-
-
-def managed(source=CONTRACT):
-    Path("mine.py").write_text(source)
-    return ["simclr.yaml", "run.command=[python, mine.py]", "run.managed=true"]
-
-
-def started_run():
-    return wait_until(lambda: next(Path("runs").glob("*/started"), None)).parent
-
-
+@pytest.mark.parametrize("cluster", ["current", "old"], indirect=True)
 @pytest.mark.parametrize("options", [[], ["--no-requeue"]], ids=["requeue", "follow-up"])
 def test_a_hand_written_script_comes_back_after_the_warning(cluster, options):
     Path("mine.yaml").write_text("extends: simclr.yaml")
@@ -118,7 +108,7 @@ def test_a_hand_written_script_comes_back_after_the_warning(cluster, options):
     job = run(["sbatch", "--parsable", *options, script, "mine.yaml", *managed()[1:]]).strip()
     folder = started_run()
     Path("mine.yaml").write_text("edited: for the next experiment")
-    run(["scancel", "--signal=USR2", job])
+    run(["scancel", "--signal=USR2" if options else "--signal=URG", job])
     hpc("status", folder, "--follow")
     found = status(folder)
     assert (found["restarts"], found["job_id"] != job) == (1, bool(options))

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests import forked
 from tests.driver import (
     EXACT,
     ROOT,
+    as_user,
     assert_same_losses,
     command,
     hpc,
@@ -64,6 +66,7 @@ def test_a_hand_written_script(cluster, exact_run, script, ranks):
 
 def test_the_evaluation_script_scores_as_one_process_does(cluster, exact_run):
     shutil.copytree(exact_run, "run")
+    subprocess.run(["chmod", "-R", "a+rwX", "run"], check=True)
     sbatch("evaluate", "run")
     forked.hpc("evaluate", "run", "--out=alone.json")
     assert Path("run/eval.json").read_text() == Path("alone.json").read_text()
@@ -127,11 +130,16 @@ def test_each_rank_binds_its_own_gpu_however_they_were_asked_for(cluster, reques
     found = sorted(run([*srun, sys.executable, "bind.py"]).splitlines())
     assert found == [f"{rank} {rank % 2} {ordinals[rank % 2]}" for rank in range(4)]
 
-    own_script = [*srun, *command("run", "simclr.yaml", "run.command=[sleep, 1]")]
-    refused = ordinals != [0, 1]
-    assert ("not --gpus-per-task" in run(own_script, expect=2 if refused else 0)) == refused
+    Path("mine.py").write_text(
+        "from os import environ as env\n"
+        "gpu = env['CUDA_VISIBLE_DEVICES'].split(',')[int(env['LOCAL_RANK'])]\n"
+        "print(f'rank {env[\"RANK\"]} has GPU {gpu}')\n"
+    )
+    output = run([*srun, *command("run", "simclr.yaml", "run.command=[python, mine.py]")])
+    assert all(f"rank {rank} has GPU {rank % 2}" in output for rank in range(4))
 
 
+@pytest.mark.parametrize("image", [".sif", ".tar"], indirect=True)
 def test_the_host_stays_out_of_the_container_and_the_jobs_values_go_in_whole(
     cluster, image, tmp_path
 ):
@@ -144,6 +152,7 @@ def test_the_host_stays_out_of_the_container_and_the_jobs_values_go_in_whole(
         "LD_PRELOAD": "/no/such.so",
         "PYTHONPATH": str(tmp_path / "poison"),
         "NCCL_NET": awkward,
+        "SLINGSHOT_VNIS": "4,5",
     }
     # Where Python looks for ~/.local. Apptainer decides HOME itself.
     inside = [f"container.env.PYTHONUSERBASE={tmp_path}/home/.local", f"container.env.X={awkward}"]
@@ -172,6 +181,7 @@ def test_the_host_stays_out_of_the_container_and_the_jobs_values_go_in_whole(
         assert not [entry for entry in path if "poison" in entry or ".local" in entry]
         assert (env["PYTHONNOUSERSITE"], user_site) == ("1", False)
         assert (env["NCCL_NET"], env["X"], env["CUDA_VISIBLE_DEVICES"]) == (awkward, awkward, "0,1")
+        assert env["SLINGSHOT_VNIS"] == "4,5"
         assert (env["SLURM_PROCID"], shm) == (rank, Path("/dev/shm").stat().st_dev)
     assert (top / "logs/job.log").exists()
 
@@ -180,9 +190,12 @@ def test_data_behind_symlinks_is_seen_in_the_container(
     cluster, image, tmp_path_factory, monkeypatch
 ):
     far, near = tmp_path_factory.mktemp("far"), tmp_path_factory.mktemp("near")
+    far.chmod(0o755)
+    near.chmod(0o755)
     photo_folder(far / "cats", 2)
     (near / "set").mkdir()
     (near / "set/cat").symlink_to(far / "cats")
+    (near / "set/lost+found").mkdir(mode=0o700)
     Path("data").symlink_to(near / "set")
     words = ["data.path=data", "run.command=[ls, data/cat/]", f"container.image={image}"]
     # Without the default binds, /tmp is not simply there.
@@ -205,12 +218,13 @@ def test_a_sweep_is_one_array_and_can_be_submitted_from_inside_a_job(cluster):
 
 
 def shell(*words):
-    line = command("shell", *words)
+    line = as_user(command("shell", *words))
     terminal = pexpect.spawn(line[0], line[1:], timeout=60, encoding="utf-8")
     terminal.expect_exact("(simclr-hpc)")
     return terminal
 
 
+@pytest.mark.parametrize("image", [".sif", ".tar"], indirect=True)
 def test_a_shell_opens_in_the_jobs_container_and_environment(cluster, image):
     words = [f"container.image={image}", "cluster.gpus_per_node=2", "cluster.setup=export NCCL_X=7"]
     terminal = shell("simclr.yaml", *words)
@@ -239,9 +253,8 @@ def test_one_rank_of_several_can_be_debugged(cluster, image):
     words = command(
         "run", "simclr.yaml", "run.command=[python, mine.py]", f"container.image={image}"
     )
-    terminal = pexpect.spawn(
-        "srun", ["--ntasks=2", "--unbuffered", "--input=1", *words], timeout=60
-    )
+    line = as_user(["srun", "--ntasks=2", "--unbuffered", "--input=1", *words])
+    terminal = pexpect.spawn(line[0], line[1:], timeout=60)
     terminal.expect_exact("(Pdb)")
     terminal.sendline("p rank + 4241")
     terminal.expect_exact("4242")
@@ -251,6 +264,7 @@ def test_one_rank_of_several_can_be_debugged(cluster, image):
     assert terminal.exitstatus == 0
 
 
+@pytest.mark.parametrize("cluster", ["current", "old"], indirect=True)
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_a_range_of_nodes_takes_all_that_are_free(cluster, gpus):
     words = ["cluster.nodes=1-8", f"cluster.gpus_per_node={gpus}", "cluster.sbatch.exclusive=true"]

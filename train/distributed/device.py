@@ -76,14 +76,16 @@ def start(device: torch.device) -> Bound:
 
     torch.cuda.set_device(device)
     gpu = torch.cuda.get_device_properties(device)
-    check_architecture(gpu.name, (gpu.major, gpu.minor), torch.cuda.get_arch_list())
+    is_nvidias = not torch.version.hip
+    if is_nvidias:
+        check_architecture(gpu.name, (gpu.major, gpu.minor), torch.cuda.get_arch_list())
     entry = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[device.index]
     return Bound(
         device=device,
         name=gpu.name,
         uuid=entry if entry.startswith("MIG-") else str(gpu.uuid),
         memory=gpu.total_memory,
-        has_time_limit=_has_time_limit(device.index),
+        has_time_limit=is_nvidias and _has_time_limit(device.index),
         native_bf16=gpu.major >= 8,
     )
 
@@ -91,7 +93,9 @@ def start(device: torch.device) -> Bound:
 def no_gpu_message(torch_cuda: str | None, driver: int | None, detail: str) -> str:
     major = int(torch_cuda.partition(".")[0]) if torch_cuda else None
     if major is None:
-        why = "this torch was built without CUDA."
+        why = (
+            "torch sees no AMD GPU." if torch.version.hip else "this torch was built without CUDA."
+        )
     elif driver is None:
         why = "this machine has no NVIDIA driver."
     elif driver < LEAST_DRIVER.get(major, 0):

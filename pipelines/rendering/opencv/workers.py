@@ -92,7 +92,8 @@ class _Worker:
             how = signal.Signals(-status).name if status < 0 else f"status {status}"
             raise Problem(
                 f"a worker process that renders views ended with {how}.\n"
-                "If memory ran out, lower data.threads or raise cluster.mem_gb."
+                "If memory ran out, lower data.threads or raise cluster.mem_gb or "
+                "cluster.cpus_per_task."
             ) from None
         return error
 

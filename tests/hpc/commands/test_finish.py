@@ -1,6 +1,7 @@
 import pytest
 
 from hpc.commands import finish
+from hpc.scheduler import slurm
 
 
 @pytest.mark.parametrize(
@@ -20,3 +21,19 @@ def test_a_preempted_job_that_slurm_did_not_requeue_was_cancelled_only_if_slurm_
     job = {"JobState": "COMPLETING", "PreemptTime": "2026-01-01T00:00:00"}
     assert finish.slurm_verdict(job, 0, preemption_cancels=True) == "ours"
     assert finish.slurm_verdict(job, 0, preemption_cancels=False) == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("qos_mode", "fate"), [("cluster", "cancelled"), ("cancel", "ours"), (None, "ours")]
+)
+def test_the_qos_decides_how_a_job_is_preempted_and_no_answer_loses_no_run(
+    monkeypatch, qos_mode, fate
+):
+    def call(program, *_):
+        if program == "sacctmgr" and qos_mode is None:
+            raise slurm.SlurmError("Access denied")
+        return qos_mode if program == "sacctmgr" else "PartitionName=a PreemptMode=REQUEUE"
+
+    monkeypatch.setattr(slurm, "call", call)
+    job = {"JobState": "COMPLETING", "PreemptTime": "2026-01-01", "Partition": "a", "QOS": "low"}
+    assert finish._fate(job) == fate

@@ -10,19 +10,6 @@ from hpc.settings import recipe
 from hpc.settings.config import ContainerConfig
 
 
-def test_only_the_jobs_variables_go_in():
-    host = {"LD_PRELOAD": "x.so", "CC": "icc", "NCCL_NET": "AWS Libfabric", "SLURM_PROCID": "1"}
-    host["OPENBLAS_CORETYPE"] = "Haswell"  # It changes how OpenCV's views are rounded.
-    for runtime, prefix in (
-        ("/a/apptainer", "APPTAINERENV_"),
-        ("/a/singularity", "SINGULARITYENV_"),
-    ):
-        env = container.environment(runtime, host, {"RANK": "1"})
-        inside = {name.removeprefix(prefix) for name in env if name.startswith(prefix)}
-        assert inside == host.keys() - {"LD_PRELOAD", "CC"} | {"RANK", "PYTHONNOUSERSITE"}
-        assert "LD_PRELOAD" not in env
-
-
 def test_a_symlinked_folder_is_shown_under_both_names(tmp_path):
     (tmp_path / "real/inner").mkdir(parents=True)
     (tmp_path / "link").symlink_to("real")
@@ -45,13 +32,14 @@ def test_links_inside_the_data_lead_to_more_folders(tmp_path):
 
 def test_an_address_is_pulled_once(tmp_path, monkeypatch):
     runtime = tmp_path / "apptainer"  # A stand-in, since no registry can be reached.
-    runtime.write_text('#!/bin/sh\necho "$3" >>pulls\necho image >"$2"\n')
+    runtime.write_text('#!/bin/sh\necho "$4" >>pulls\necho image >"$3"\n')
     runtime.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setenv("APPTAINER_CACHEDIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("APPTAINER_CACHEDIR", str(tmp_path / "login-nodes-own-disk"))
+    monkeypatch.setenv("SIMCLR_HPC_CACHE", str(tmp_path / "cache"))
     settings = recipe.load("simclr.yaml", ["container.image=docker://lab/simclr:1"])
     first, second = (container.with_local_image(settings).container.image for _ in range(2))
-    assert first == second
+    assert (first, first.parent.parent) == (second, tmp_path / "cache")
     assert (first.read_text(), Path("pulls").read_text()) == ("image\n", "docker://lab/simclr:1\n")
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from hpc.errors import InputError
-from hpc.scheduler import batch_script, layout, partitions
+from hpc.scheduler import batch_script, layout, partitions, site_profile, slurm
 from hpc.settings import recipe
 from hpc.storage.runfolder import RunFolder
 
@@ -44,12 +44,13 @@ def test_gres_takes_the_place_of_gpus_per_node():
 
 
 def test_a_users_program_is_neither_warned_nor_requeued_unless_it_opts_in():
-    assert {"--no-requeue", "--signal=CONT@1"} <= set(options("run.command=[x]"))
-    assert {"--requeue", "--signal=USR2@120"} <= set(options("run.command=[x]", "run.managed=true"))
+    unmanaged = options("run.command=[x]")
+    assert [each for each in unmanaged if "signal" in each or "requeue" in each] == ["--no-requeue"]
+    assert {"--requeue", "--signal=URG@120"} <= set(options("run.command=[x]", "run.managed=true"))
 
 
 def test_the_warning_leaves_most_of_a_short_limit():
-    assert "--signal=USR2@15" in options("cluster.time=1")
+    assert "--signal=URG@15" in options("cluster.time=1")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,8 @@ def test_the_warning_leaves_most_of_a_short_limit():
         (["cluster.sbatch.ntasks=3"], "Use cluster.gpus_per_node"),
         (["cluster.sbatch.p=gpu"], "long name"),
         (["cluster.sbatch.gres=gpu:a100:4"], "asks for 4 GPUs a node"),
-        (["run.command=[x]", "cluster.gpus_per_node=2", "cluster.sbatch.gpus-per-task=1"], "hides"),
+        (["cluster.srun.container-image=x.sqsh"], "Use container.image"),
+        (["cluster.omit=gpu-per-node"], "Did you mean gpus-per-node?"),
     ],
 )
 def test_options_that_would_break_the_job_are_refused(overrides, message):
@@ -97,3 +99,35 @@ def test_a_refusal_is_explained_from_sinfo(overrides, message):
     settings = recipe.load("simclr.yaml", [f"cluster.{each}" for each in overrides])
     ranks = layout.of(settings, on_slurm=True)
     assert message in partitions.explain(partitions.parse(SINFO), settings.cluster, ranks)
+
+
+def test_a_users_srun_options_stay_text():
+    found = script("cluster.srun={cpu-bind: 'a b;$(id)', exact: yes, label: no}")
+    assert "--cpus-per-task=4 '--cpu-bind=a b;$(id)' --exact \\" in found
+
+
+@pytest.mark.parametrize(
+    ("site", "wanted", "unwanted"),
+    [
+        ("lumi", "--gpus-per-node=8", "--gres"),
+        ("alps-daint", "--cpus-per-task=72", "--gres"),
+        ("vsc-wice", "--clusters=wice", "--mem"),
+        ("tacc-lonestar6", "--ntasks-per-node=3", "--gpus"),
+        ("csc-roihu", "--gres=gpu:gh200:4", "--gpus"),
+    ],
+)
+def test_a_shipped_profile_asks_as_its_sites_guide_says(site, wanted, unwanted):
+    found = options(f"cluster.site={site}", "cluster.mem_gb=100")
+    assert wanted in found
+    assert not [option for option in found if option.startswith(unwanted)]
+
+
+def test_a_drafted_profile_takes_the_partition_with_the_most_gpus():
+    Path("site.yaml").write_text(site_profile.describe(partitions.parse(SINFO)[:3], ["lab"]))
+    wanted = {"--partition=gpu", "--gpus-per-node=4", "--cpus-per-task=8", "--account=lab"}
+    assert wanted | {"--time=1-00:00:00"} <= set(options("cluster.site=site.yaml"))
+
+
+def test_a_job_in_a_state_that_we_do_not_know_is_alive():
+    states = ["EXPEDITING", "SPECIAL_EXIT", "NEW_IN_2030", "TIMEOUT", "OUT_OF_MEMORY"]
+    assert [slurm.Job(state, "").alive for state in states] == [True] * 3 + [False] * 2

@@ -11,7 +11,7 @@
 #SBATCH --output='/my run/logs/job.log'
 #SBATCH --partition=gpu
 #SBATCH --requeue
-#SBATCH --signal=USR2@120
+#SBATCH --signal=URG@120
 #SBATCH --time=12:00:00
 
 # setup
@@ -25,7 +25,7 @@ export SUBMITIT_EXECUTOR=slurm
 run=$SIMCLR_HPC_RUN_DIR status=0
 export PYTHONPATH="$run/code${PYTHONPATH:+:$PYTHONPATH}" SLURM_EXPORT_ENV=ALL
 trap : TERM  # Outlive a preemption or a cancel, to record it.
-srun --kill-on-bad-exit --unbuffered --ntasks-per-node=4 --cpus-per-task=4 \
+srun --kill-on-bad-exit --wait=0 --unbuffered --ntasks-per-node=4 --cpus-per-task=4 \
     python3 -P -m hpc run "$run" || status=$?
 
 
