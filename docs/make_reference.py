@@ -3,10 +3,13 @@
 import ast
 import inspect
 import json
+import textwrap
 from itertools import pairwise
 from pathlib import Path
 
 from hpc.settings import schema
+from train import methods
+from train.config import METHODS
 from train.recipe import TrainingRecipe
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -20,34 +23,38 @@ suit ResNet-50 on photographs. The bundled `simclr.yaml` changes some for the de
 
 
 def field_docs(section: type) -> dict[str, str]:
-    (definition,) = ast.parse(inspect.getsource(section)).body
-    return {
-        field.target.id: " ".join(doc.value.value.split())
-        for field, doc in pairwise(definition.body)
-        if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
-    }
+    """A field that a subclass only gives another default keeps its parent's text."""
+    docs = {}
+    for cls in reversed(section.__mro__[:-1]):
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
+        docs |= {
+            field.target.id: " ".join(doc.value.value.split())
+            for field, doc in pairwise(definition.body)
+            if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
+        }
+    return docs
+
+
+def table(title: str, name: str, section: type) -> list[str]:
+    lines = [f"{title}\n", "| key | default | takes | meaning |", "| --- | --- | --- | --- |"]
+    docs, kinds = field_docs(section), schema.field_types(section)
+    for key, value in schema.flatten(section()).items():
+        default = "unset" if value in (None, [], {}) else f"`{json.dumps(value)}`".replace('"', "")
+        lines.append(
+            f"| `{name}.{key}` | {default} | {schema.describe(kinds[key])} | {docs[key]} |"
+        )
+    return [*lines, ""]
 
 
 def page() -> str:
     lines = [HEADING]
     for name, section in schema.field_types(TrainingRecipe).items():
         if schema.is_section(section):
-            lines += [
-                f"## {name}\n",
-                "| key | default | takes | meaning |",
-                "| --- | --- | --- | --- |",
-            ]
-            docs, kinds = field_docs(section), schema.field_types(section)
-            for key, value in schema.flatten(section()).items():
-                default = (
-                    "unset"
-                    if value in (None, [], {})
-                    else f"`{json.dumps(value)}`".replace('"', "")
-                )
-                lines.append(
-                    f"| `{name}.{key}` | {default} | {schema.describe(kinds[key])} | {docs[key]} |"
-                )
-            lines.append("")
+            lines += table(f"## {name}", name, section)
+    lines.append("## method\n")
+    for name in METHODS:
+        if schema.field_types(section := methods.bundled(name).Config):
+            lines += table(f"### {name}", "method", section)
     return "\n".join(lines)
 
 

@@ -18,5 +18,6 @@ def load_encoder(run: str | os.PathLike[str], step: int | None = None) -> tuple[
     """Return a run's encoder, in evaluation mode, and a function from a PIL image to its input."""
     from hpc import catalog
 
-    encoder, preprocess = catalog.load("train.encoders.trained:load_encoder")(run, step)
+    with catalog.own_packages():
+        encoder, preprocess = catalog.load("train.encoders.trained:load_encoder")(run, step)
     return encoder, preprocess

@@ -1,10 +1,13 @@
 """The commands and the recipe class. They are loaded by name, so `hpc` imports no other package."""
 
+import contextlib
 import importlib.util
 import pkgutil
 import sys
+from collections.abc import Collection, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -56,6 +59,26 @@ def load(name: str) -> Any:
             sys.modules[package] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[package])
     return pkgutil.resolve_name(name if ":" in name else f"{name}:")
+
+
+@contextlib.contextmanager
+def own_packages() -> Iterator[None]:
+    """Set a user's module aside for the block, if it has been imported under one of our names."""
+    files = {name: getattr(sys.modules.get(name), "__file__", None) or "" for name in PACKAGES}
+    ours = [name for name in PACKAGES if Path(files[name]).resolve().parent == ROOT / name]
+    clashing = [name for name in PACKAGES if name in sys.modules and name not in ours]
+    theirs = take_out(clashing)
+    try:
+        yield
+    finally:
+        take_out(clashing)
+        sys.modules |= theirs
+
+
+def take_out(packages: Collection[str]) -> dict[str, ModuleType]:
+    """Make Python forget that it has imported these packages, and return their modules."""
+    names = [name for name in sys.modules if name.partition(".")[0] in packages]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 def shipped(folder: str) -> Path:

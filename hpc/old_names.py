@@ -29,12 +29,13 @@ _MOVED = {
     "pipelines.rendering.torchvision": "torchvision_backend>crops torchvision_foveation>foveated",
     "train.distributed": "process device meeting>handshake world collectives batchnorm "
     "flight_recorder bandwidth",
-    "train.encoders": "backbones models network checkpoints weights export trained",
+    "train.architectures": "backbones",
+    "train.encoders": "network checkpoints weights export trained",
     "train.evaluation": "features probes metrics scoring online_probe health",
     "train.learning": "learner chunks optim memory>out_of_memory profiling",
     "train.monitoring": "monitor journal>metrics_log bad_files stragglers timing "
     "conclusion>completion",
-    "train": "batchnorm_cpu>retired",
+    "train": "batchnorm_cpu>retired models>objectives",
 }
 """For each package, the modules that lay at the top of hpc, pipelines or train, as `old>new`."""
 
@@ -62,7 +63,7 @@ MODULES = {
     f"{package.partition('.')[0]}.{entry.partition('>')[0]}": f"{package}.{entry.split('>')[-1]}"
     for package, entries in _MOVED.items()
     for entry in entries.split()
-}
+} | {f"train.objectives.{name}": f"train.methods.{name}" for name in ("simclr", "supervised")}
 
 
 class Finder:

@@ -2,12 +2,12 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from hpc.errors import InputError, SettingError
-from hpc.settings.schema import Verbatim, check_range
+from hpc.settings.schema import Verbatim, check_positive, check_range
 
 Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Path
 """Where images are: a published set by name, or a path."""
@@ -84,11 +84,36 @@ class DataConfig:
         return Path(path).absolute()
 
 
+Chance = float | tuple[float, ...]
+"""A probability for all of an image's views, or one for each in turn."""
+
+MAIN_GROUP = "main"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewGroup:
+    """Further views of each image. A key that is unset takes its value from `views`."""
+
+    count: int | None = None
+    size: int | None = None
+    crop_area: tuple[float, float] | None = None
+    flip_probability: float | None = None
+    color_strength: float | None = None
+    color_jitter: tuple[float, float, float, float] | None = None
+    color_probability: float | None = None
+    gray_probability: float | None = None
+    blur_probability: Chance | None = None
+    solarize_probability: Chance | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ViewsConfig:
     kind: Literal["simclr", "foveated", "supervised"] = "simclr"
     """`simclr` is two crops of each image, mirrored, recoloured and blurred. `supervised` is one,
     only mirrored. `foveated` is several stacks of concentric windows."""
+
+    count: int | None = None
+    """How many crops each image gives. Unset: as `kind` says."""
 
     size: int = 224
     """The side of a view, in pixels."""
@@ -100,7 +125,10 @@ class ViewsConfig:
     """How often a view is mirrored."""
 
     color_strength: float = 1.0
-    """Brightness, contrast and saturation vary by 0.8 times this, and hue by 0.2 times."""
+    """Multiplies `color_jitter`."""
+
+    color_jitter: tuple[float, float, float, float] = (0.8, 0.8, 0.8, 0.2)
+    """How far brightness, contrast, saturation and hue vary, at a `color_strength` of 1."""
 
     color_probability: float = 0.8
     """How often a view's colours are jittered."""
@@ -108,8 +136,22 @@ class ViewsConfig:
     gray_probability: float = 0.2
     """How often a view is made grey."""
 
-    blur_probability: float = 0.5
-    """How often a view is blurred."""
+    blur_probability: Chance = 0.5
+    """How often a view is blurred. A list has a value for each of an image's views."""
+
+    solarize_probability: Chance = 0.0
+    """How often the values above half the range are inverted. It takes a list too."""
+
+    groups: dict[str, ViewGroup] = field(default_factory=dict, hash=False)
+    """Further groups of crops by name, such as `local: {count: 8, size: 96}`. A group can have its
+    own value for each key from `count` to here. A `count` of 0 removes it."""
+
+    mean: tuple[float, ...] = ()
+    """What is subtracted from each channel, on a scale of 1. Unset: that of the released model that
+    the run starts from, or else ImageNet's."""
+
+    std: tuple[float, ...] = ()
+    """What each channel is then divided by. Unset: as for `mean`."""
 
     eval_crop: float = 0.875
     """The share of an image's shorter side that the centre crop keeps, for scoring."""
@@ -130,8 +172,20 @@ class ViewsConfig:
 
     @property
     def per_image(self) -> int:
-        """How many views an image gives in training."""
-        return {"simclr": 2, "supervised": 1, "foveated": self.fixations}[self.kind]
+        """How many views of the main group an image gives in training."""
+        return self.count or {"simclr": 2, "supervised": 1, "foveated": self.fixations}[self.kind]
+
+    def by_group(self) -> dict[str, "ViewsConfig"]:
+        """Return the whole settings of each group of views, with the main group first."""
+        found = {MAIN_GROUP: self}
+        for name, group in self.groups.items():
+            own = {key: value for key, value in vars(group).items() if value is not None}
+            try:
+                if group.count != 0:
+                    found[name] = replace(self, groups={}, **own)
+            except SettingError as error:
+                raise SettingError(f"groups.{name}.{error.key}", error.complaint) from None
+        return found
 
     @property
     def per_scored_image(self) -> int:
@@ -156,8 +210,25 @@ class ViewsConfig:
         check_range(self, "eval_crop", least=0.1, most=1)
         check_range(self, "flip_probability", "color_probability", least=0, most=1)
         check_range(self, "gray_probability", "blur_probability", least=0, most=1)
+        check_range(self, "solarize_probability", "color_jitter", least=0, most=1)
+        check_range(self, "count", least=1, most=64)
+        check_positive(self, "std")
+        for key in ("blur_probability", "solarize_probability"):
+            if isinstance(each := getattr(self, key), tuple) and len(each) != self.per_image:
+                raise SettingError(key, f"has {len(each)} values, for {self.per_image} views.")
+        for key in ("mean", "std"):
+            if len(each := getattr(self, key)) not in (0, 1, 3) or max(each, default=0) > 1:
+                raise SettingError(key, "must be one value or three, on a scale of 1.")
+        for key in ("count", "groups", "solarize_probability"):
+            if self.kind == "foveated" and getattr(self, key):
+                raise SettingError(key, "is not for foveated views.")
+        if MAIN_GROUP in self.groups:
+            raise SettingError(
+                "groups", f"can't have {MAIN_GROUP}, which `views` itself describes."
+            )
         least, most = self.crop_area
         if not 0 < least <= most <= 1:
             raise SettingError(
                 "crop_area", f"is [{least}, {most}], but needs 0 < least <= most <= 1."
             )
+        self.by_group()

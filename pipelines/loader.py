@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
@@ -25,7 +25,7 @@ from pipelines.rendering.views import Order, OrderShape, Views
 
 Wanted = Iterable[tuple[int, Indices]]
 Rendered = Iterator[tuple[Picked, torch.Tensor]]
-"""Views as (images, views, size, size, channels): normalised float32, or uint8 on the host."""
+"""Views as (images, *OrderShape.row): normalised float32, or uint8 on the host."""
 
 BACKENDS = {
     "dali": ("nvidia.dali", "nvidia-dali-cuda120"),
@@ -78,6 +78,9 @@ class Batch:
     bad: dict[str, str]
     """What is wrong with each bad image, by its name."""
 
+    groups: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The views of each of `views.groups`, laid out like the main ones."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Loader:
@@ -93,22 +96,30 @@ class Loader:
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
     ) -> Iterator[Batch]:
         """Yield a global rank's share of each step's batch."""
-        config, count = self.config, self.config.per_image
+        config = self.config
         feed, wanted, shape = self._planned(plan, steps, rank, world_size)
-        shape = replace(shape, views=count)
+        shape = replace(shape, views=config.per_image)
         if config.kind == "foveated":
             gaze = partial(self._planned_gaze, plan)
-            return self._delivered(self._fixations(feed, wanted, shape, gaze))
+            return self._delivered(self._fixations(feed, wanted, shape, gaze), shape)
         if config.kind == "supervised":
             config = replace(config, color_probability=0, gray_probability=0, blur_probability=0)
+        groups = list(config.by_group().values())
+        ends = np.cumsum([group.per_image for group in groups])
 
         def choose(picked: Picked, sizes: Indices) -> Views:
-            uniforms = plan.uniforms(picked.key, picked.planned, count, views.DRAWS_PER_VIEW)
-            return views.random_views(config, sizes, uniforms)
+            uniforms = plan.uniforms(picked.key, picked.planned, ends[-1], views.DRAWS_PER_VIEW)
+            parts = zip(groups, np.split(uniforms, ends[:-1], axis=1), strict=True)
+            return Views.joined([views.random_views(group, sizes, own) for group, own in parts])
 
-        recolored = config.color_probability > 0 or config.gray_probability > 0
-        shape = replace(shape, recolored=recolored, blurred=config.blur_probability > 0)
-        return self._delivered(self._crops(feed, wanted, shape, choose))
+        shape = replace(
+            shape,
+            further=tuple((group.per_image, group.size) for group in groups[1:]),
+            recolored=any(group.color_probability or group.gray_probability for group in groups),
+            blurred=any(np.any(group.blur_probability) for group in groups),
+            solarized=any(np.any(group.solarize_probability) for group in groups),
+        )
+        return self._delivered(self._crops(feed, wanted, shape, choose), shape)
 
     def scenes(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
@@ -129,7 +140,7 @@ class Loader:
             rendered = self._crops(
                 feed, wanted, shape, lambda _, sizes: views.center_views(config, sizes)
             )
-        return map(_without_bad, self._delivered(rendered))
+        return map(_without_bad, self._delivered(rendered, shape))
 
     def _planned(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
@@ -160,7 +171,9 @@ class Loader:
 
     def _shape(self, images: int) -> OrderShape:
         most = min(images, self.piece_size or images)
-        return OrderShape(images=most, views=1, size=self.config.size, encoded=self.source.encoded)
+        size, encoded = self.config.size, self.source.encoded
+        mean, std = views.statistics(self.config)
+        return OrderShape(images=most, views=1, size=size, encoded=encoded, mean=mean, std=std)
 
     def _crops(
         self,
@@ -200,13 +213,15 @@ class Loader:
         render = self._renderer(self._module("foveated").pyramids, shape, sides=sides)
         return pieces.joined(feed.run(wanted, lambda each: each.samples, render), pieces.join_warps)
 
-    def _delivered(self, rendered: Rendered) -> Iterator[Batch]:
+    def _delivered(self, rendered: Rendered, shape: OrderShape) -> Iterator[Batch]:
         destination = self.destination or self.device
         if destination.type == "cuda" and (self.backend == "opencv" or self.device.type == "cpu"):
             rendered = delivery.uploaded(rendered, destination)
+        _, *names = self.config.by_group()
         for picked, output in rendered:
-            output = delivery.normalized(output) if output.dtype == torch.uint8 else output
-            yield Batch(output.flatten(0, 1).permute(0, 3, 1, 2), picked.indices, picked.bad)
+            output = delivery.normalized(output, shape) if output.dtype == torch.uint8 else output
+            main, *further = _groups_in(output, shape)
+            yield Batch(main, picked.indices, picked.bad, dict(zip(names, further, strict=False)))
 
     def _renderer(
         self, render: Callable[..., Iterator[Any]], shape: OrderShape, **more: Any
@@ -218,6 +233,13 @@ class Loader:
 
     def _module(self, part: str) -> ModuleType:
         return importlib.import_module(f"pipelines.rendering.{self.backend}.{part}")
+
+
+def _groups_in(output: torch.Tensor, shape: OrderShape) -> Iterator[torch.Tensor]:
+    """Yield each group's views, laid out as `Batch.views`. A single group is not copied."""
+    pixels = output.flatten(1, -2).split([count * size**2 for count, size in shape.groups], dim=1)
+    for own, (_, size) in zip(pixels, shape.groups, strict=True):
+        yield own.reshape(-1, size, size, own.shape[-1]).contiguous().permute(0, 3, 1, 2)
 
 
 def _without_bad(batch: Batch) -> Batch:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from pipelines.config import ViewsConfig
 from pipelines.loader import Loader
 from pipelines.plan import Plan
 from pipelines.reading import images
@@ -27,13 +28,15 @@ def thumbnail(source: Source, index: int, side: int = TILE) -> Image.Image:
 
 
 def sheet(loader: Loader, plan: Plan, count: int) -> Image.Image:
-    """Show the first images of the first batch, each followed by its views."""
+    """Show the first images of the first batch, each followed by views of each group."""
     batch = next(loader.training(plan, [0], 0, max(1, plan.batch_size // count)))
-    of_images = batch.views.cpu().unflatten(0, (len(batch.indices), -1))[:count, :MOST_VIEWS]
-    groups = [
-        [thumbnail(loader.source, index), *map(_tile, own.unflatten(1, (-1, 3)).flatten(0, 1))]
-        for index, own in zip(batch.indices.tolist(), of_images, strict=False)
-    ]
+    groups = [[thumbnail(loader.source, index)] for index in batch.indices[:count].tolist()]
+    for rows in (batch.views, *batch.groups.values()):
+        of_images = rows.cpu().unflatten(0, (len(batch.indices), -1))[:, :MOST_VIEWS]
+        for tiles, own in zip(groups, of_images, strict=False):
+            tiles += [
+                _tile(view, loader.config) for view in own.unflatten(1, (-1, 3)).flatten(0, 1)
+            ]
     across = min(len(groups), max(1, TILES_ACROSS // len(groups[0])))
     width, height = len(groups[0]) * (TILE + GAP) + 4 * GAP, TILE + 3 * GAP
     size = (across * width - 5 * GAP, math.ceil(len(groups) / across) * height - 3 * GAP)
@@ -45,8 +48,9 @@ def sheet(loader: Loader, plan: Plan, count: int) -> Image.Image:
     return page
 
 
-def _tile(view: torch.Tensor) -> Image.Image:
-    pixels = view.permute(1, 2, 0).numpy() * views.STD + views.MEAN
+def _tile(view: torch.Tensor, config: ViewsConfig) -> Image.Image:
+    mean, std = views.statistics(config)
+    pixels = view.permute(1, 2, 0).numpy() * std + mean
     image = Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
     return image.resize((TILE, TILE), _resampling(image.width, TILE))
 

@@ -19,7 +19,7 @@ BLOCK_SIZE = 16
 
 STAND_INS = 100
 
-_ORDER, _VIEWS, _WITHIN_BLOCKS, _STAND_INS = range(4)  # separate streams of random numbers
+_ORDER, _VIEWS, _WITHIN_BLOCKS, _STAND_INS, _MODEL = range(5)  # streams of random numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +98,13 @@ class Plan:
 def share(count: int, rank: int, world_size: int) -> slice:
     """Return a global rank's part of `count` things. Parts differ in length by one at most."""
     return slice(count * rank // world_size, count * (rank + 1) // world_size)
+
+
+def image_keys(seed: int, step: int, places: slice) -> NDArray[np.int64]:
+    """Return 62 random bits for the images at these positions of a step's global batch. Masks and
+    dropout are made from them."""
+    bits = _hash(seed, _MODEL, step, np.arange(places.start, places.stop))
+    return (bits >> np.uint64(2)).astype(np.int64)
 
 
 @lru_cache(maxsize=2)

@@ -53,6 +53,16 @@ def lightly(monkeypatch):
 
 
 @pytest.fixture
+def alone():
+    """Make this process the only rank."""
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture
 def start():
     """Start a process in the background. It is ended with the test."""
     started = []

@@ -1,6 +1,7 @@
 """Driving the product from outside, as a user does."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -113,6 +114,11 @@ def assert_same_run(folder, reference):
     torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=0)
     assert [line["step"] for line in metrics(folder)] == list(range(1, TINY_STEPS + 1))
     assert losses(folder) == losses(reference)
+
+
+def blocks(page, language):
+    """Return the code blocks of a page of the docs."""
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / "docs" / page).read_text())
 
 
 def is_alive(pid):

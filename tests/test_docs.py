@@ -11,7 +11,7 @@ import pytest
 
 from hpc import catalog
 from hpc.settings import schema, yaml_reader
-from tests.driver import EXACT, ROOT, assert_same_losses, hpc, losses, photo_folder
+from tests.driver import EXACT, ROOT, blocks, hpc, photo_folder
 from train.recipe import TrainingRecipe
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,8 +31,8 @@ def test_links_commands_and_keys_exist(page):
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text())
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     assert set(re.findall(r"-m hpc[ .](\w+)", text)) <= set(catalog.COMMANDS)
-    sections = "|".join(schema.field_types(TrainingRecipe))
-    others = r"py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict"
+    sections = "|".join(schema.field_types(TrainingRecipe).keys() - {"method"})
+    others = r"py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict|shape\b|device\)"
     prose = re.sub(r"(?m)^error: .*", "", text)
     keys = set(re.findall(rf"(?<![\w./-])((?:{sections})\.(?!{others})\w+)", prose))
     modules = {f"train.{path.stem}" for path in (ROOT / "train").iterdir()}
@@ -76,10 +76,6 @@ def test_the_messages_to_look_up_are_ones_that_we_give():
     assert [message for message in messages if message not in source] == []
 
 
-def blocks(page, language):
-    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / "docs" / page).read_text())
-
-
 def test_the_example_of_choosing_where_to_look_runs():
     names = {}
     exec(*blocks("foveation.md", "python"), names)
@@ -87,10 +83,11 @@ def test_the_example_of_choosing_where_to_look_runs():
 
 
 @pytest.mark.slow
-def test_an_objective_a_source_and_a_profile_each_take_one_file_and_one_line():
+def test_a_source_and_a_profile_each_take_one_file_and_one_line():
     for package in catalog.PACKAGES:
         shutil.copytree(ROOT / package, Path("code", package))
-    for source, diff in zip(*(blocks("extending.md", n) for n in ("python", "diff")), strict=True):
+    _, *sources = blocks("extending.md", "python")  # test_every_method.py runs the first.
+    for source, diff in zip(sources, blocks("extending.md", "diff"), strict=True):
         Path("code", source.splitlines()[0].removeprefix("# ")).write_text(source)
         name, old, new = (line.lstrip("-+ ") for line in diff.splitlines())
         text = Path("code", name).read_text()
@@ -101,9 +98,6 @@ def test_an_objective_a_source_and_a_profile_each_take_one_file_and_one_line():
 
     env = {"PYTHONPATH": str(Path("code").absolute())}
     words = [*EXACT, "cluster.launcher=local", "train.device=cpu", "nccl.profile=lossless"]
-    barlow = [*words, "train.objective=barlow", "data.path=set.jsonl", "train.batch_size=15"]
-    for ranks in (1, 2):
-        hpc("submit", *barlow, f"cluster.tasks_per_node={ranks}", f"run.dir={ranks}", env=env)
-    assert_same_losses("2", "1")
-    assert losses("1")[-1] < losses("1")[0]
+    listed = ["data.path=set.jsonl", "train.batch_size=15", "cluster.tasks_per_node=1"]
+    assert "on 16 images" in hpc("submit", *words, *listed, env=env)
     assert "\n106\n" in hpc("submit", *words, "run.command=[printenv, NCCL_IB_TC]", env=env)

@@ -43,6 +43,16 @@ def test_gpus_log_the_losses_of_a_cpu(ranks, more):
     assert_same_losses("gpu", "cpu")
 
 
+@pytest.mark.parametrize("method", ["dinov2", "mae", "swav", "lejepa"])
+def test_masks_drop_path_and_groups_of_views_give_the_losses_of_a_cpu(method):
+    words = ["train", f"{method}.yaml", *BARE, "train.steps=10", "train.batch_size=16"]
+    words += ["train.precision=fp64", "eval.enabled=false", "data.backend=opencv"]
+    words += ["model.drop_path=0.2"] * (method in ("dinov2", "mae"))
+    forked.hpc(*words, "run.dir=gpu", prelude=AS_MANY)
+    forked.hpc(*words, "train.device=cpu", "run.dir=cpu")
+    assert_same_losses("gpu", "cpu")
+
+
 def test_each_rank_binds_its_own_gpu_and_nccl_joins_them():
     needs_gpus(2)
     output = hpc("submit", *EXACT, *BARE, "cluster.launcher=local", "run.dir=run")

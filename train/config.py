@@ -4,33 +4,58 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from hpc.errors import SettingError, suggest
 from hpc.settings.schema import Shaped, check_positive, check_range
 from train import torchvision_names
 
-Objective = Literal["simclr", "supervised"]
-"""The modules of `train.objectives`."""
+Objective = Literal[
+    "simclr", "supervised", "byol", "mocov3", "simsiam", "vicreg", "barlow", "swav", "dino",
+    "dinov2", "mae", "lejepa",
+]  # fmt: skip
+"""The modules of `train.methods`."""
+
+METHODS: tuple[str, ...] = get_args(Objective)
 
 Tracker = Literal["tensorboard", "mlflow", "wandb"]
 """The modules of `train.trackers`."""
 
 
+HUB_NAME = r"hf/\w[\w.-]*/\w[\w.-]*"
+
+
 class Pretrained(Shaped):
-    pattern = r"(?i)pretrained|default|imagenet1k_\w+|timm/[^/]+"
-    in_words = "pretrained, IMAGENET1K_V2 and the like, timm/NAME"
+    pattern = r"(?i)pretrained|default|imagenet1k_\w+|timm/[^/]+|" + HUB_NAME
+    in_words = "pretrained, IMAGENET1K_V2 and the like, timm/NAME, hf/ORG/NAME"
+
+
+class UsersOwn(Shaped):
+    pattern, in_words = r"[\w.]+:[\w.]+", "module:Class"
+
+
+def hub_hint(name: str) -> str:
+    return f" Did you mean hf/{name}?" if re.fullmatch(HUB_NAME, f"hf/{name}") else ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     backbone: str = "resnet50"
-    """A torchvision classifier, `timm/NAME`, your own `module:function`, or `convnet`: four
-    layers, small enough for a CPU."""
+    """A torchvision classifier, `timm/NAME`, `hf/ORG/NAME`, your own `module:function`, `vit`, or
+    `convnet`: four layers, small enough for a CPU."""
 
-    weights: Pretrained | Path | None = None
-    """The encoder's first weights: published ones, a `.pt` or `.safetensors` file, or a run
-    folder. Unset: random."""
+    weights: Literal["auto"] | Pretrained | Path | None = "auto"
+    """The encoder's first weights: published ones, a checkpoint file, or a run folder. `auto` is
+    the published ones for `hf/ORG/NAME` and `timm/NAME.TAG`, and otherwise random. Unset: random.
+    """
+
+    weights_part: str | None = None
+    """Which encoder to take from a checkpoint that has several, such as `student`. Unset: the one
+    that its method's authors evaluate."""
+
+    drop_path: float = 0.0
+    """How often a residual branch is left out for a view. In `vit` and timm's models, the rate
+    rises to this from 0 in the first block."""
 
     small_stem: bool = False
     """Give a ResNet a 3x3 first layer with no stride and no pooling, for images near 32 pixels."""
@@ -44,11 +69,32 @@ class ModelConfig:
     strides: tuple[int, ...] = (2, 2, 1, 2)
     """The convnet's strides."""
 
+    patch_size: int = 16
+    """The side of a patch of `vit`, in pixels."""
+
+    vit_width: int = 384
+    """The width of its tokens."""
+
+    vit_depth: int = 12
+    """Its blocks."""
+
+    vit_heads: int = 6
+    """Its attention heads."""
+
+    vit_positions: Literal["learned", "sine"] = "learned"
+    """Its position embeddings. `sine` ones are fixed."""
+
+    vit_layer_scale: float | None = None
+    """Scale each residual branch by a learned vector, which starts at this value."""
+
+    vit_pool: Literal["token", "mean"] = "token"
+    """Whether its features are the class token, or the mean of the patches."""
+
     head_layers: int = 3
-    """Linear layers in the projection head."""
+    """Linear layers in the projection head. With 0, SimCLR compares the features themselves."""
 
     head_norm: bool = True
-    """Follow each with batch norm. Otherwise they have biases."""
+    """Put batch norm between them. Otherwise they have biases."""
 
     head_width: int | None = None
     """The width of the head's hidden layers. Unset: the encoder's."""
@@ -57,15 +103,21 @@ class ModelConfig:
     """The width of the projections that the loss compares."""
 
     def __post_init__(self) -> None:
-        check_range(self, "head_layers", "head_width", "head_out", least=1)
-        names = ["convnet", *torchvision_names.NAMES]
+        check_range(self, "head_layers", least=0)
+        check_range(self, "head_width", "head_out", least=1)
+        check_range(self, "patch_size", "vit_width", "vit_depth", "vit_heads", least=1)
+        check_range(self, "drop_path", least=0, most=0.95)
+        if self.vit_width % self.vit_heads:
+            raise SettingError("vit_heads", "must divide model.vit_width.")
+        names = ["convnet", "vit", *torchvision_names.NAMES]
         if self.backbone.strip().lower() in names:
             object.__setattr__(self, "backbone", self.backbone.strip().lower())
-        elif not re.fullmatch(r"timm/[^/]+|[\w.]+:[\w.]+", self.backbone):
+        elif not re.fullmatch(rf"timm/[^/]+|{HUB_NAME}|{UsersOwn.pattern}", self.backbone):
             raise SettingError(
                 "backbone",
-                f'is "{self.backbone}", but must be a torchvision classifier, convnet, timm/NAME '
-                f"or module:function.{suggest(self.backbone, names)}",
+                f'is "{self.backbone}", but must be a torchvision classifier, convnet, vit, '
+                "timm/NAME, hf/ORG/NAME or module:function."
+                + (hub_hint(self.backbone) or suggest(self.backbone, names)),
             )
         if self.small_stem and not self.is_resnet and self.backbone != "convnet":
             raise SettingError("small_stem", "is only for torchvision's ResNets.")
@@ -75,9 +127,31 @@ class ModelConfig:
             )
         if len(self.widths) != len(self.strides) or min(self.widths + self.strides, default=0) < 1:
             raise SettingError("widths", "and model.strides must be as many numbers, all above 0.")
-        has_published = self.backbone in names[1:] or self.backbone.startswith("timm/")
-        if isinstance(self.weights, Pretrained) and not has_published:
-            raise SettingError("weights", f"is {self.weights}, but {self.backbone} has none.")
+        if self.drop_path and not (self.backbone == "vit" or "/" in self.backbone):
+            raise SettingError("drop_path", "is only for vit, timm/NAME and hf/ORG/NAME.")
+        if self.weights_part and not isinstance(self.weights, Path):
+            raise SettingError("weights_part", "is only for a file in model.weights.")
+        if isinstance(self.weights, Pretrained):
+            self._check_published(self.weights)
+
+    def _check_published(self, weights: str) -> None:
+        if weights.startswith("hf/") and not self.backbone.startswith("hf/"):
+            raise SettingError("weights", f"is {weights}. Set model.backbone to that instead.")
+        if "/" not in weights + self.backbone and self.backbone not in torchvision_names.NAMES:
+            raise SettingError("weights", f"is {weights}, but {self.backbone} has none.")
+
+    @property
+    def first_weights(self) -> str | Path | None:
+        """A path, or the full name of published weights: `hf/…`, `timm/…` or `resnet50.DEFAULT`."""
+        if self.weights == "auto":
+            names_weights = re.fullmatch(rf"{HUB_NAME}|timm/.+\..+", self.backbone)
+            return self.backbone if names_weights else None
+        if not isinstance(self.weights, Pretrained):
+            return self.weights if isinstance(self.weights, Path) else None
+        if "/" in self.weights + self.backbone:
+            return str(self.weights) if "/" in self.weights else self.backbone
+        version = "DEFAULT" if self.weights.lower() == "pretrained" else self.weights.upper()
+        return f"{self.backbone}.{version}"
 
     @property
     def is_resnet(self) -> bool:
@@ -86,9 +160,8 @@ class ModelConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    objective: Objective = "simclr"
-    """The loss. `simclr` matches each image's views against all others, and `supervised` predicts
-    its label."""
+    objective: Objective | UsersOwn = "simclr"
+    """The [method](methods.md). Its own settings go under `method`."""
 
     batch_size: int = 256
     """Images in a step, over all ranks. It need not divide by their number."""
@@ -105,7 +178,13 @@ class TrainConfig:
     """The length of the run in steps. It wins over `epochs`."""
 
     temperature: float = 0.1
-    """Divides the cosine similarities in the loss."""
+    """Divides the cosine similarities in the loss of SimCLR, MoCo v3, SwAV, DINO and DINOv2."""
+
+    clip_norm: float | None = None
+    """The largest gradient norm. A larger gradient is scaled down to it."""
+
+    clip_each: bool = False
+    """Apply `clip_norm` to each tensor's gradient on its own, as DINO does."""
 
     freeze_encoder: bool = False
     """Train only the head. With `supervised`, this is the linear protocol."""
@@ -139,7 +218,7 @@ class TrainConfig:
         check_range(self, "epochs", "steps", least=1)
         check_range(self, "chunk_size", least=2)
         check_range(self, "label_fraction", least=0, most=1)
-        check_positive(self, "temperature", "label_fraction")
+        check_positive(self, "temperature", "label_fraction", "clip_norm")
         if self.label_fraction < 1 and not self.supervised:
             raise SettingError("label_fraction", "is only for train.objective=supervised.")
 
@@ -168,13 +247,34 @@ class OptimConfig:
     """`linear` multiplies `lr` by batch_size / 256, and `sqrt` by the root of batch_size."""
 
     warmup_epochs: float = 10.0
-    """The learning rate rises linearly for this long, and then decays to zero along a cosine."""
+    """The learning rate rises linearly for this long, and then decays along a cosine."""
+
+    final_lr_scale: float = 0.0
+    """The learning rate ends at this share of its peak."""
+
+    layer_decay: float = 1.0
+    """Each block of the encoder learns at this share of the next one's rate."""
+
+    bias_lr_scale: float = 1.0
+    """Biases and the parameters of norm layers learn at this share of the rate."""
 
     weight_decay: float = 1e-6
-    """The weight decay. It does not apply to biases or batch norm."""
+    """The weight decay."""
+
+    final_weight_decay: float | None = None
+    """The weight decay goes to this along a cosine. Unset: it is constant."""
+
+    decay_biases: bool = False
+    """Apply weight decay, and LARS's scaling, to biases and norm layers too."""
 
     momentum: float = 0.9
     """The momentum of LARS and SGD, or AdamW's first beta."""
+
+    beta2: float = 0.999
+    """AdamW's second beta."""
+
+    lr_in_momentum: bool = True
+    """Whether LARS applies the rate before its momentum, as in SimCLR's code, or after it."""
 
     nesterov: bool = False
     """Use Nesterov's momentum, in SGD."""
@@ -182,7 +282,9 @@ class OptimConfig:
     def __post_init__(self) -> None:
         check_positive(self, "lr")
         check_range(self, "warmup_epochs", "weight_decay", least=0)
-        check_range(self, "momentum", least=0, most=0.9999)
+        check_range(self, "momentum", "beta2", least=0, most=0.9999)
+        check_range(self, "final_weight_decay", "bias_lr_scale", least=0)
+        check_range(self, "final_lr_scale", "layer_decay", least=0, most=1)
         if self.nesterov and not (self.name == "sgd" and self.momentum):
             raise SettingError("nesterov", "is only for optim.name=sgd, with momentum.")
 

@@ -21,6 +21,7 @@ from pipelines.plan import BLOCK_SIZE, Plan, shuffled
 from pipelines.reading.sources import FileSource, Source, Subset, open_source
 from pipelines.reading.staging import staged
 from train import view_backend
+from train.architectures import released
 from train.distributed.world import World
 from train.recipe import TrainingRecipe
 
@@ -116,7 +117,7 @@ def loader_for(
     """`device` is the model's, and `threads` the number of CPUs that the rank has."""
     return Loader(
         source=source,
-        config=recipe.views,
+        config=released.views_of(recipe),
         backend=view_backend.choose(recipe, device),
         device=view_backend.rendering_device(recipe, device),
         threads=recipe.data.threads or threads,

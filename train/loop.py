@@ -9,6 +9,7 @@ from hpc.process import heartbeat, stopping
 from hpc.state import lifecycle
 from hpc.storage.runfolder import Attempt, RunFolder
 from train import view_backend
+from train.architectures import released
 from train.data import Data
 from train.distributed import batchnorm
 from train.distributed.world import World
@@ -35,16 +36,17 @@ class Training:
     ) -> None:
         self.recipe, self.data, self.folder, self.world = recipe, data, folder, world
         self.plan = data.plan()
-        self.total_steps = recipe.train.steps or recipe.train.epochs * self.plan.steps_per_epoch
+        heartbeat.beat(f"{heartbeat.STARTING}: building the model")
+        self.learner = Learner(recipe, world, data.train.classes, self.plan.steps_per_epoch)
+        self.total_steps = self.learner.total_steps
         self.learning_rate = partial(
             optim.learning_rate,
             peak=recipe.optim.peak_lr(recipe.train.batch_size),
             warmup_steps=round(recipe.optim.warmup_epochs * self.plan.steps_per_epoch),
             total_steps=self.total_steps,
+            final_scale=recipe.optim.final_lr_scale,
         )
         self._trace = attempt.path / "trace.json"
-        heartbeat.beat(f"{heartbeat.STARTING}: building the model")
-        self.learner = Learner(recipe, world, data.train.classes)
         heartbeat.beat(f"{heartbeat.STARTING}: loading the weights")
         self._resume()
         self.bad_files = BadFiles(folder, world, len(data.train), recipe.data.max_bad_fraction)
@@ -81,7 +83,7 @@ class Training:
         self._score_if_due()
         for batch, waited_s in profiling.recorded(batches, profiled, len(steps), self._trace):
             lr = self.learning_rate(learner.step)
-            metrics = learner.learn(batch.views, self.data.labels(batch.indices), lr)
+            metrics = learner.learn(batch.views, self.data.labels(batch.indices), lr, batch.groups)
             logged = self.monitor.record(metrics, lr)
             self.bad_files.note(batch.bad)
             self.stragglers.note_step(batch.views, waited_s, may_wait=logged)
@@ -119,7 +121,7 @@ class Training:
         began = time.monotonic()
         if recipe.train.batch_norm in ("node", "gpu"):
             batchnorm.copy_buffers_of_rank_zero(network.model)
-        bank_size = 0 if recipe.train.supervised else recipe.eval.bank_size
+        bank_size = 0 if network.model.classifies else recipe.eval.bank_size
         scores = scoring.score(network, self.data, self.world, bank_size, self._stop_if_asked)
         self.world.wait()  # Wait for rank 0 here, on the CPU, and not in the next step.
         self.monitor.record_scores(scores, time.monotonic() - began)
@@ -136,12 +138,13 @@ class Training:
         if state := checkpoints.load(folder, world):
             self.learner.load_state_dict(state)
             log.info(f"Going on from step {self.learner.step}.")
-        elif model.weights:
+        elif model.first_weights:
             first = world.from_rank_zero(weights.read(model) if world.rank == 0 else {})
-            weights.load_into(self.learner.network.model, first)
-            log.info(f"Starting from the weights {model.weights}.")
+            part = weights.load_into(self.learner.network.model, first)
+            log.info(f"Starting from the weights {model.first_weights}{part}.")
         if world.rank == 0:
             checkpoints.set_aside_later_ones(folder, self.learner.step)
             self.data.keep_indexes(folder)
             view_backend.record(folder, self.data.backend)
+            released.record(folder, self.recipe)
             lifecycle.record_learning(folder, learning)

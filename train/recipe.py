@@ -23,15 +23,25 @@ from train.config import (
     LogConfig,
     ModelConfig,
     OptimConfig,
-    Pretrained,
     TrainConfig,
+    hub_hint,
 )
 
 log = logging.getLogger(__name__)
 
-_LEARNING = ("run.seed", "data.path", "data.shuffle", "views.", "model.", "train.", "optim.")
+_LEARNING: tuple[str, ...] = (
+    "run.seed",
+    "data.path",
+    "data.shuffle",
+    "views.",
+    "model.",
+    "train.",
+    "optim.",
+)
+_LEARNING += ("method",)
 _FREE = ("train.device", "train.deterministic", "train.compile")
 _PATHS = ("data.path", "model.weights")
+_LIBRARIES = {"timm": "timm", "hf": "transformers"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +50,10 @@ class TrainingRecipe(Recipe):
     views: ViewsConfig = field(default_factory=ViewsConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    method: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
+    """The method's own settings, as text. Its class needs torch, and checks them when it is built.
+    """
+
     optim: OptimConfig = field(default_factory=OptimConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
@@ -71,9 +85,12 @@ class TrainingRecipe(Recipe):
         return super().node_folders() | ({STAGE_VARIABLE: stage} if stage else {})
 
     def learning_settings(self) -> dict[str, Any]:
+        settings = flatten(self)
+        if self.model.weights == "auto":  # Runs of the first release have recorded it as unset.
+            settings["model.weights"] = None
         return {
             key: value
-            for key, value in flatten(self).items()
+            for key, value in settings.items()
             if key.startswith(_LEARNING) and key not in _FREE
         }
 
@@ -90,13 +107,18 @@ class TrainingRecipe(Recipe):
         for location in (self.data.path, self.data.val_path):
             if isinstance(location, str):
                 published.fetch(location)
-        if isinstance(self.model.weights, Pretrained) and not (
-            self.has_checkpoint or self.run.command
-        ):
-            try:
-                catalog.load("train.encoders.weights:fetch")(self.model)
-            except ModuleNotFoundError as error:
-                log.info(f"The job will fetch model.weights, since {error.name} is not here.")
+
+    def check_before_queue(self) -> None:
+        """Build the model and load its first weights, unless the checks of the keys were enough."""
+        is_plain = self.train.objective in ("simclr", "supervised") and not (
+            self.method or self.views.groups or self.model.first_weights
+        )
+        if is_plain and self.model.backbone in ("convnet", *torchvision_names.NAMES):
+            return
+        try:
+            catalog.load("train.encoders.trial:build")(self)
+        except ModuleNotFoundError as error:
+            log.info(f"The job will check and fetch the model, since {error.name} is not here.")
 
     def check_inputs(self, world_size: int) -> None:
         self._check_batch(world_size)
@@ -122,7 +144,9 @@ class TrainingRecipe(Recipe):
 
     def check_packages(self) -> None:
         needs: dict[str, str] = dict.fromkeys(self.log.trackers, "log.trackers")
-        needs |= {"timm": "model.backbone"} if self.model.backbone.startswith("timm/") else {}
+        for key, name in (("weights", self.model.weights), ("backbone", self.model.backbone)):
+            if package := _LIBRARIES.get(str(name).partition("/")[0]):
+                needs[package] = f"model.{key}"
         for package, key in needs.items():
             if importlib.util.find_spec(package) is None:
                 raise InputError(
@@ -155,8 +179,12 @@ class TrainingRecipe(Recipe):
 
     def _check_weights(self, path: Path) -> None:
         if not path.exists():
-            raise InputError(f"model.weights is {path}, which does not exist.")
-        if not path.is_dir():
+            hint = path.parent.parent == Path.cwd() and not path.parent.exists()
+            raise InputError(
+                f"model.weights is {path}, which does not exist."
+                + hub_hint(f"{path.parent.name}/{path.name}") * hint
+            )
+        if not path.is_dir() or (path / "config.json").exists():  # It is Hugging Face's kind.
             return
         if not RunFolder(path).saved_steps():
             raise InputError(f"model.weights is {path}, a folder with no checkpoint.")

@@ -127,6 +127,9 @@ def _check(runs: Sequence[Run], *, on_slurm: bool, force: bool) -> Layout:
         if not run.settings.run.command:
             run.settings.check_inputs(ranks.world_size)
         lifecycle.check_folder(run.settings, run.folder, force=force)
+    for run in runs:
+        if not run.settings.run.command:
+            run.settings.check_before_queue()
     return ranks
 
 

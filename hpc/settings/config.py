@@ -291,6 +291,9 @@ class Recipe:
     def check_inputs(self, world_size: int) -> None:
         """Hook: raise InputError if the program could not run on this many ranks."""
 
+    def check_before_queue(self) -> None:
+        """Hook: like `check_inputs`, for checks that take seconds. Only `submit` runs it."""
+
     def fetch_inputs(self) -> None:
         """Hook: download what the program needs. The login node runs this, before the queue."""
 

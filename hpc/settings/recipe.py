@@ -75,7 +75,8 @@ def resolved_overrides(recipe: Recipe, overrides: Sequence[str]) -> list[str]:
     given = yaml_reader.from_overrides(overrides, type(recipe))
     if "cluster.site" in given:
         given |= _site_layer(given["cluster.site"], type(recipe))
-    keys = {".".join(key.split(".")[:2]) for key in given} - {"cluster.site"}
+    keys = {".".join(key.split(".")[:depth]) for key in given for depth in (1, 2)}
+    keys -= {"cluster.site"}
     tree = _nest({key: value for key, value in _escaped_values(recipe).items() if key in keys})
     return [f"{name}={_to_yaml(section, flow=True).strip()}" for name, section in tree.items()]
 

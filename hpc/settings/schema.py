@@ -7,6 +7,7 @@ import re
 import typing
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, NewType, Self, TypeVar
@@ -46,7 +47,13 @@ class Address(Shaped):
 
 
 def field_types(cls: type) -> dict[str, Any]:
-    return {field.name: field.type for field in dataclasses.fields(cls)}
+    return {field.name: _hints(cls)[field.name] for field in dataclasses.fields(cls)}
+
+
+@cache
+def _hints(cls: type) -> dict[str, Any]:
+    """In a user's own class, the annotations may be strings."""
+    return typing.get_type_hints(cls)
 
 
 def is_section(kind: Any) -> bool:
@@ -65,21 +72,26 @@ def all_keys(cls: type, prefix: str = "") -> Iterator[str]:
             yield from all_keys(kind, f"{prefix}{name}.")
 
 
-def type_of(cls: type, key: str) -> Any:
-    """Return the type of a dotted key, or raise an error that names the nearest valid key."""
+def type_of(cls: type, key: str, prefix: str = "") -> Any:
+    """Return the type of a dotted key, or raise an error that names the nearest valid key.
+
+    `prefix` is where `cls` stands in the recipe.
+    """
     kind: Any = cls
-    for name in key.split("."):
+    names = key.removeprefix(prefix).split(".")
+    for depth, name in enumerate(names, 1):
         if is_section(kind) and name in field_types(kind):
             kind = field_types(kind)[name]
         elif is_table(kind) and name:
-            kind = typing.get_args(kind)[1]
+            if is_section(kind := typing.get_args(kind)[1]):
+                cls, prefix = kind, key.removesuffix(".".join(names[depth:]))
         else:
-            raise SettingError(key, "is not a recipe key." + _nearest_key(cls, key))
+            raise SettingError(key, "is not a recipe key." + _nearest_key(cls, key, prefix))
     return kind
 
 
-def _nearest_key(cls: type, key: str) -> str:
-    keys = list(all_keys(cls))
+def _nearest_key(cls: type, key: str, prefix: str) -> str:
+    keys = list(all_keys(cls, prefix))
     section, _, name = key.rpartition(".")
     misplaced = [known for known in keys if known.endswith(f".{name}")]
     if misplaced:
@@ -105,13 +117,18 @@ def build(cls: type[_T], values: Mapping[str, Text], prefix: str = "") -> _T:
     arguments: dict[str, Any] = {}
     for name, kind in field_types(cls).items():
         key = prefix + name
+        given = [entry for entry in values if entry.startswith(f"{key}.")]
         if is_section(kind):
             arguments[name] = build(kind, values, f"{key}.")
+        elif is_table(kind) and is_section(section := typing.get_args(kind)[1]):
+            inside = (entry.removeprefix(f"{key}.") for entry in given)
+            names = dict.fromkeys(entry.partition(".")[0] for entry in inside)
+            arguments[name] = {each: build(section, values, f"{key}.{each}.") for each in names}
         elif is_table(kind):
             arguments[name] = {
                 entry.removeprefix(f"{key}."): convert(entry, text, typing.get_args(kind)[1])
-                for entry, text in values.items()
-                if entry.startswith(f"{key}.") and text is not None
+                for entry in given
+                if (text := values[entry]) is not None
             }
         elif key in values:
             arguments[name] = convert(key, values[key], kind)
@@ -136,6 +153,8 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {name: flatten(x) if is_section(x) else _plain(x) for name, x in value.items()}
     return str(value) if isinstance(value, Path | Shaped) else value
 
 
@@ -146,7 +165,8 @@ def convert(key: str, text: Text, kind: Any) -> Any:
         given = "empty" if text is None else f'"{text}"' if isinstance(text, str) else "a list"
         if isinstance(text, list) and mentions(kind, tuple):
             given = f"[{', '.join(text)}]"
-        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+        literals = [x for x in (kind, *typing.get_args(kind)) if typing.get_origin(x) is Literal]
+        choices = [choice for literal in literals for choice in typing.get_args(literal)]
         hint = suggest(text, choices) if isinstance(text, str) else ""
         raise SettingError(key, f"is {given}, but must be {describe(kind)}.{hint}") from None
 
@@ -215,16 +235,20 @@ def describe(kind: Any) -> str:
 
 def check_range(section: Any, *names: str, least: float, most: float = math.inf) -> None:
     """For `__post_init__`: refuse fields outside [least, most]. Unset ones pass."""
-    for name in names:
-        value = getattr(section, name)
-        if value is not None and not least <= value <= most:
+    for name, value in _numbers(section, names):
+        if not least <= value <= most:
             bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
             raise SettingError(name, f"is {value}, but must be {bounds}.")
 
 
 def check_positive(section: Any, *names: str) -> None:
     """For `__post_init__`: refuse fields of 0 or less. Unset ones pass."""
-    for name in names:
-        value = getattr(section, name)
-        if value is not None and value <= 0:
+    for name, value in _numbers(section, names):
+        if value <= 0:
             raise SettingError(name, f"is {value}, but must be above 0.")
+
+
+def _numbers(section: Any, names: tuple[str, ...]) -> Iterator[tuple[str, float]]:
+    for name in names:
+        if (value := getattr(section, name)) is not None:
+            yield from ((name, each) for each in (value if isinstance(value, tuple) else [value]))

@@ -9,9 +9,11 @@ import os
 import re
 import shlex
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from hpc import catalog
 from hpc.errors import DONE, FAILED, STOPPED, InputError
 from hpc.process import stopping
 from hpc.settings import recipe
@@ -80,12 +82,25 @@ def is_finished(settings: Recipe, folder: RunFolder) -> bool:
 
 
 def _changes(folder: RunFolder, now: dict[str, object]) -> list[str]:
-    before = files.read_versioned(folder.learning, FORMAT_VERSION).get("settings", {})
+    before = files.read_versioned(folder.learning, FORMAT_VERSION).get("settings")
+    if not before:
+        return []
+    # A key that the run's release did not have was at its default.
+    before = catalog.load(catalog.RECIPE_CLASS)().learning_settings() | before
     return [
-        f"{key} was {before[key]} and is now {value}".replace(" None", " unset")
+        change.replace(" None", " unset")
         for key, value in now.items()
-        if key in before and before[key] != value
+        if key in before
+        for change in _differences(key, before[key], value)
     ]
+
+
+def _differences(key: str, before: object, now: object) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for name in before | now:
+            yield from _differences(f"{key}.{name}", before.get(name), now.get(name))
+    elif before != now:
+        yield f"{key} was {before} and is now {now}"
 
 
 def prepare_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from hpc import __version__, catalog
 from hpc.errors import InputError
 from hpc.node import container
-from hpc.settings.config import Recipe
+from hpc.settings.config import Recipe, RunConfig
 from hpc.storage import files
 from hpc.storage.runfolder import FORMAT_VERSION, RunFolder
 
@@ -36,6 +36,11 @@ def take(recipe: Recipe, folder: RunFolder) -> None:
         for package in catalog.PACKAGES
         for file in _files_under(catalog.ROOT / package)
     }
+    for gone in (path for path in recipe.run.code if not path.exists()):
+        if kept := _kept_copy(recipe.run, gone):
+            log.info(f"run.code has {gone}, which is not here, so the run keeps its own copy.")
+            copies |= {file: file.relative_to(folder.code) for file in _files_under(kept)}
+            home = working_folder(folder)
     copies |= {file: _place_of(file, home) for file in user_files(recipe)}
     for source, name in copies.items():
         (fresh / name).parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +67,7 @@ def user_files(recipe: Recipe) -> list[Path]:
     found = []
     size = 0
     for path in recipe.run.code:
-        if not path.exists():
+        if not (path.exists() or _kept_copy(recipe.run, path)):
             raise InputError(f"run.code has {path}, which does not exist.")
         for file in _files_under(path):
             size += file.stat().st_size
@@ -97,6 +102,30 @@ def in_snapshot(folder: RunFolder, word: str) -> str:
 def user_root(folder: RunFolder) -> Path:
     """Return the snapshot's copy of the working folder."""
     return folder.code / USER_FOLDER
+
+
+def import_roots(run: RunConfig) -> list[Path]:
+    """Return the folders in which to look for the modules of `run.code`.
+
+    They are in the run's snapshot. Before it has one, they are the originals.
+    """
+    copies = [_kept_copy(run, path) for path in run.code]
+    if run.dir and any(copies):
+        return [user_root(RunFolder(run.dir)), *(copy.parent for copy in copies if copy)]
+    return [Path.cwd(), *(path.parent for path in run.code)] if run.code else []
+
+
+def taken_at(run: RunConfig) -> int | None:
+    record = run.dir and RunFolder(run.dir).code / RECORD
+    return record.stat().st_mtime_ns if record and record.exists() else None
+
+
+def _kept_copy(run: RunConfig, path: Path) -> Path | None:
+    if not (run.dir and taken_at(run)):
+        return None
+    folder = RunFolder(run.dir)
+    copy = folder.code / _place_of(path, working_folder(folder))
+    return copy if copy.exists() else None
 
 
 def fingerprint() -> str:

@@ -127,7 +127,7 @@ def to_dataclass(cls: type[_T], stored: dict[str, Any]) -> _T:
 
 
 def check_version(path: Path, found: object, known: int) -> None:
-    if found != known:
+    if found not in range(1, known + 1):
         raise InputError(
             f"{path} has format version {found}, and this simclr-hpc reads {known}. Upgrade it."
         )

@@ -145,6 +145,7 @@ class RunFolder:
     job_log = _inside("logs/job.log")  # the output of the batch script, srun and the supervisors
     learning = _inside("learning.json")  # the settings and data that trained the checkpoints
     backend = _inside("data/backend.json")  # the backend that has rendered the views
+    release = _inside("data/release.json")  # what the run took over from a released model
     tracking = _inside("tracking.json")  # the id by which trackers know the run
 
     @classmethod

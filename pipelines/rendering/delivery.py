@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pipelines.reading.reader import in_background
-from pipelines.rendering.views import MEAN, STD
+from pipelines.rendering.views import OrderShape
 
 _T = TypeVar("_T")
 
@@ -45,11 +45,11 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def normalized(views: torch.Tensor) -> torch.Tensor:
+def normalized(views: torch.Tensor, shape: OrderShape) -> torch.Tensor:
     """Return float32 for uint8 that is shaped (..., width, channels)."""
     # A CPU vectorises along the last axis, so make that a whole row and not one pixel.
     rows = views.flatten(-2)
-    mean, std = _statistics(rows.shape[-1], views.device)
+    mean, std = _statistics(shape.mean, shape.std, rows.shape[-1], views.device)
     if rows.is_cuda:
         centered: torch.Tensor = rows - mean
     else:  # NumPy asks the kernel for huge pages, which are four times as fast to fill.
@@ -58,6 +58,8 @@ def normalized(views: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def _statistics(length: int, device: torch.device) -> torch.Tensor:
+def _statistics(
+    mean: tuple[float, ...], std: tuple[float, ...], length: int, device: torch.device
+) -> torch.Tensor:
     """These are kept, because sending them to a GPU makes the host wait."""
-    return torch.tensor([MEAN, STD], device=device).repeat(1, length // 3)
+    return torch.tensor([mean, std], device=device).repeat(1, length // 3)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from pipelines.config import ViewsConfig
 from pipelines.reading.feed import Picked
 from pipelines.reading.reader import Indices
-from pipelines.rendering.views import MEAN, STD, Floats
+from pipelines.rendering.views import Floats, statistics
 
 DRAWS_PER_VIEW = 4
 """A view's random numbers are its x, its y, its angle, and whether the image is mirrored. Only the
@@ -87,7 +87,7 @@ class Scene:
         gaze = Gaze(self.mirrored, where.reshape(count, -1, 2), turns)
         matrices = gaze.matrices(self.config)
         views = torch.stack([self.warp(np.ascontiguousarray(each)) for each in matrices], dim=1)
-        for channel, (mean, std) in enumerate(zip(MEAN, STD, strict=True)):
+        for channel, (mean, std) in enumerate(zip(*statistics(self.config), strict=True)):
             views[..., channel::3].sub_(mean).div_(std)
         return views.flatten(0, 1).permute(0, 3, 1, 2)
 

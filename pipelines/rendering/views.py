@@ -1,11 +1,12 @@
 """Choosing each view's crop, colours, blur and flip. The backends only apply these choices."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipelines.config import ViewsConfig
+from pipelines.config import Chance, ViewsConfig
 from pipelines.reading.images import Sample
 
 Floats = NDArray[np.float64]
@@ -20,7 +21,9 @@ STD = (58.395, 57.12, 57.375)
 """ImageNet's statistics on a scale of 255, which torchvision's models expect."""
 
 _DRAWS = {"area": CROP_TRIES, "aspect": CROP_TRIES, "place": 2, "amounts": 4, "order": 4}
-_DRAWS |= {"flip": 1, "jitter": 1, "gray": 1, "blur": 1, "sigma": 1}
+_DRAWS |= {"flip": 1, "jitter": 1, "gray": 1, "blur": 1, "sigma": 1, "solarize": 1}
+"""A number is hashed from its position, so new ones go last. Stored runs then keep their views."""
+
 DRAWS_PER_VIEW = sum(_DRAWS.values())
 
 
@@ -42,6 +45,19 @@ class Views:
     """The blur's width in pixels: odd, and 1 for no blur."""
 
     flip: NDArray[np.int32]
+    solarize: NDArray[np.int32] = field(default_factory=lambda: np.zeros((), np.int32))
+    """Whether each value above half the range is inverted, after the blur."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "solarize", np.broadcast_to(self.solarize, self.flip.shape))
+
+    def part(self, views: slice) -> "Views":
+        return Views(**{name: array[:, views] for name, array in vars(self).items()})
+
+    @staticmethod
+    def joined(groups: Sequence["Views"]) -> "Views":
+        columns = zip(*(vars(group).values() for group in groups), strict=True)
+        return Views(*(np.concatenate(column, axis=1) for column in columns))
 
 
 @dataclass(frozen=True)
@@ -64,7 +80,38 @@ class OrderShape:
     encoded: bool
     recolored: bool = False
     blurred: bool = False
-    """Whether any view may be recoloured or blurred. If none is, a backend can skip that stage."""
+    solarized: bool = False
+    """Whether any view may be changed in that way. If none is, a backend can skip that stage."""
+
+    further: tuple[tuple[int, int], ...] = ()
+    """The number and the size of the views in each group after the main one."""
+
+    mean: tuple[float, ...] = MEAN
+    std: tuple[float, ...] = STD
+
+    @property
+    def groups(self) -> tuple[tuple[int, int], ...]:
+        return (self.views, self.size), *self.further
+
+    @property
+    def sizes(self) -> list[int]:
+        """The side of each of an image's views."""
+        return [size for count, size in self.groups for _ in range(count)]
+
+    @property
+    def row(self) -> tuple[int, ...]:
+        """The shape of one image's views. With several groups, it is a list of all their pixels."""
+        pixels = sum(size**2 for size in self.sizes)
+        return (pixels, 3) if self.further else (self.views, self.size, self.size, 3)
+
+
+def statistics(config: ViewsConfig) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return each channel's mean and standard deviation, on a scale of 255."""
+    mean, std = (
+        tuple(round(255 * value, 6) for value in given * 3)[:3]
+        for given in (config.mean, config.std)
+    )
+    return mean or MEAN, std or STD
 
 
 def random_views(config: ViewsConfig, sizes: NDArray[np.int64], uniforms: Floats) -> Views:
@@ -72,14 +119,13 @@ def random_views(config: ViewsConfig, sizes: NDArray[np.int64], uniforms: Floats
     parts = np.split(uniforms, np.cumsum(list(_DRAWS.values()))[:-1], axis=-1)
     draw = dict(zip(_DRAWS, parts, strict=True))
 
-    def happens(name: str, probability: float) -> NDArray[np.bool_]:
-        return draw[name][..., 0] < probability
+    def happens(name: str, probability: Chance) -> NDArray[np.bool_]:
+        return draw[name][..., 0] < np.array(probability)
 
     strength = config.color_strength * happens("jitter", config.color_probability)[..., None]
-    factors = _between(
-        np.maximum(0, 1 - 0.8 * strength), 1 + 0.8 * strength, draw["amounts"][..., :3]
-    )
-    hue = _between(-0.2 * strength, 0.2 * strength, draw["amounts"][..., 3:])
+    change, turn = np.split(np.array(config.color_jitter) * strength, [3], axis=-1)
+    factors = _between(np.maximum(0, 1 - change), 1 + change, draw["amounts"][..., :3])
+    hue = _between(-turn, turn, draw["amounts"][..., 3:])
     color, lift = jitter(np.concatenate([factors, hue], -1), np.argsort(draw["order"], -1))
     gray = happens("gray", config.gray_probability)[..., None, None]
 
@@ -98,6 +144,7 @@ def random_views(config: ViewsConfig, sizes: NDArray[np.int64], uniforms: Floats
         blur_sigma=sigma.astype(np.float32),
         blur_window=(2 * radius + 1).astype(np.int32),
         flip=happens("flip", config.flip_probability).astype(np.int32),
+        solarize=happens("solarize", config.solarize_probability).astype(np.int32),
     )
 
 

@@ -5,16 +5,19 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.cluster.stand_ins import managed, preempt, started_run
 from tests.driver import (
     ROOT,
     TINY,
     Brake,
+    assert_same_losses,
     assert_same_run,
     command,
     hpc,
     losses,
+    metrics,
     run,
     status,
     wait_for_step,
@@ -98,6 +101,28 @@ def test_where_signals_reach_the_images_mount_too_no_run_is_lost(
     assert waiting.returncode == 0, output
     assert f"rank 1 on {cluster.nodes[1]}: it was killed by SIGKILL" in output
     assert_same_run("run", unbroken_run)
+
+
+def test_dino_is_preempted_goes_on_with_other_ranks_and_matches_an_unbroken_run(
+    cluster, image, start
+):
+    words = ["dino.yaml", "train.steps=24", "train.batch_size=22", "train.precision=fp64"]
+    words += ["method.frozen_epochs=0.01", "train.device=cpu", "eval.enabled=false"]
+    words += ["log.report=false", f"container.image={image}"]
+    hpc("submit", *words, "run.dir=unbroken", "--wait")
+    brake, ranks = Brake(), ["cluster.nodes=1-2", "cluster.gpus_per_node=2"]
+    waiting = start(command("submit", *words, *ranks, "run.dir=run", "--wait"), brake.env)
+    wait_for_step("run", 6)
+    # This job takes one of the nodes, and keeps it.
+    run(["sbatch", "--partition=high", "--exclusive", "--wrap=sleep 600"])
+    wait_for_job_to_say("pending: it was preempted")
+    brake.release()
+    output = waiting.communicate(timeout=180)[0]
+    assert waiting.returncode == 0, output
+    assert [metrics("run")[at]["world_size"] for at in (0, -1)] == [4, 2]
+    assert_same_losses("run", "unbroken")
+    ours, theirs = (torch.load(f"{n}/checkpoints/step-00000024.pt") for n in ("run", "unbroken"))
+    torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize("cluster", ["current", "old"], indirect=True)

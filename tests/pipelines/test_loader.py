@@ -1,15 +1,16 @@
 import io
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms.v2 import functional as F
 
 from hpc.errors import Problem
-from pipelines.config import ViewsConfig
+from pipelines.config import ViewGroup, ViewsConfig
 from pipelines.loader import Loader
 from pipelines.plan import Plan
 from pipelines.reading import images
@@ -133,7 +134,10 @@ def test_the_gpu_graph_does_all_pixel_work_with_operators_that_a_gpu_has(encoded
         images=4, views=2, size=224, encoded=encoded, recolored=True, blurred=True
     )
     options = {"batch_size": 4, "num_threads": 1, "device_id": None}
-    placed = placed_operators(crops.graph(iter([]), shape, GPU_HINTS, **options))
+    grouped = replace(shape, further=((3, 96),), solarized=True)
+    placed = placed_operators(crops.graph(iter([]), grouped, GPU_HINTS, **options))
+    assert {("Cat", "gpu"), ("Reshape", "gpu")} <= placed
+    placed |= placed_operators(crops.graph(iter([]), shape, GPU_HINTS, **options))
     on_cpu = {name for name, device in placed if device == "cpu"}
     pixel_work = {"Resize", "CoordTransform", "GaussianBlur", "CropMirrorNormalize", "Stack"}
     assert {(name, "gpu") for name in pixel_work} <= placed
@@ -258,7 +262,7 @@ def test_the_resize_that_a_gpu_does_is_pils():
     for size in (16, 150):
         ours = crops.crops_by_torch(pixels, order, size)
         for sample, boxes, own in zip(samples, order.views.box.tolist(), ours, strict=True):
-            difference = (own - crops._crops_by_pil(sample, boxes, size)).abs()
+            difference = (own - crops._crops_by_pil(images.picture(sample), boxes, size)).abs()
             assert difference.mean() < 0.25
             assert (difference > 1).float().mean() < 0.002  # PIL clamps between its two passes.
 
@@ -286,3 +290,32 @@ def test_a_large_batch_is_read_within_a_small_limit_of_open_files():
         "print(sum(type(each) is Sample for *_, found in batches for each in found))"
     )
     assert run(["sh", "-c", 'ulimit -n 24; exec python -c "$0"', code]) == "2700\n"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_group_has_its_own_size_and_settings(location, backend):
+    small = {"count": 3, "size": 20, "crop_area": (0.05, 0.3), "solarize_probability": 0.5}
+    statistics = {"mean": (0.5,), "std": (0.2, 0.25, 0.3)}
+    config = {"groups": {"small": ViewGroup(**small)}, **statistics}
+    grouped = loader(location, backend, **config)
+    plan = Plan(seed=3, images=len(grouped.source), batch_size=22)
+    (batch,) = grouped.training(plan, [0], 0, 1)
+    assert batch.groups["small"].is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(batch.views, batches(loader(location, backend, **statistics), [0])[0])
+    # The group's views are the third to the fifth of a loader that has only such views.
+    (alone,) = batches(loader(location, "torchvision", **small | {"count": 5}), [0])
+    pixels = alone.unflatten(0, (22, 5))[:, 2:].flatten(0, 1).permute(0, 2, 3, 1).numpy()
+    ours = batch.groups["small"].permute(0, 2, 3, 1).numpy() * statistics["std"] + 0.5
+    assert np.abs(255 * ours - (pixels * views.STD + views.MEAN)).mean() < 0.4
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_solarising_is_pils_and_can_differ_between_the_views(location, backend):
+    def pixels(**config):
+        (batch,) = batches(loader(location, backend, **config), [0])
+        return batch.permute(0, 2, 3, 1).numpy() * views.STD + views.MEAN
+
+    plain, second_only = pixels(), pixels(solarize_probability=(0, 1))
+    np.testing.assert_allclose(second_only[::2], plain[::2], atol=1e-3)
+    by_pil = [ImageOps.solarize(Image.fromarray(x.round().astype(np.uint8))) for x in plain[1::2]]
+    np.testing.assert_allclose(second_only[1::2], by_pil, atol=0.51)

@@ -76,7 +76,8 @@ def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
     precision = device.choose_precision(settings.train.precision, ranks.bound)
     log.info(
         f"Training {settings.model.backbone} on {len(data.train):,} images ({settings.data.path}), "
-        f"batch {settings.train.batch_size}: {ranks.size} x {ranks.bound.name}, "
+        f"{settings.train.objective}, batch {settings.train.batch_size}: "
+        f"{ranks.size} x {ranks.bound.name}, "
         f"{str(precision).removeprefix('torch.')}, views by {data.backend}."
     )
     if settings.eval.enabled and data.val is None:

@@ -44,8 +44,24 @@ def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the sum of a tensor over all ranks. Gradient flows back."""
+    summed: torch.Tensor = tensor if is_alone() else _Total.apply(tensor)
+    return summed
+
+
 def my_share(total: int) -> slice:
     return share(total, dist.get_rank(), dist.get_world_size())
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return sum_over_ranks(tensor.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return sum_over_ranks(gradients[0].clone(memory_format=torch.contiguous_format))
 
 
 class _GatherRows(torch.autograd.Function):

@@ -153,3 +153,8 @@ def _has_time_limit(ordinal: int) -> bool:
     cuda.cuDeviceGet(ctypes.byref(handle), ordinal)
     cuda.cuDeviceGetAttribute(ctypes.byref(limited), _KERNEL_EXEC_TIMEOUT, handle)
     return bool(limited.value)
+
+
+def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """From pinned memory, the copy does not wait for the GPU."""
+    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)

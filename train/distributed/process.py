@@ -9,8 +9,7 @@ from pathlib import Path
 
 from hpc.errors import FAILED, Problem, error_text
 from hpc.settings import recipe
-from hpc.state import snapshot
-from hpc.storage.runfolder import Attempt, RunFolder
+from hpc.storage.runfolder import Attempt
 from hpc.tasks import launch
 from train.recipe import TrainingRecipe
 
@@ -18,8 +17,6 @@ from train.recipe import TrainingRecipe
 def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
     loaded = recipe.load(name, overrides)
     assert isinstance(loaded, TrainingRecipe)
-    if loaded.run.dir and loaded.run.code:  # for model.backbone, ahead of the working folder
-        sys.path.insert(-1, str(snapshot.user_root(RunFolder(loaded.run.dir))))
     return loaded
 
 

@@ -23,7 +23,8 @@ from train.distributed.world import World
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has the optimiser's state by position, and version 2 by name."""
 
 
 class Stateful(Protocol):

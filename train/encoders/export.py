@@ -10,23 +10,32 @@ from torch import nn
 from hpc.errors import InputError
 from hpc.storage import files
 from pipelines.rendering import views
-from train.encoders.models import Model
+from train.architectures import huggingface, released
+from train.methods import Method
 from train.recipe import TrainingRecipe
 
 FORMAT_VERSION = 1
+SUFFIXES = (".pt", ".pth", ".safetensors")
 
 
 def write(
-    out: Path, recipe: TrainingRecipe, model: Model, step: int, *, classifier: bool = False
+    out: Path, recipe: TrainingRecipe, model: Method, step: int, *, classifier: bool = False
 ) -> Path:
-    """Write the weights, and beside them a JSON file on how to use them. Return that."""
-    state = dict(model.encoder.state_dict())
+    """Write the weights, and beside them a JSON file on how to use them. Return that.
+
+    A Hugging Face model can also be written as the folder that its library loads.
+    """
+    state = dict(huggingface.unwrapped(model.encoder).state_dict())
     if classifier:
-        if not (recipe.train.supervised and model.backbone.classifier):
+        if not (model.classifies and model.backbone.classifier):
             raise InputError("--classifier needs a supervised run of a torchvision or timm model.")
-        state |= model.head.state_dict(prefix=f"{model.backbone.classifier}.")
+        state |= model.get_submodule("head").state_dict(prefix=f"{model.backbone.classifier}.")
     state = {name: _plain(tensor) for name, tensor in state.items()}
     about = _description(recipe, model, step, classifier=classifier)
+    if isinstance(model.encoder, huggingface.Encoder) and out.suffix.lower() not in SUFFIXES:
+        model.encoder.save(out, released.views_of(recipe))
+        files.write_json(beside := out / "simclr-hpc.json", about)
+        return beside
     with files.replacing(out) as file:
         if out.suffix.lower() == ".safetensors":
             import safetensors.torch
@@ -45,16 +54,16 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _description(
-    recipe: TrainingRecipe, model: Model, step: int, *, classifier: bool
+    recipe: TrainingRecipe, model: Method, step: int, *, classifier: bool
 ) -> dict[str, Any]:
-    config = recipe.views
+    config = released.views_of(recipe)
     preprocessing: dict[str, Any] = {"size": config.size}
     if config.kind == "foveated":
         preprocessing["windows"] = config.windows
     else:
         preprocessing |= {"center_crop": config.eval_crop, "interpolation": "bicubic"}
-    preprocessing["mean"] = [round(value / 255, 3) for value in views.MEAN]
-    preprocessing["std"] = [round(value / 255, 3) for value in views.STD]
+    for key, values in zip(("mean", "std"), views.statistics(config), strict=True):
+        preprocessing[key] = [round(value / 255, 8) for value in values]
     return {
         "format_version": FORMAT_VERSION,
         "backbone": recipe.model.backbone,
@@ -66,13 +75,20 @@ def _description(
     }
 
 
-def _build_lines(recipe: TrainingRecipe, model: Model, classes: int) -> list[str]:
+def _build_lines(recipe: TrainingRecipe, model: Method, classes: int) -> list[str]:
     """Return Python that makes `model`, an empty network which the weights fit."""
     name, backbone = recipe.model.backbone, model.backbone
     options = "".join(f", {key}={value!r}" for key, value in (backbone.options or {}).items())
     if name.startswith("timm/"):
         call = f"timm.create_model({name.removeprefix('timm/')!r}, num_classes={classes}{options})"
         return ["import timm", f"model = {call}"]
+    if name == "vit":
+        return [
+            "import timm",
+            f"model = timm.models.VisionTransformer(num_classes={classes}{options})",
+        ]
+    if isinstance(model.encoder, huggingface.Encoder):
+        return model.encoder.build_lines()
     if ":" in name:
         return ["import pkgutil", f"model = pkgutil.resolve_name({name!r})()"]
     if name == "convnet":
@@ -81,7 +97,7 @@ def _build_lines(recipe: TrainingRecipe, model: Model, classes: int) -> list[str
         return ["from torch.nn import *", f"model = Sequential({layers})"]
     lines = ["import torchvision", "from torch.nn import Conv2d, Identity, Linear"]
     lines.append(f"model = torchvision.models.get_model({name!r}{options})")
-    changed = {backbone.classifier: model.head if classes else nn.Identity()}
+    changed = {backbone.classifier: model.get_submodule("head") if classes else nn.Identity()}
     if recipe.model.is_resnet:
         stem = recipe.model.small_stem or recipe.views.channels != 3
         parts = ["conv1", "maxpool"] * stem + ["avgpool"] * (not recipe.model.pool)

@@ -6,8 +6,8 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from train.distributed.device import Bound, choose_kernels, choose_precision
-from train.encoders.models import Model
+from train import methods
+from train.distributed.device import Bound, choose_kernels, choose_precision, sent_to
 from train.recipe import TrainingRecipe
 
 _T = TypeVar("_T")
@@ -20,7 +20,7 @@ class Network:
         self.dtype = torch.promote_types(self.precision, torch.float32)
         choose_kernels(self.device, deterministic=recipe.train.deterministic)
         torch.manual_seed(recipe.run.seed)
-        self.model = Model(recipe, classes)
+        self.model = methods.build(recipe, classes)
         self.model.to(self.device, self.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @classmethod
@@ -30,15 +30,15 @@ class Network:
         return network
 
     def run(self, module: Callable[[torch.Tensor], _T], views: torch.Tensor) -> _T:
-        mixed = self.precision != self.dtype
-        with torch.autocast(self.device.type, self.precision if mixed else None, enabled=mixed):
+        with self.autocast():
             return module(views.to(self.device, self.dtype))
 
+    def autocast(self) -> torch.autocast:
+        mixed = self.precision != self.dtype
+        return torch.autocast(self.device.type, self.precision if mixed else None, enabled=mixed)
+
     def on_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        """From pinned memory, the copy does not wait for the GPU."""
-        if tensor.device == self.device:
-            return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+        return sent_to(self.device, tensor)
 
     def features(self, views: torch.Tensor, images: int) -> torch.Tensor:
         """Return a row on the CPU for each image: the features of its views, joined."""

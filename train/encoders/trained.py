@@ -13,23 +13,25 @@ from hpc.storage.runfolder import RunFolder
 from pipelines.config import ViewsConfig
 from pipelines.reading import images
 from pipelines.rendering import views
+from train import methods
+from train.architectures import released
 from train.distributed import process
 from train.encoders import checkpoints
-from train.encoders.models import Model
+from train.methods import Method
 from train.recipe import TrainingRecipe
 
 
 def load_encoder(run: str | Path, step: int | None = None) -> tuple[nn.Module, "Preprocess"]:
     """What `hpc.load_encoder` returns."""
     recipe, model, _ = load(RunFolder.existing(Path(run)), step)
-    return model.encoder.requires_grad_().eval(), Preprocess(recipe.views)
+    return model.encoder.requires_grad_().eval(), Preprocess(released.views_of(recipe))
 
 
-def load(folder: RunFolder, step: int | None) -> tuple[TrainingRecipe, Model, int]:
+def load(folder: RunFolder, step: int | None) -> tuple[TrainingRecipe, Method, int]:
     recipe = process.load_recipe(str(folder.path), [])
     state = checkpoints.read(folder, step)
     with torch.random.fork_rng([]):
-        model = Model(recipe, state.get("classes", ()))
+        model = methods.build(recipe, state.get("classes", ()))
     model.load_weights(state["model"])
     return recipe, model, state["step"]
 
@@ -48,4 +50,5 @@ class Preprocess:
         top, left, bottom, right = centered.box[0, 0].tolist()
         size = (self.config.size, self.config.size)
         crop = image.resize(size, Image.Resampling.BICUBIC, box=(left, top, right, bottom))
-        return torch.tensor((np.asarray(crop) - views.MEAN) / views.STD).float().permute(2, 0, 1)
+        mean, std = views.statistics(self.config)
+        return torch.tensor((np.asarray(crop) - mean) / std).float().permute(2, 0, 1)

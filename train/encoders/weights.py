@@ -1,114 +1,139 @@
-"""An encoder's first weights: published ones, a file, or another run's."""
+"""An encoder's first weights: finding them among a checkpoint's tensors, and fitting them in."""
 
-import logging
-import pickle
+import math
+import re
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
 
 from hpc.errors import InputError
-from hpc.storage import cache, files
 from hpc.storage.runfolder import RunFolder
-from hpc.storage.single_writer import find_or_make
+from train.architectures import huggingface, released, tokens
 from train.config import ModelConfig
-from train.encoders import checkpoints
-from train.encoders.models import Model
-
-log = logging.getLogger(__name__)
+from train.encoders import checkpoints, weight_files
+from train.methods import Method, Teacher
 
 Weights = dict[str, torch.Tensor]
 
-_DAMAGE = (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, LookupError)
-_PREFIXES = ("", "encoder.", "backbone.", "module.", "module.encoder.", "module.backbone.")
+_PREFERRED = (r"^(model\.)?encoder\.(model\.)?$", r"teacher")
+"""Our runs are scored by their student, and DINO's by its teacher."""
 
+_AVOIDED = r"encoder_k|momentum|target|key|ema"
+"""MoCo, BYOL and timm have a moving average under such a name, beside the model that they score."""
 
-def read(config: ModelConfig) -> Weights:
-    import safetensors.torch
-
-    path = config.weights if isinstance(config.weights, Path) else fetch(config)
-    state: Any
-    try:
-        if path.is_dir():
-            state = checkpoints.read(RunFolder(path))
-        elif path.suffix.lower() == ".safetensors":
-            state = safetensors.torch.load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        state = state.get("model") or state.get("state_dict") or state
-        return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-    except (*_DAMAGE, safetensors.SafetensorError):
-        raise InputError(
-            f"model.weights is {path}, which is damaged, or holds more than tensors.\n"
-            "Save a plain state_dict: loading anything else could run code."
-        ) from None
-
-
-def load_into(model: Model, weights: Weights) -> None:
-    """Every weight of the encoder must be there. A classifier, or another head, is left out."""
-    own = model.encoder.state_dict()
-    prefix = max(_PREFIXES, key=lambda each: sum(each + name in weights for name in own))
-    given = {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
-    given = {name: w for name, w in own.items() if name.endswith("num_batches_tracked")} | given
-    parts = {name.partition(".")[0] for name in own}
-    classifier = f"{model.backbone.classifier}."
-    problems = [f"they lack {name}" for name in own if name not in given]
-    for name, weight in given.items():
-        if name in own and weight.shape != own[name].shape:
-            problems.append(f"{name} is {list(weight.shape)}, not {list(own[name].shape)}")
-        elif name not in own and name.partition(".")[0] in parts:
-            problems += [f"they also have {name}"] * (not name.startswith(classifier))
-    if problems:
-        raise InputError(
-            f"model.weights don't fit the model: {problems[0]}.\n"
-            "model.backbone and model.small_stem must be those that they were trained with."
-        )
-    model.encoder.load_state_dict({name: given[name] for name in own})
+_POSITIONS = ("pos_embed", "pos_embedding", "position_embeddings")
 
 
 def fetch(config: ModelConfig) -> Path:
-    """Return the cached file of published weights. A job then needs no internet."""
-    wanted = str(config.weights)
-    name = wanted if wanted.startswith("timm/") else config.backbone
-    if not name.startswith("timm/"):
-        name += "." + ("DEFAULT" if wanted.lower() == "pretrained" else wanted.upper())
-    path = cache.folder() / "weights" / f"{name.replace('/', '-')}.safetensors"
+    """Return the cached copy of published weights."""
+    return released.fetch(str(config.first_weights))
 
-    def download() -> Path:
-        import safetensors.torch
 
-        log.info(f"Fetching the weights {name}.")
-        try:
-            state = _published(name)
-        except ModuleNotFoundError:
-            raise
-        except Exception as error:  # Each library's HTTP client has its own.
-            cause = str(error).partition("\n")[0].rstrip(".")
+def read(config: ModelConfig) -> Weights:
+    path = config.weights if isinstance(config.weights, Path) else fetch(config)
+    if (path / "config.json").is_file():
+        return huggingface.read(path)
+    return checkpoints.read(RunFolder(path))["model"] if path.is_dir() else weight_files.read(path)
+
+
+def load_into(model: Method, weights: Weights) -> str:
+    """Load the encoder, and return words for the log on which part of the checkpoint that was.
+
+    Every weight of the encoder must be there. A classifier, or another head, is left out.
+    """
+    encoder, config = huggingface.unwrapped(model.encoder), model.recipe.model
+    parts = _parts(encoder, weights)
+    if config.weights_part:
+        wanted = f".{config.weights_part.strip('.')}."
+        if not (named := {name: part for name, part in parts.items() if wanted in f".{name}"}):
+            choices = ", ".join(name.rstrip(".") or "one with no name" for name in parts)
             raise InputError(
-                f"model.weights: {name} could not be fetched here: {cause}.\n"
-                "Check the name. Without internet, bring the file, and set model.weights to it."
-            ) from None
-        separate = {name: tensor.contiguous().clone() for name, tensor in state.items()}
-        with files.replacing(path) as file:
-            file.write(safetensors.torch.save(separate))
-        return path
+                f"model.weights_part is {config.weights_part}. The file has {choices}."
+            )
+        parts = named
+    fitted = {name: _fitted(model, encoder, part) for name, part in parts.items()}
+    best, *others = sorted(fitted, key=lambda name: (len(fitted[name][1]), _preference(name)))
+    state, problems = fitted[best]
+    if problems:
+        raise InputError(
+            f"model.weights don't fit the model: {problems[0]}.\n"
+            f"model.backbone is {config.backbone}. It and its keys must be as in their training."
+        )
+    encoder.load_state_dict(state)
+    for teacher in (each for each in model.modules() if isinstance(each, Teacher)):
+        teacher.start_over()
+    words = f", from their part {best.rstrip('.')}" if best else ""
+    if rivals := [name.rstrip(".") for name in others if not fitted[name][1]]:
+        words += f". model.weights_part can choose {' or '.join(rivals)}"
+    return words
 
-    return find_or_make(path, lambda: path if path.exists() else None, download)
+
+def _parts(encoder: nn.Module, weights: Weights) -> dict[str, Weights]:
+    """Return each part of a checkpoint that begins like the encoder, by the prefix of its names."""
+    # torch.compile adds a level, wherever it was applied.
+    weights = {name.replace("_orig_mod.", ""): weight for name, weight in weights.items()}
+    first = next(iter(encoder.state_dict()), "")
+    children = [name for name, _ in encoder.named_children()]
+    # lightly's examples put a model's children in a Sequential, which numbers them.
+    numbered = {str(number): name for number, name in enumerate(children)}
+    as_numbered = _renamed(first, {name: number for number, name in numbered.items()})
+    parts: dict[str, Weights] = {}
+    for start, names in ((first, {}), (as_numbered, numbered)):
+        for prefix in (
+            key.removesuffix(start) for key in weights if f".{key}".endswith(f".{start}")
+        ):
+            inside = {
+                key.removeprefix(prefix): w for key, w in weights.items() if key.startswith(prefix)
+            }
+            parts.setdefault(prefix, {_renamed(key, names): w for key, w in inside.items()})
+    # A ResNet's first name is also that of each block's first layer.
+    own = encoder.state_dict().keys()
+    most = max((len(own & part.keys()) for part in parts.values()), default=0)
+    return {name: p for name, p in parts.items() if len(own & p.keys()) == most} or {"": weights}
 
 
-def _published(name: str) -> Weights:
-    if name.startswith("timm/"):
-        import timm
+def _renamed(key: str, names: dict[str, str]) -> str:
+    top, dot, rest = key.partition(".")
+    return names.get(top, top) + dot + rest
 
-        network = timm.create_model(name.removeprefix("timm/"), pretrained=True)
-        mean = network.pretrained_cfg["mean"]
-        if tuple(mean) != timm.data.IMAGENET_DEFAULT_MEAN:
-            log.warning(f"{name} learned with the mean {mean}, and our views use ImageNet's.")
-        return dict(network.state_dict())
-    import torchvision
 
-    backbone, _, version = name.partition(".")
-    choices = torchvision.models.get_model_weights(backbone).__members__
-    if version not in choices:
-        raise LookupError(f"torchvision has {', '.join(choices)}")
-    return dict(torchvision.models.get_model(backbone, weights=choices[version]).state_dict())
+def _preference(prefix: str) -> list[bool]:
+    """The lowest is taken."""
+    return [
+        *(not re.search(word, prefix) for word in _PREFERRED),
+        bool(re.search(_AVOIDED, prefix)),
+    ]
+
+
+def _fitted(model: Method, encoder: nn.Module, given: Weights) -> tuple[Weights, list[str]]:
+    """Return the encoder's new state, and all that keeps it from fitting."""
+    own = encoder.state_dict()
+    given = {name: w for name, w in own.items() if name.endswith("num_batches_tracked")} | given
+    tops = {name.partition(".")[0] for name in own}
+    classifier = f"{model.backbone.classifier}."
+    problems = [f"they lack {name}" for name in own if name not in given]
+    for name, weight in given.items():
+        if name in own and name.endswith(_POSITIONS):
+            weight = given[name] = _resampled(model, weight, own[name])
+        if name in own and weight.shape != own[name].shape:
+            problems.append(f"{name} is {list(weight.shape)}, not {list(own[name].shape)}")
+        elif name not in own and name.partition(".")[0] in tops:
+            problems += [f"they also have {name}"] * (not name.startswith(classifier))
+    return {name: given[name] for name in own if name in given}, problems
+
+
+def _resampled(model: Method, given: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+    """Bring position embeddings to the grid of `views.size`. Those of special tokens come first."""
+    if not given.ndim == own.ndim == 3:
+        return given
+    special = own.shape[1] - math.isqrt(own.shape[1]) ** 2
+    transformer = tokens.transformer_in(model.encoder)
+    if transformer:
+        special = own.shape[1] - transformer.positions.shape[1]
+    patches = given.shape[1] - special
+    if patches < 1 or math.isqrt(patches) ** 2 != patches:
+        return given
+    antialias = transformer.antialias if transformer else True
+    grid = tokens.resampled(given[:, special:].float(), own.shape[1] - special, antialias=antialias)
+    return torch.cat([given[:, :special].float(), grid], 1)

@@ -82,7 +82,7 @@ def table(summary: dict[str, Any]) -> str:
 
 def _judge(network: Network, data: Data, bank: Features, queries: Features) -> Scores:
     assert data.val is not None
-    supervised = data.recipe.train.supervised
+    supervised = network.model.classifies
     taught, bank_labels = renumbered(data.train, network.model.classes if supervised else ())
     classes, labels = renumbered(data.val, taught)
     if strangers := classes[len(taught) :]:
@@ -121,7 +121,7 @@ def _classify(network: Network, rows: torch.Tensor) -> torch.Tensor:
     """Predict with the model's own head, and average the logits over an image's views."""
     with network.frozen():
         views = rows.to(network.device).unflatten(1, (-1, network.model.width))
-        logits: torch.Tensor = network.model.head(views).mean(1)
+        logits: torch.Tensor = network.model.get_submodule("head")(views).mean(1)
     return logits.cpu().double().softmax(1)
 
 

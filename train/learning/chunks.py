@@ -4,43 +4,76 @@ Of K chunks, number k holds every K-th image of the global batch, from the k-th.
 same images on any number of ranks, and every rank has a part of it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
 
-Forward = Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
-"""A function that takes a chunk's views and its number, and returns its outputs and features. All
-are shaped (images, views, ...). The same arguments must give the same result."""
+Forward = Callable[[Any, int], Any]
+"""A function that takes a chunk of the inputs and its number, and returns its outputs. Both are
+tensors with a row for each image, or containers of those. The same arguments must give the same
+result."""
 
 
 class Chunked:
-    def __init__(self, forward: Forward, views: torch.Tensor, chunks: int, first: int) -> None:
+    def __init__(self, forward: Forward, views: Any, chunks: int, first: int) -> None:
         """`first` is the position of this rank's first image in the global batch."""
-        self._forward, self._views = forward, views
+        self._forward, self._inputs = forward, views
         self._parts = [slice((chunk - first) % chunks, None, chunks) for chunk in range(chunks)]
 
     @torch.no_grad()
-    def outputs(self, model: nn.Module) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the whole batch's outputs, as a leaf for the loss, and its features."""
+    def outputs(self, model: nn.Module) -> Any:
+        """Return the whole batch's outputs, as leaves for the loss."""
         before = [buffer.clone() for buffer in model.buffers()]
-        pieces = [self._forward(self._views[part], n) for n, part in enumerate(self._parts)]
+        pieces = [self._run(number) for number in range(len(self._parts))]
         if before:  # Batch norm's running statistics are left to the second pass.
             torch._foreach_copy_(list(model.buffers()), before)
-        outputs, features = (self._joined(column) for column in zip(*pieces, strict=True))
-        return outputs.requires_grad_(), features
+        return tree_map(self._joined, *pieces)
 
     def backward(
-        self, gradient: torch.Tensor, without_sync: Callable[[], AbstractContextManager[None]]
-    ) -> None:
-        """Backpropagate the outputs' gradient chunk by chunk. DDP all-reduces after the last."""
+        self, gradient: Any, without_sync: Callable[[], AbstractContextManager[None]],
+        parameters: Sequence[nn.Parameter] = (),
+    ) -> None:  # fmt: skip
+        """Backpropagate the outputs' gradients chunk by chunk. DDP all-reduces after the last."""
         for number, part in enumerate(self._parts):
             with without_sync() if number + 1 < len(self._parts) else nullcontext():
-                self._forward(self._views[part], number)[0].backward(gradient[part])
+                pairs = zip(tree_leaves(self._run(number)), tree_leaves(gradient), strict=False)
+                wanted = ((x, d_x[part]) for x, d_x in pairs if x.requires_grad and d_x is not None)
+                backpropagate(wanted, parameters)
 
-    def _joined(self, pieces: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        whole = pieces[0].new_empty(len(self._views), *pieces[0].shape[1:])
+    def _run(self, number: int) -> Any:
+        return self._forward(tree_map(lambda rows: rows[self._parts[number]], self._inputs), number)
+
+    def _joined(self, *pieces: torch.Tensor) -> torch.Tensor:
+        whole = pieces[0].new_empty(sum(map(len, pieces)), *pieces[0].shape[1:])
         for part, piece in zip(self._parts, pieces, strict=True):
             whole[part] = piece
-        return whole
+        return whole.requires_grad_(whole.is_floating_point())
+
+
+def backpropagate(
+    outputs: Iterable[tuple[torch.Tensor, torch.Tensor | None]], parameters: Sequence[nn.Parameter]
+) -> None:
+    """Backpropagate from outputs with their gradients, and reach unused parameters too.
+
+    DDP waits for every parameter. Its own search for unused ones would wait for the GPU, and would
+    miss those that only the loss uses.
+    """
+    reaching = [(_Reach.apply(*parameters), None)] if parameters else []
+    tensors, gradients = zip(*outputs, *reaching, strict=True)
+    torch.autograd.backward(tensors, gradients)
+
+
+class _Reach(torch.autograd.Function):
+    """Puts parameters in the graph, and adds nothing to their gradients."""
+
+    @staticmethod
+    def forward(context: Any, *parameters: nn.Parameter) -> torch.Tensor:
+        return parameters[0].new_empty(())
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)

@@ -3,49 +3,61 @@
 import copy
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from train import objectives
+from hpc.errors import InputError
+from pipelines.config import MAIN_GROUP
+from pipelines.plan import image_keys
+from train.architectures import dropout
 from train.distributed import batchnorm
 from train.distributed.collectives import my_share
 from train.distributed.world import World
 from train.encoders.network import Network
 from train.evaluation.online_probe import MOST_CLASSES, OnlineProbe
-from train.learning import optim, out_of_memory, profiling
-from train.learning.chunks import Chunked
+from train.learning import out_of_memory, profiling
+from train.learning.chunks import Chunked, backpropagate
 from train.learning.compiling import Compiler
+from train.learning.updater import Updater
+from train.methods import Batch, Metrics, Outputs, Step
 from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
-Metrics = dict[str, torch.Tensor]
-"""The values to log, each as this rank's part of a sum. They stay on the device until they are
-logged."""
+Groups = Mapping[str, Tensor] | None
+"""The further groups of views, as the loader gives them."""
 
 
 class Learner:
-    def __init__(self, recipe: TrainingRecipe, world: World, classes: Sequence[str] = ()) -> None:
+    def __init__(
+        self, recipe: TrainingRecipe, world: World, classes: Sequence[str] = (),
+        steps_per_epoch: int = 1,
+    ) -> None:  # fmt: skip
         self.step = 0
+        self.total_steps = recipe.train.steps or recipe.train.epochs * steps_per_epoch
         self.network = Network(recipe, world.bound, classes)
         self.features = torch.empty(0)
         """The encoder's features for the last batch, shaped (images, views, width)."""
 
+        self.projections: Tensor | None = None
+        """The same for the head's output, if the method has one."""
+
         self._recipe = recipe
         self._world = world
-        self._objective = objectives.load(recipe.train)
-        model = self.network.model
-        batchnorm.share_statistics(model, recipe.train.batch_norm, world)
+        self._steps_per_epoch = steps_per_epoch
+        self._outputs: Outputs = {}
+        self._method = method = self.network.model
+        self._dice = dropout.Dice()
+        dropout.draw_per_image(method, self._dice)
+        batchnorm.share_statistics(method, recipe.train.batch_norm, world)
         self._compiler = Compiler(recipe.train, world)
-        self._ddp = _distributed(self._compiler.compiled(model), recipe)
-        self._optimizer = optim.make_optimizer(recipe.optim, model)
-        self._scaler = torch.amp.GradScaler(
-            world.device.type, enabled=self.network.precision == torch.float16
-        )
+        self._ddp = _distributed(self._compiler.compiled(method), recipe)
+        self._updater = Updater(recipe, self.network, self._now())
         self._probe = _online_probe(recipe, self.network)
         self._rehearse()
         self._compiler.check()
@@ -54,87 +66,105 @@ class Learner:
     def is_compiled(self) -> bool:
         return self._compiler.is_on
 
-    def backward(self, views: torch.Tensor, labels: torch.Tensor) -> Metrics:
-        """Set the gradients to the global batch's. `views` and `labels` are this rank's."""
-        self._optimizer.zero_grad()
-        config, world = self._recipe.train, self._world
-        views = self.network.on_device(views).unflatten(0, (len(labels), -1))
-        chunked = Chunked(self._forward, views, config.chunks, my_share(config.batch_size).start)
-        with out_of_memory.explained(
-            self._recipe, self.network.precision, world.size, world.bound.memory
-        ):
-            outputs, self.features = (
-                chunked.outputs(self.network.model) if config.chunks > 1 else self._forward(views)
-            )
-            metrics = self._objective.loss(outputs, labels, config)
-            # DDP takes the mean of the ranks' gradients, and the parts of the loss need their sum.
-            self._scaler.scale(metrics["loss"] * world.size).backward()
-            if config.chunks > 1:
-                assert outputs.grad is not None
-                chunked.backward(outputs.grad, self._ddp.no_sync)
-        return {name: value.detach() for name, value in metrics.items()}
-
-    def update(self, lr: float) -> None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self.step += 1
-
-    def learn(self, views: torch.Tensor, labels: torch.Tensor, lr: float) -> Metrics:
+    def learn(self, views: Tensor, labels: Tensor, lr: float, groups: Groups = None) -> Metrics:
         """Take one step."""
         labels = self.network.on_device(labels)
         with profiling.span("gradients"):
-            metrics = self.backward(views, labels)
+            metrics = self.backward(views, labels, groups, lr)
         if self._probe:
             metrics |= self._probe.learn(self.features[:, 0], labels, self._recipe.train.batch_size)
         with profiling.span("update"):
             self.update(lr)
         return metrics
 
+    def backward(
+        self, views: Tensor, labels: Tensor, groups: Groups = None, lr: float = 0.0
+    ) -> Metrics:
+        """Set the gradients to the global batch's. The views and the labels are this rank's."""
+        self._method.zero_grad()
+        config, world, network = self._recipe.train, self._world, self.network
+        mine, trained = my_share(config.batch_size), self._updater.parameters
+        keys = torch.from_numpy(image_keys(self._recipe.run.seed, self.step, mine))
+        views_by_group = {
+            name: network.on_device(rows).unflatten(0, (len(labels), -1))
+            for name, rows in {MAIN_GROUP: views, **(groups or {})}.items()
+        }
+        inputs = views_by_group, network.on_device(keys)
+        chunked = Chunked(self._forward, inputs, config.chunks, mine.start)
+        with out_of_memory.explained(
+            self._recipe, network.precision, world.size, world.bound.memory
+        ):
+            outputs = chunked.outputs(self._method) if config.chunks > 1 else self._forward(inputs)
+            metrics = self._method.loss(outputs, labels, self._now(lr))
+            # DDP takes the mean of the ranks' gradients, and the parts of the loss need their sum.
+            scaled = self._updater.scaler.scale(metrics["loss"] * world.size)
+            backpropagate([(scaled, None)], trained if config.chunks == 1 else ())
+            if config.chunks > 1:
+                gradients = {name: output.grad for name, output in outputs.items()}
+                chunked.backward(gradients, self._ddp.no_sync, trained)
+        self._outputs = {name: output.detach() for name, output in outputs.items()}
+        self.features = self._outputs["features"]
+        self.projections = None if self._method.classifies else self._outputs.get("projections")
+        return {name: value.detach() for name, value in metrics.items()}
+
+    def update(self, lr: float) -> None:
+        step = self._now(lr)
+        if self._updater.update(step):
+            with torch.no_grad():
+                self._method.after_step(self._outputs, step)
+        self._outputs = {}
+        self.step += 1
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self.step,
-            "classes": self.network.model.classes,
-            "model": self.network.model.state_dict(),
-            "optimizer_name": self._recipe.optim.name,
-            "optimizer": self._optimizer.state_dict()["state"],
-            "scaler": self._scaler.state_dict(),
+            "classes": self._method.classes,
+            "model": self._method.state_dict(),
+            **self._updater.state_dict(),
             "probe": self._probe.state_dict() if self._probe else None,
+            "dropout_per_image": self._dice.for_dropout,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore a checkpoint. Hyperparameters come from the recipe, so that --force can change
         them."""
         self.step = state["step"]
-        self.network.model.load_weights(state["model"])
-        if state["optimizer_name"] == self._recipe.optim.name and self._fits(state["optimizer"]):
-            own = self._optimizer.state_dict()
-            self._optimizer.load_state_dict(own | {"state": state["optimizer"]})
-        else:
-            log.warning("the checkpoint is of another optimiser: momentum starts afresh.")
-        if state["scaler"]:
-            self._scaler.load_state_dict(state["scaler"])
-        if self._probe and state.get("probe") and state["classes"] == self.network.model.classes:
+        self._method.load_weights(state["model"])
+        self._updater.load_state_dict(state)
+        # A run that began with dropout drawn for each rank goes on that way.
+        self._dice.for_dropout = state.get("dropout_per_image", False)
+        if self._probe and state.get("probe") and state["classes"] == self._method.classes:
             self._probe.load_state_dict(state["probe"])
 
-    def _fits(self, moments: dict[int, Any]) -> bool:
-        """Return whether the saved optimiser state has one entry for each trained parameter."""
-        trained = sum(len(group["params"]) for group in self._optimizer.param_groups)
-        return len(moments) in (0, trained)
+    def _now(self, lr: float = 0.0) -> Step:
+        recipe = self._recipe
+        return Step(
+            number=self.step,
+            total=self.total_steps,
+            epoch=self.step / self._steps_per_epoch,
+            lr=lr,
+            peak_lr=recipe.optim.peak_lr(recipe.train.batch_size),
+            batch_size=recipe.train.batch_size,
+            seed=recipe.run.seed,
+        )
 
-    def _forward(self, views: torch.Tensor, chunk: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-        """All views go in one pass, which halves batch norm's collectives."""
-        # Dropout must repeat, in a chunk's second pass and after a resume.
+    def _forward(self, inputs: tuple[dict[str, Tensor], Tensor], chunk: int = 0) -> Outputs:
+        (groups, keys), dtype = inputs, self.network.dtype
+        self._dice.start(keys.contiguous())
+        self._seeded_generator(chunk)
+        groups = {name: _dense(views).to(dtype) for name, views in groups.items()}
+        epoch = keys.new_full((), self.step / self._steps_per_epoch, dtype=dtype)
+        with self.network.autocast():
+            outputs = self._ddp(Batch(groups, self._dice.uniforms, epoch))
+        _check_outputs(outputs, len(keys), self._recipe.train.objective)
+        return {name: x.to(dtype) if x.is_floating_point() else x for name, x in outputs.items()}
+
+    def _seeded_generator(self, chunk: int) -> torch.Generator:
+        """What a model draws from torch must repeat in a chunk's second pass, and on resuming."""
         device = self._world.device
         on_gpu = device.type == "cuda"
         random = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        random.manual_seed(hash((self._recipe.run.seed, self.step, chunk, self._world.rank)))
-        # Flattened with the channels last, so that a copy keeps that layout.
-        flat = views.permute(0, 1, 3, 4, 2).flatten(0, 1).contiguous().permute(0, 3, 1, 2)
-        outputs, features = self.network.run(self._ddp, flat)
-        shape = views.shape[:2]
-        return outputs.to(self.network.dtype).unflatten(0, shape), features.unflatten(0, shape)
+        return random.manual_seed(hash((self._recipe.run.seed, self.step, chunk, self._world.rank)))
 
     def _rehearse(self) -> None:
         """Run one forward and backward pass on noise, and then restore the model.
@@ -143,19 +173,49 @@ class Learner:
         Without this a resumed run would differ from an unbroken one in the last bit. It is also
         the pass that compiles the model, for every shape that a step has.
         """
-        before = copy.deepcopy(self.network.model.state_dict())
-        views, device = self._recipe.views, self._world.device
-        mine = my_share(self._recipe.train.batch_size)
+        before = copy.deepcopy(self._method.state_dict())
+        config, device = self._recipe.train, self._world.device
+        mine = my_share(config.batch_size)
         labels = torch.zeros(mine.stop - mine.start, dtype=torch.long, device=device)
-        shape = (views.per_image * len(labels), views.size, views.size, views.channels)
-        self.backward(torch.randn(shape, device=device).permute(0, 3, 1, 2), labels)
-        self.network.model.load_state_dict(before)
+        noise = {}
+        for name, views in self._recipe.views.by_group().items():
+            shape = (views.per_image * len(labels), views.size, views.size, views.channels)
+            noise[name] = torch.randn(shape, device=device).permute(0, 3, 1, 2)
+        generator = self._seeded_generator(config.chunks - 1)
+        untouched = generator.get_state()
+        self.backward(noise.pop(MAIN_GROUP), labels, noise)
+        if self._world.size > 1 and not torch.equal(generator.get_state(), untouched):
+            log.warning(
+                "the model draws random numbers outside of dropout layers, so its results depend "
+                "on the number of ranks.\nUse nn.Dropout, or the method's batch.uniforms."
+            )
+        self._method.load_state_dict(before)
+
+
+def _dense(views: Tensor) -> Tensor:
+    """A chunk is every few rows of a batch. Its copy keeps the channels last in memory."""
+    return views.permute(0, 1, 3, 4, 2).contiguous().permute(0, 1, 4, 2, 3)
+
+
+def _check_outputs(outputs: Any, images: int, method: str) -> None:
+    if not isinstance(outputs, dict) or getattr(outputs.get("features"), "ndim", 0) != 3:
+        raise InputError(
+            f'the forward of {method} must return a dict with "features", the encoder\'s output, '
+            "shaped (images, views, width)."
+        )
+    if getattr(outputs.get("projections"), "ndim", 3) != 3:
+        raise InputError(
+            f'"projections" from the forward of {method} must be shaped like "features".'
+        )
+    for name, output in outputs.items():
+        if not isinstance(output, Tensor) or output.shape[:1] != (images,):
+            raise InputError(f'"{name}" from the forward of {method} needs a row for each image.')
 
 
 def _online_probe(recipe: TrainingRecipe, network: Network) -> OnlineProbe | None:
     classes = len(network.model.classes)
     wanted = recipe.eval.enabled and recipe.eval.online_probe
-    if recipe.train.supervised or not (wanted and classes):
+    if network.model.classifies or not (wanted and classes):
         return None
     if classes > MOST_CLASSES:
         log.info(f"Leaving the online probe out, since data.path has {classes:,} classes.")

@@ -1,6 +1,8 @@
 """Optimisers, and the learning rate's schedule."""
 
 import math
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,29 +14,80 @@ from train.config import OptimConfig
 LARS_TRUST = 0.001
 
 
-def make_optimizer(config: OptimConfig, model: nn.Module) -> Optimizer:
-    """Biases and batch norm's parameters, the ones with one axis, are not decayed or adapted."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    weights = [parameter for parameter in trained if parameter.ndim > 1]
-    others = [parameter for parameter in trained if parameter.ndim <= 1]
+def make_optimizer(config: OptimConfig, model: nn.Module, parts: Collection[str] = ()) -> Optimizer:
+    """Biases and the parameters of norm layers, which have one axis, are not decayed or adapted.
+
+    `parts` names the submodules and parameters that will be given rates of their own.
+    """
+    scales = _layer_scales(model, config.layer_decay)
+    alike: dict[tuple[bool, float, str | None], list[nn.Parameter]] = {}
+    for name, parameter in trained_parameters(model).items():
+        part = next((part for part in parts if f"{name}.".startswith(f"{part}.")), None)
+        is_bias = parameter.ndim <= 1
+        scale = scales.get(name, 1.0) * (config.bias_lr_scale if is_bias else 1.0)
+        alike.setdefault((config.decay_biases or not is_bias, scale, part), []).append(parameter)
     groups: list[dict[str, Any]] = [
-        {"params": weights, "weight_decay": config.weight_decay, "adapt": True},
-        {"params": others, "weight_decay": 0.0, "adapt": False},
+        {"params": parameters, "adapt": decayed, "scale": scale, "part": part}
+        | {"weight_decay": config.weight_decay * decayed}
+        for (decayed, scale, part), parameters in alike.items()
     ]
     if config.name == "adamw":
-        return torch.optim.AdamW(groups, lr=config.lr, betas=(config.momentum, 0.999))
+        return torch.optim.AdamW(groups, lr=config.lr, betas=(config.momentum, config.beta2))
     if config.name == "sgd":
         return torch.optim.SGD(
             groups, lr=config.lr, momentum=config.momentum, nesterov=config.nesterov
         )
-    return Lars(groups, {"lr": config.lr, "momentum": config.momentum})
+    options = {"momentum": config.momentum, "lr_in_momentum": config.lr_in_momentum}
+    return Lars(groups, {"lr": config.lr, **options})
 
 
-def learning_rate(step: int, *, peak: float, warmup_steps: int, total_steps: int) -> float:
+def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return them by name, the weights first. Version 1 of checkpoints numbers them so."""
+    trained = [item for item in model.named_parameters() if item[1].requires_grad]
+    return dict(sorted(trained, key=lambda item: item[1].ndim <= 1))
+
+
+def _layer_scales(model: nn.Module, decay: float) -> dict[str, float]:
+    """A block is a numbered part of the encoder. What comes before the first is one step lower."""
+    depths, blocks = {}, dict[str, None]()
+    names = [name for name, _ in model.named_parameters() if name.startswith("encoder.")]
+    for name in names:
+        if block := re.match(r".*?[._]\d+\.", name):
+            blocks[block[0]] = None
+        depths[name] = (len(blocks), block is not None)
+    return {
+        name: decay ** (len(blocks) + 1 - depth)
+        for name, (depth, in_block) in depths.items()
+        if in_block or depth < len(blocks)
+    }
+
+
+def set_rates(optimizer: Optimizer, lr: float, own: Mapping[str, float], decay: float) -> None:
+    """`own` has the rates of the parts that have their own. A part with a rate of 0 stays put."""
+    for group in optimizer.param_groups:
+        group["lr"] = own.get(group["part"], lr) * group["scale"]
+        group["weight_decay"] = decay * group["adapt"]
+        for parameter in group["params"] if own.get(group["part"]) == 0 else ():
+            parameter.grad = None
+
+
+def clip(parameters: Iterable[nn.Parameter], most: float, *, each: bool) -> None:
+    """Scale the gradients down to a norm of `most` at most, without waiting for the GPU."""
+    if not each:
+        nn.utils.clip_grad_norm_(parameters, most)
+    elif gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+        norms = torch.stack(torch._foreach_norm(gradients))
+        torch._foreach_mul_(gradients, (most / (norms + 1e-6)).clamp(max=1).unbind())
+
+
+def learning_rate(
+    step: int, *, peak: float, warmup_steps: int, total_steps: int, final_scale: float = 0.0
+) -> float:
     """Return the rate for a step, counted from 0: up in a line, then down along a cosine."""
     if step < warmup_steps:
         return peak * (step + 1) / warmup_steps
-    return peak * (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
+    cosine = (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
+    return peak * (final_scale + (1 - final_scale) * cosine)
 
 
 class Lars(Optimizer):
@@ -63,5 +116,8 @@ class Lars(Optimizer):
                     self.state[weight]["velocity"] = torch.zeros_like(weight)
             velocities = [self.state[weight]["velocity"] for weight in weights]
             torch._foreach_mul_(velocities, group["momentum"])
-            torch._foreach_add_(velocities, updates, alpha=group["lr"])
-            torch._foreach_sub_(weights, velocities)
+            before, after = (
+                (group["lr"], 1) if group.get("lr_in_momentum", True) else (1, group["lr"])
+            )
+            torch._foreach_add_(velocities, updates, alpha=before)
+            torch._foreach_sub_(weights, velocities, alpha=after)

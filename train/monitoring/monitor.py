@@ -129,8 +129,8 @@ class Monitor:
         line |= {name: round(x, 5) for name, x in zip(list(figures)[1:], others, strict=True)}
         crossed = step // health.EVERY_STEPS > self._logged_step // health.EVERY_STEPS
         if crossed or step in (1, self._total):
-            rank = health.effective_rank(self._learner.features[:, 0], self._plan.batch_size)
-            line["effective_rank"] = round(rank, 2)
+            learner, batch_size = self._learner, self._plan.batch_size
+            line |= health.signs(learner.features, learner.projections, batch_size)
 
         now, steps = time.monotonic(), step - self._logged_step
         took_s = now - self._logged_at
@@ -152,11 +152,13 @@ class Monitor:
             left = logs.duration((self._total - step) * line["step_s"])
             pace = f", {line['images_per_s']:,.0f} images/s, {left} left" if step > 1 else ""
             log.info(f"step {step}/{self._total} loss {line['loss']:.4f}{pace}")
-        if sign := health.collapse(line, self._plan.batch_size, self._total):
+        method = self._learner.network.model
+        sign = health.collapse(line, self._plan.batch_size, self._total)
+        if sign and not method.classifies:  # Two classes need features on only one line.
             self._warn_once(
                 "collapse",
                 f"the features may have collapsed: at step {step}, {sign}.\n"
-                "Lower optim.lr, or look at the views with `hpc preview`.",
+                f"{method.against_collapse} `hpc preview` shows whether the views are sound.",
             )
         self._recent.append((step, line["data_wait_fraction"]))
         if step - self._recent[0][0] >= STARVED_OVER_STEPS:

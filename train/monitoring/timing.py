@@ -22,7 +22,7 @@ WARM_UP_STEPS, LEAST_STEPS = 3, 5
 def measure(data: Data, world: World, seconds: float) -> dict[str, Any]:
     plan, source = data.plan(), data.train
     loader = data.loader(source, world.device, world.threads)
-    learner = Learner(data.recipe, world, source.classes)
+    learner = Learner(data.recipe, world, source.classes, plan.steps_per_epoch)
     mine = share(plan.batch_size, world.rank, world.size)
     # Each measurement reads new files, so that none gains from the page cache.
     steps = itertools.count()
@@ -32,7 +32,7 @@ def measure(data: Data, world: World, seconds: float) -> dict[str, Any]:
         return own.training(plan, steps, world.rank, world.size)
 
     def learn(batch: Batch) -> None:
-        learner.learn(batch.views, data.labels(batch.indices), lr=0.0)
+        learner.learn(batch.views, data.labels(batch.indices), 0.0, batch.groups)
 
     def rate(work: Iterator[object], warm_up: int = WARM_UP_STEPS) -> float:
         for _ in range(warm_up):

@@ -27,7 +27,8 @@ CURVES = {
         "linear_top1": "linear",
         "top1": "validation",
     },
-    "effective rank": {"effective_rank": ""},
+    "effective rank": {"effective_rank": "features", "projection_rank": "projections"},
+    "spread": {"feature_spread": "features", "projection_spread": "projections"},
     "images a second": {"images_per_s": ""},
     "share of time waiting for data": {"data_wait_fraction": ""},
 }

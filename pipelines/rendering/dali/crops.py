@@ -9,7 +9,7 @@ import torch
 from nvidia.dali import fn, math, pipeline_def, types
 
 from pipelines.rendering.dali.decoding import Hints, decoded, decodes, memory_hints
-from pipelines.rendering.views import MEAN, STD, Order, OrderShape
+from pipelines.rendering.views import Order, OrderShape
 
 __all__ = ["decodes", "render"]
 
@@ -17,7 +17,7 @@ __all__ = ["decodes", "render"]
 def render(
     orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
 ) -> Iterator[torch.Tensor]:
-    """Yield each batch as (images, views, height, width, 3). DALI works two batches ahead."""
+    """Yield each batch as (images, *shape.row). DALI works two batches ahead."""
     if (first := next(orders, None)) is None:
         return
     pipeline = graph(
@@ -40,7 +40,8 @@ def outputs(pipeline: Any) -> Iterator[Any]:
 
 def _parameters(shape: OrderShape) -> list[str]:
     color, blur = ["color", "lift"], ["blur_sigma", "blur_window"]
-    return ["start", "end", "flip"] + color * shape.recolored + blur * shape.blurred
+    optional = color * shape.recolored + blur * shape.blurred + ["solarize"] * shape.solarized
+    return ["start", "end", "flip", *optional]
 
 
 def _inputs(order: Order, shape: OrderShape) -> list[Any]:
@@ -49,7 +50,7 @@ def _inputs(order: Order, shape: OrderShape) -> list[Any]:
     images = [sample.data for sample in order.samples]
     return [images if shape.encoded else np.stack(images)] + [
         np.ascontiguousarray(given[name][:, view])
-        for view in range(shape.views)
+        for view in range(len(shape.sizes))
         for name in _parameters(shape)
     ]
 
@@ -57,23 +58,26 @@ def _inputs(order: Order, shape: OrderShape) -> list[Any]:
 @pipeline_def(enable_conditionals=True)  # type: ignore[untyped-decorator]
 def graph(inputs: Iterator[list[Any]], shape: OrderShape, hints: Hints) -> Any:
     names = _parameters(shape)
+    count = 1 + len(shape.sizes) * len(names)
     image, *parameters = fn.external_source(
-        inputs, num_outputs=1 + shape.views * len(names), layout=["" if shape.encoded else "HWC"]
+        inputs, num_outputs=count, layout=["" if shape.encoded else "HWC"]
     )
     image = decoded(image, shape.encoded, hints)
-    rendered = []
+    rendered: list[Any] = []
     for first in range(0, len(parameters), len(names)):
         given = {name: parameters[first + number] for number, name in enumerate(names)}
-        rendered.append(_view(image, shape, given))
+        rendered.append(_view(image, shape.sizes[len(rendered)], shape, given))
+    if shape.further:
+        return fn.cat(*[fn.reshape(view, shape=[-1, 3], layout="WC") for view in rendered])
     return fn.stack(*rendered)
 
 
-def _view(image: Any, shape: OrderShape, given: dict[str, Any]) -> Any:
+def _view(image: Any, size: int, shape: OrderShape, given: dict[str, Any]) -> Any:
     view = fn.resize(
         image,
         roi_start=given["start"],
         roi_end=given["end"],
-        size=[shape.size, shape.size],
+        size=[size, size],
         interp_type=types.INTERP_CUBIC,
         antialias=True,
     )
@@ -87,6 +91,10 @@ def _view(image: Any, shape: OrderShape, given: dict[str, Any]) -> Any:
             view = fn.gaussian_blur(
                 view, sigma=given["blur_sigma"], window_size=given["blur_window"]
             )
+    if (
+        shape.solarized
+    ):  # Without a branch: for a view that stays as it is, both values are its own.
+        view = math.min(view, view + given["solarize"] * (255.0 - 2.0 * view))
     return fn.crop_mirror_normalize(
-        view, mirror=given["flip"], mean=MEAN, std=STD, output_layout="HWC"
+        view, mirror=given["flip"], mean=shape.mean, std=shape.std, output_layout="HWC"
     )

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 import torch
 
@@ -16,10 +17,10 @@ ORDERS_AHEAD = 2
 def render(
     orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
 ) -> Iterator[torch.Tensor]:
-    """Yield each batch's views as uint8 on the host, shaped (images, views, height, width, 3)."""
+    """Yield each batch's views as uint8 on the host, shaped (images, *shape.row)."""
     columns = ([order.samples, *vars(order.views).values()] for order in orders)
-    row = (shape.views, shape.size, shape.size, 3)
-    return by_workers(per_image.crops, columns, row, threads, pinned=device.type == "cuda")
+    crops = partial(per_image.crops, sizes=shape.sizes)
+    return by_workers(crops, columns, shape.row, threads, pinned=device.type == "cuda")
 
 
 def decodes(sample: Sample, device: torch.device) -> bool:

@@ -33,13 +33,14 @@ cv2.setNumThreads(0)  # There is a worker for each core already.
 
 def crops(
     sample: Sample, boxes: Floats, colors: Floats, lifts: Floats, sigmas: Floats,
-    windows: NDArray[np.int32], flips: NDArray[np.int32], *, out: Pixels,
+    windows: NDArray[np.int32], flips: NDArray[np.int32], solarized: NDArray[np.int32], *,
+    sizes: Sequence[int], out: Pixels,
 ) -> None:  # fmt: skip
     """Render an image's views. The arguments are its rows of the arrays in `Views`."""
-    size, corners = out.shape[1], boxes.tolist()
-    shortest = min(min(bottom - top, right - left) for top, left, bottom, right in corners)
-    pixels, reduction = decode(sample, shrinking=shortest / size)
-    for n, box in enumerate(corners):
+    crops, rest = list(zip(boxes.tolist(), sizes, strict=True)), out.reshape(-1)
+    shrinking = min(min(box[2] - box[0], box[3] - box[1]) / size for box, size in crops)
+    pixels, reduction = decode(sample, shrinking)
+    for n, (box, size) in enumerate(crops):
         view = resize(pixels, [edge / reduction for edge in box], size)
         if (color := colors[n].tolist()) != _UNCHANGED_COLOR:
             offset = float(lifts[n] @ cv2.mean(view)[:3])
@@ -48,7 +49,10 @@ def crops(
             # GaussianBlur would round its kernel to 8 bits, and takes twice as long.
             kernel = cv2.getGaussianKernel(int(windows[n]), float(sigmas[n]), cv2.CV_32F)
             cv2.sepFilter2D(view, -1, kernel, kernel, dst=view)
-        out[n] = cv2.flip(view, 1) if flips[n] else view
+        if solarized[n]:
+            np.minimum(view, 255 - view, out=view)
+        rest[: view.size] = (cv2.flip(view, 1) if flips[n] else view).ravel()
+        rest = rest[view.size :]
 
 
 def pyramid(sample: Sample, *, sides: Sequence[int], out: Pixels) -> None:

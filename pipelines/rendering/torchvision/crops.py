@@ -11,21 +11,27 @@ from torchvision.transforms.v2 import functional as F
 
 from pipelines.reading import images
 from pipelines.reading.images import BadImage, Sample
-from pipelines.rendering.views import MEAN, STD, Order, OrderShape, Views
+from pipelines.rendering.views import Order, OrderShape, Views
 
 
 def render(
     orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
 ) -> Iterator[torch.Tensor]:
-    """Yield each batch's views as (images, views, height, width, 3)."""
+    """Yield each batch's views as (images, *shape.row)."""
     with ThreadPoolExecutor(threads) as pool:
         for order in orders:
-            if device.type == "cuda":
-                crops = crops_by_torch(pixels_of(order.samples, device, pool), order, shape.size)
-            else:
-                crop = partial(_crops_by_pil, size=shape.size)
-                crops = torch.stack(list(pool.map(crop, order.samples, order.views.box.tolist())))
-            yield _finish(crops, order.views).permute(0, 1, 3, 4, 2).contiguous()
+            on_gpu = pixels_of(order.samples, device, pool) if device.type == "cuda" else None
+            pictures = [] if on_gpu else list(pool.map(images.picture, order.samples))
+            groups, end = [], 0
+            for count, size in shape.groups:
+                views = order.views.part(slice(end, end := end + count))
+                if on_gpu:
+                    crops = crops_by_torch(on_gpu, Order(order.samples, views), size)
+                else:
+                    crop = partial(_crops_by_pil, size=size)
+                    crops = torch.stack(list(pool.map(crop, pictures, views.box.tolist())))
+                groups.append(_finish(crops, views, shape).permute(0, 1, 3, 4, 2).flatten(1))
+            yield torch.cat(groups, 1).view(-1, *shape.row)
 
 
 def decodes(sample: Sample, device: torch.device) -> bool:
@@ -54,8 +60,7 @@ def pixels_of(
     return [next(jpegs) if gpu else F.pil_to_tensor(next(others)).to(device) for gpu in on_gpu]
 
 
-def _crops_by_pil(sample: Sample, boxes: list[list[float]], size: int) -> torch.Tensor:
-    image = images.picture(sample)
+def _crops_by_pil(image: Image.Image, boxes: list[list[float]], size: int) -> torch.Tensor:
     crops = [
         image.resize((size, size), Image.Resampling.BICUBIC, box=(left, top, right, bottom))
         for top, left, bottom, right in boxes
@@ -86,8 +91,8 @@ def _bicubic_weights(
     return weights / weights.sum(-1, keepdim=True)
 
 
-def _finish(crops: torch.Tensor, views: Views) -> torch.Tensor:
-    """Recolour, blur, mirror and normalise crops shaped (images, views, 3, size, size)."""
+def _finish(crops: torch.Tensor, views: Views, shape: OrderShape) -> torch.Tensor:
+    """Do all that follows the resize, to crops shaped (images, views, 3, size, size)."""
     color, lift = (torch.tensor(part).to(crops.device) for part in (views.color, views.lift))
     # Sums of whole numbers in fp64 are exact, in whatever order the batch's size has them made.
     mean = (crops.sum((-1, -2), dtype=torch.float64) / crops.shape[-1] ** 2).float()
@@ -98,6 +103,9 @@ def _finish(crops: torch.Tensor, views: Views) -> torch.Tensor:
     for at in zip(*(views.blur_window > 1).nonzero(), strict=True):
         window, sigma = int(views.blur_window[at]), float(views.blur_sigma[at])
         colored[at] = F.gaussian_blur(colored[at], window, sigma)
+    for at in zip(*views.solarize.nonzero(), strict=True):
+        colored[at] = 255 * F.solarize(colored[at] / 255, 0.5)
     flip = torch.tensor(views.flip > 0).to(crops.device)[..., None, None, None]
-    normalized: torch.Tensor = F.normalize(torch.where(flip, colored.flip(-1), colored), MEAN, STD)
+    flipped = torch.where(flip, colored.flip(-1), colored)
+    normalized: torch.Tensor = F.normalize(flipped, shape.mean, shape.std)
     return normalized

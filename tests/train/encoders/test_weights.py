@@ -18,7 +18,7 @@ from hpc.settings import recipe
 from tests import forked
 from tests.driver import EXACT, clothes_folder, metrics, photo, photo_folder
 from train.encoders import export, weights
-from train.encoders.models import Model
+from train.objectives import Model
 
 ON_CPUS = [*EXACT, "train.device=cpu"]
 

@@ -127,7 +127,7 @@ def test_a_collapse_is_warned_of_once():
     )
     words = ["model.backbone=flat:net", "train.steps=205", "train.batch_size=8", "views.size=8"]
     output = forked.hpc("train", *ON_CPUS, *words, "run.dir=run")
-    assert output.count("may have collapsed: at step 100, their effective rank is 1.0") == 1
+    assert output.count("may have collapsed: at step 100, the effective rank is 1.0") == 1
     assert output.count("may have collapsed") == 1
 
 

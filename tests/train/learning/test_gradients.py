@@ -11,9 +11,9 @@ from tests import forked
 from tests.train.learning import gradients
 from train.config import OptimConfig, TrainConfig
 from train.distributed import batchnorm
-from train.encoders.models import Model
 from train.learning import optim
-from train.objectives import simclr
+from train.methods import simclr
+from train.objectives import Model
 
 
 def nt_xent_written_out(z, temperature=0.2):
@@ -93,13 +93,6 @@ def test_a_backbone_of_the_users_own_with_timms_batch_norm_is_shared_too(monkeyp
     )
     monkeypatch.syspath_prepend(Path.cwd())
     compare(5, 2, ["model.backbone=mine:net"], [list(range(5))], whole=["model.backbone=mine:net"])
-
-
-@pytest.fixture
-def alone():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.usefixtures("alone")

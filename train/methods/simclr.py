@@ -1,27 +1,37 @@
-"""SimCLR: a projection head, and NT-Xent over the global batch."""
+"""SimCLR (Chen et al., 2020): a projection head, and NT-Xent over the global batch."""
 
-from itertools import pairwise
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from train.config import ModelConfig, TrainConfig
 from train.distributed.collectives import gather_rows, my_share
+from train.methods.layers import projector
+from train.methods.method import Metrics, Outputs, Step, WithHead
+from train.recipe import TrainingRecipe
+
+
+class Simclr(WithHead):
+    view_counts = range(2, 1000)
+
+    def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
+        super().__init__(recipe, classes)
+        self.head = head(recipe.model, self.width, len(classes))
+
+    def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
+        return loss(outputs["projections"], labels, self.recipe.train)
 
 
 def head(config: ModelConfig, width: int, classes: int) -> nn.Module:
-    hidden = [config.head_width or width] * (config.head_layers - 1)
-    layers: list[nn.Module] = []
-    for before, after in pairwise((width, *hidden, config.head_out)):
-        norm = nn.BatchNorm1d(after) if config.head_norm else nn.Identity()
-        layers += [nn.Linear(before, after, bias=not config.head_norm), norm, nn.ReLU()]
-    return nn.Sequential(*layers[:-1])
+    if not config.head_layers:
+        return nn.Identity()
+    last = nn.BatchNorm1d(config.head_out) if config.head_norm else nn.Identity()
+    return projector(config, width).append(last)
 
 
-def loss(
-    outputs: torch.Tensor, labels: torch.Tensor, config: TrainConfig
-) -> dict[str, torch.Tensor]:
+def loss(outputs: Tensor, labels: Tensor, config: TrainConfig) -> Metrics:
     """Return this rank's share of each metric. Summed over the ranks, they are the batch's means.
 
     `outputs` is [this rank's images, views, width]. Each view makes a positive pair with the next.

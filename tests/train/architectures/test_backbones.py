@@ -5,7 +5,7 @@ import torchvision
 from hpc.errors import InputError
 from hpc.settings import recipe
 from train import torchvision_names
-from train.encoders.models import Model
+from train.objectives import Model
 
 
 def model_of(*overrides):

@@ -1,10 +1,24 @@
 """A classifier: one linear layer, and cross-entropy."""
 
-import torch
+from collections.abc import Sequence
+
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from train.config import ModelConfig, TrainConfig
+from train.methods.method import Metrics, Outputs, Step, WithHead
+from train.recipe import TrainingRecipe
+
+
+class Supervised(WithHead):
+    classifies = True
+
+    def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
+        super().__init__(recipe, classes)
+        self.head = head(recipe.model, self.width, len(classes))
+
+    def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
+        return loss(outputs["projections"], labels, self.recipe.train)
 
 
 def head(config: ModelConfig, width: int, classes: int) -> nn.Module:
@@ -15,9 +29,7 @@ def head(config: ModelConfig, width: int, classes: int) -> nn.Module:
     return layer
 
 
-def loss(
-    outputs: torch.Tensor, labels: torch.Tensor, config: TrainConfig
-) -> dict[str, torch.Tensor]:
+def loss(outputs: Tensor, labels: Tensor, config: TrainConfig) -> Metrics:
     logits, truth = outputs.flatten(0, 1), labels[:, None].expand(outputs.shape[:2]).flatten()
     count = config.batch_size * outputs.shape[1]
     return {

@@ -1,14 +1,17 @@
 """Encoders: networks from a batch of views to a vector of features for each."""
 
-import pkgutil
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
-from hpc.errors import InputError
+from hpc.errors import InputError, suggest
+from hpc.settings.config import RunConfig
 from pipelines.config import ViewsConfig
+from train import user_code
+from train.architectures import huggingface, released
+from train.architectures.vit import Vit, check_patches
 from train.config import ModelConfig, Pretrained
 
 
@@ -24,13 +27,19 @@ class Backbone:
     """What the library's constructor needs beside the name."""
 
 
-def build(config: ModelConfig, views: ViewsConfig) -> Backbone:
+def build(config: ModelConfig, views: ViewsConfig, run: RunConfig | None = None) -> Backbone:
+    """The weights are random. `run` has the user's code, and what is kept of a released model."""
+    run = run or RunConfig()
     if config.backbone == "convnet":
         return Backbone(_convnet(config, views.channels))
+    if config.backbone == "vit":
+        return _vit(config, views)
+    if config.backbone.startswith("hf/"):
+        return Backbone(huggingface.Encoder(released.describe(config, run).config, config, views))
     if config.backbone.startswith("timm/"):
-        return _timm(config.backbone.removeprefix("timm/"), views)
+        return _timm(config, views)
     if ":" in config.backbone:
-        return Backbone(_users_own(config.backbone))
+        return Backbone(_users_own(config.backbone, run))
     return _resnet(config, views.channels) if config.is_resnet else _torchvision(config, views)
 
 
@@ -42,6 +51,22 @@ def _convnet(config: ModelConfig, channels: int) -> nn.Module:
         layers += [convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
     pool = nn.AdaptiveAvgPool2d(1) if config.pool else nn.Identity()
     return nn.Sequential(*layers, pool, nn.Flatten())
+
+
+def _vit(config: ModelConfig, views: ViewsConfig) -> Backbone:
+    check_patches(views.size, config.patch_size, "views.size")
+    for_timm = {
+        "img_size": views.size,
+        "patch_size": config.patch_size,
+        "in_chans": views.channels,
+        "embed_dim": config.vit_width,
+        "depth": config.vit_depth,
+        "num_heads": config.vit_heads,
+        "global_pool": "avg" if config.vit_pool == "mean" else "token",
+        "fc_norm": False,
+        "init_values": config.vit_layer_scale,
+    }
+    return Backbone(Vit(config, views.size, views.channels), "head", for_timm)
 
 
 def _resnet(config: ModelConfig, channels: int) -> Backbone:
@@ -80,29 +105,26 @@ def _torchvision(config: ModelConfig, views: ViewsConfig) -> Backbone:
     return Backbone(network, layers[-1], options)
 
 
-def _timm(name: str, views: ViewsConfig) -> Backbone:
+def _timm(config: ModelConfig, views: ViewsConfig) -> Backbone:
     import timm
 
-    options = {"in_chans": views.channels}
+    name = config.backbone.removeprefix("timm/")
+    options: dict[str, Any] = {"in_chans": views.channels}
+    options |= {"drop_path_rate": config.drop_path} if config.drop_path else {}
     try:
         published = timm.models.get_pretrained_cfg(name)
         if published and published.fixed_input_size:
             options["img_size"] = views.size
         network = timm.create_model(name, num_classes=0, **options)
-    except RuntimeError as error:
-        raise InputError(f"model.backbone is timm/{name}, but timm says: {error}") from None
+    except (RuntimeError, TypeError) as error:
+        hint = suggest(name, timm.list_models()) * (not timm.is_model(name))
+        raise InputError(f"model.backbone is timm/{name}, but timm says: {error}.{hint}") from None
     classifier = published.classifier if published else None
     return Backbone(network, classifier if isinstance(classifier, str) else None, options)
 
 
-def _users_own(name: str) -> nn.Module:
-    try:
-        function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"model.backbone is {name}, which can't be imported: {error}.\n"
-            "Put its file in the working folder, and in run.code."
-        ) from None
+def _users_own(name: str, run: RunConfig) -> nn.Module:
+    function = user_code.load("model.backbone", name, run)
     if not isinstance(network := function(), nn.Module):
         raise InputError(f"model.backbone is {name}, which must return a torch.nn.Module.")
     return network

@@ -1,0 +1,83 @@
+"""Random numbers that belong to an image, and dropout that uses them.
+
+torch draws a mask for a rank's whole batch, so the result would depend on the number of ranks.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_BITS = 2**32 - 1
+_BY_CHANNEL = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+class Dice:
+    """Hashes numbers from each image's key, on the model's device. It has no generator, so the
+    same keys and the same calls give the same numbers."""
+
+    def __init__(self) -> None:
+        self.start(torch.empty(0, dtype=torch.long))
+        self.for_dropout = True
+
+    def start(self, keys: Tensor) -> None:
+        self.keys, self._calls = keys, 0
+
+    def uniforms(self, *shape: int) -> Tensor:
+        """Return new numbers in [0, 1), shaped (images, *shape)."""
+        self._calls += 1
+        high, low = self.keys[:, None] >> 32, self.keys[:, None] & _BITS
+        places = torch.arange(math.prod(shape), device=self.keys.device)
+        bits = _mixed(_mixed(places ^ _mixed(low ^ self._calls)) ^ high)
+        return ((bits >> 8).float() / 2**24).view(-1, *shape)
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    """A hash of 32 bits. Its products fit in int64, so that every device computes the same."""
+    for _ in range(2):
+        bits = ((bits >> 16) ^ bits) * 0x45D9F3B & _BITS
+    return (bits >> 16) ^ bits
+
+
+class PerImage(nn.Module):
+    """Takes the place of a dropout or drop-path layer. An image's rows must be neighbours."""
+
+    def __init__(self, layer: nn.Module, dice: Dice) -> None:
+        super().__init__()
+        self.layer, self.dice = layer, dice
+        self.p: float = getattr(layer, str(_rate_of(layer)))
+        self._rescales = getattr(layer, "scale_by_keep", True) and self.p < 1
+        self.train(layer.training)
+
+    def forward(self, x: Tensor) -> Any:
+        if not (self.training and self.dice.for_dropout) or len(x) % len(self.dice.keys):
+            return self.layer(x)
+        axes = (
+            x.ndim
+            if isinstance(self.layer, nn.Dropout)
+            else 1 + isinstance(self.layer, _BY_CHANNEL)
+        )
+        shape = (*x.shape[:axes], *[1] * (x.ndim - axes))
+        kept = self.dice.uniforms(math.prod(shape) // len(self.dice.keys)).view(shape) >= self.p
+        return x * kept / (1 - self.p) if self._rescales else x * kept
+
+
+def draw_per_image(model: nn.Module, dice: Dice) -> None:
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if (rate := _rate_of(layer)) and getattr(layer, rate):
+            model.set_submodule(name, PerImage(layer, dice))
+
+
+def turn_off(model: nn.Module) -> None:
+    for layer in model.modules():
+        if rate := _rate_of(layer):
+            setattr(layer, rate, 0.0)
+
+
+def _rate_of(layer: nn.Module) -> str | None:
+    """Return the name of the attribute that says how much a layer drops, if it is such a layer."""
+    if isinstance(layer, (nn.Dropout, *_BY_CHANNEL)) or getattr(layer, "mode", None) == "row":
+        return "p"  # The second is torchvision's StochasticDepth.
+    is_drop_path = type(layer).__name__.endswith("DropPath") and hasattr(layer, "drop_prob")
+    return "drop_prob" if is_drop_path else None

@@ -1,0 +1,67 @@
+"""Reading the tensors of any tool's checkpoint, without running the code that a pickle names."""
+
+import argparse
+import pickle
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hpc.errors import InputError
+
+_DAMAGE = (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, LookupError, ValueError)
+DEEPEST = 10
+
+
+def read(path: Path) -> dict[str, torch.Tensor]:
+    """Return every tensor, under the keys that lead to it, joined by dots."""
+    import safetensors.torch  # Training from random weights works without it.
+
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_stand_ins(path)):
+            found = dict(tensors_in(torch.load(path, map_location="cpu", weights_only=True)))
+    except (*_DAMAGE, safetensors.SafetensorError):
+        found = {}
+    if not found:
+        raise InputError(
+            f"model.weights is {path}, which is damaged, or holds more than tensors.\n"
+            "Save a plain state_dict: loading anything else could run code."
+        )
+    return found
+
+
+def tensors_in(content: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(content, torch.Tensor):
+        yield ".".join(keys), content
+    elif isinstance(content, Mapping) and len(keys) < DEEPEST:
+        for key, value in content.items():
+            yield from tensors_in(value, (*keys, str(key)))
+
+
+def _stand_ins(path: Path) -> list[Any]:
+    """Checkpoints often hold their script's settings. Each class or function that those name is
+    replaced by one that does nothing, and torch still refuses all others."""
+    if not zipfile.is_zipfile(path):  # torch can't list the names in files from before 1.6.
+        return [argparse.Namespace]
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    return [(_Table if name.lower().endswith("dict") else _Inert, name) for name in names]
+
+
+class _Inert(list[Any]):
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _Table:
+    """torch lets a pickle fill only the plain kinds of dict."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()

@@ -1,0 +1,68 @@
+"""From gradients to new weights: loss scaling, clipping, the rates and the optimiser's state."""
+
+import logging
+from typing import Any
+
+import torch
+
+from hpc.errors import InputError
+from train.encoders.network import Network
+from train.learning import optim
+from train.methods import Step
+from train.recipe import TrainingRecipe
+
+log = logging.getLogger(__name__)
+
+
+class Updater:
+    def __init__(self, recipe: TrainingRecipe, network: Network, first: Step) -> None:
+        self._recipe, self._method = recipe, network.model
+        self._trained = optim.trained_parameters(self._method)
+        self.parameters = list(self._trained.values())
+        self.scaler = torch.amp.GradScaler(
+            network.device.type, enabled=network.precision == torch.float16
+        )
+        parts = self._method.rates(first)
+        self._optimizer = optim.make_optimizer(recipe.optim, self._method, parts)
+        if unknown := set(parts) - {group["part"] for group in self._optimizer.param_groups}:
+            raise InputError(f"the method has a rate for {min(unknown)}, but trains no such part.")
+
+    def update(self, step: Step) -> bool:
+        """Return whether the weights were updated. In fp16, an overflow skips a step."""
+        train, config = self._recipe.train, self._recipe.optim
+        decay = config.weight_decay
+        if config.final_weight_decay is not None:
+            decay = step.cosine(decay, config.final_weight_decay)
+        optim.set_rates(self._optimizer, step.lr, self._method.rates(step), decay)
+        if train.clip_norm:
+            self.scaler.unscale_(self._optimizer)
+            optim.clip(self.parameters, train.clip_norm, each=train.clip_each)
+        taken: list[bool] = []
+        with self._optimizer.register_step_post_hook(lambda *_: taken.append(True)):
+            self.scaler.step(self._optimizer)
+        self.scaler.update()
+        return bool(taken)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._optimizer.state
+        return {
+            "optimizer_name": self._recipe.optim.name,
+            "optimizer": {name: state.get(each, {}) for name, each in self._trained.items()},
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        saved = state["optimizer"]
+        if set(saved) == set(range(len(self._trained))):  # Version 1 numbers the parameters.
+            saved = {name: saved[number] for number, name in enumerate(self._trained)}
+        fits = not saved or set(saved) == set(self._trained)
+        if state["optimizer_name"] != self._recipe.optim.name or not fits:
+            log.warning("the checkpoint is of another optimiser: momentum starts afresh.")
+            return
+        own = self._optimizer.state_dict()
+        names = {parameter: name for name, parameter in self._trained.items()}
+        in_order = [names[p] for group in self._optimizer.param_groups for p in group["params"]]
+        moments = {number: saved[name] for number, name in enumerate(in_order) if saved.get(name)}
+        self._optimizer.load_state_dict(own | {"state": moments})

@@ -1,0 +1,117 @@
+"""DINO (Caron et al., 2021): match a slow teacher's centred and sharpened output for a large view
+from every other view."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hpc.settings.schema import check_positive, check_range
+from train.config import ModelConfig
+from train.methods.layers import (
+    Teacher,
+    TeacherConfig,
+    across_views,
+    encode,
+    evenness,
+    head_widths,
+    mlp,
+)
+from train.methods.method import Batch, Method, Metrics, Outputs, Step
+from train.recipe import TrainingRecipe
+
+
+class Dino(Method):
+    @dataclass(frozen=True, kw_only=True)
+    class Config(TeacherConfig):
+        prototypes: int = 65_536
+        """How many outputs the head has."""
+
+        frozen_epochs: float = 1.0
+        """The prototypes stay as they are for so long."""
+
+        teacher_temperature: float = 0.04
+        """Sharpens the teacher's output. `train.temperature` is the student's."""
+
+        first_teacher_temperature: float = 0.04
+        """The teacher's temperature starts here."""
+
+        temperature_epochs: float = 30.0
+        """It takes so long to reach `teacher_temperature`."""
+
+        centre_momentum: float = 0.9
+        """How much of itself the centre keeps at a step."""
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            check_range(self, "prototypes", least=2)
+            check_positive(self, "temperature_epochs")
+            check_positive(self, "teacher_temperature", "first_teacher_temperature")
+            check_range(self, "frozen_epochs", least=0)
+            check_range(self, "centre_momentum", least=0, most=1)
+
+    view_counts = range(2, 1000)
+    against_collapse = "Lower method.teacher_temperature, or raise method.momentum."
+    centre: Tensor
+
+    def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
+        super().__init__(recipe, classes)
+        self.head = Head(recipe.model, self.width, self.config.prototypes)
+        self.teacher = Teacher(self.encoder, self.head)
+        self.register_buffer("centre", torch.zeros(self.config.prototypes))
+
+    def forward(self, batch: Batch) -> Outputs:
+        features = torch.cat([encode(self.encoder, views) for views in batch.groups.values()], 1)
+        taught = self.teacher.head(encode(self.teacher.encoder, batch.views))
+        projections = self.head.project(features)
+        return {
+            "features": features,
+            "projections": projections,
+            "logits": self.head.cosines(projections),
+            "targets": self.targets(taught, self.centre, batch.epoch),
+            "taught": taught,
+        }
+
+    def targets(self, taught: Tensor, centre: Tensor, epoch: Tensor) -> Tensor:
+        """Centring keeps one output from winning, and sharpening keeps all from being equal."""
+        first, last = self.config.first_teacher_temperature, self.config.teacher_temperature
+        warmed = (epoch / self.config.temperature_epochs).clamp(max=1)
+        temperature: Tensor = first + (last - first) * warmed
+        return ((taught - centre) / temperature).softmax(-1)
+
+    def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
+        targets, logits = outputs["targets"].detach(), outputs["logits"]
+        losses = across_views(targets, logits / self.recipe.train.temperature)
+        return {"loss": step.mean(losses), "target_entropy": step.mean(evenness(targets))}
+
+    def after_step(self, outputs: Outputs, step: Step) -> None:
+        self.teacher.follow(step.cosine(self.config.momentum, self.config.final_momentum))
+        self.centre.lerp_(step.average(outputs["taught"].mean(1)), 1 - self.config.centre_momentum)
+
+    def rates(self, step: Step) -> dict[str, float]:
+        return {"head.prototypes": step.lr * (step.epoch >= self.config.frozen_epochs)}
+
+
+class Head(nn.Module):
+    """Returns the cosine between a projection of the features and each prototype."""
+
+    def __init__(self, config: ModelConfig, width: int, prototypes: int) -> None:
+        super().__init__()
+        self.mlp = mlp(head_widths(config, width), norm=config.head_norm, activation=nn.GELU)
+        for layer in self.mlp:
+            if isinstance(layer, nn.Linear) and not config.head_norm:
+                nn.init.normal_(layer.weight, std=0.02)
+                nn.init.zeros_(layer.bias)
+        self.prototypes = nn.Parameter(F.normalize(torch.randn(prototypes, config.head_out), dim=1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.cosines(self.project(features))
+
+    def project(self, features: Tensor) -> Tensor:
+        projections = self.mlp(features.flatten(0, -2)).unflatten(0, features.shape[:-1])
+        return F.normalize(projections, dim=-1)
+
+    def cosines(self, projections: Tensor) -> Tensor:
+        return projections @ F.normalize(self.prototypes, dim=1).T

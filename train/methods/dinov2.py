@@ -1,0 +1,136 @@
+"""DINOv2 (Oquab et al., 2023): DINO, with iBOT's loss on masked patches, and KoLeo's term, which
+spreads the features out.
+
+One of each image's two large views is masked, where the paper masks a random half of all of them.
+So every image has as many masked views, and no tensor's shape depends on chance.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hpc.errors import InputError, SettingError
+from hpc.settings.schema import check_range
+from train.architectures.vit import grid
+from train.methods.dino import Dino
+from train.methods.layers import encode, flat
+from train.methods.method import Batch, Metrics, Outputs, Step
+from train.recipe import TrainingRecipe
+
+BLOCKS = 4
+EPSILON = 1e-8
+
+
+class Dinov2(Dino):
+    @dataclass(frozen=True, kw_only=True)
+    class Config(Dino.Config):
+        momentum: float = 0.992
+        teacher_temperature: float = 0.07
+
+        mask_ratio: tuple[float, float] = (0.1, 0.5)
+        """The least and the most of a masked view's patches that are masked."""
+
+        ibot_weight: float = 1.0
+        """Weighs the loss on masked patches."""
+
+        koleo_weight: float = 0.1
+        """Weighs the term that spreads the features out."""
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            check_range(self, "ibot_weight", "koleo_weight", least=0)
+            if not 0 < self.mask_ratio[0] <= self.mask_ratio[1] <= 1:
+                raise SettingError("mask_ratio", "needs 0 < least <= most <= 1.")
+
+    view_counts = range(2, 3)
+    patch_centre: Tensor
+
+    def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
+        super().__init__(recipe, classes)
+        if recipe.model.head_norm:
+            raise InputError("dinov2's head takes patches too, and needs model.head_norm=false.")
+        if self.transformer().mask_token is None:
+            self.mask_token = nn.Parameter(torch.zeros(self.width))
+        self.register_buffer("patch_centre", torch.zeros(self.config.prototypes))
+
+    def forward(self, batch: Batch) -> Outputs:
+        student, teacher = self.transformer(), self.transformer(self.teacher.encoder)
+        views, patches = flat(batch.views), student.positions.shape[1]
+        slots, used = self.choose_masks(batch, patches)
+        masked = used.new_zeros(len(slots), 2 * patches).scatter(1, slots, used)
+        token = self.mask_token if student.mask_token is None else student.mask_token
+        embedded = torch.where(masked.view(-1, patches, 1), token, student.patches(views))
+        tokens = student.run(student.placed(embedded))
+        teachers_tokens = teacher.run(teacher.placed(teacher.patches(views)))
+
+        def in_slots(tokens: Tensor) -> Tensor:
+            return (
+                tokens[:, -patches:]
+                .reshape(len(slots), 2 * patches, -1)
+                .take_along_dim(slots[..., None], 1)
+            )
+
+        # The patches' logits are large, so only each image's loss leaves this function.
+        patch_logits = self.head(in_slots(tokens)).to(self.centre.dtype)
+        patches_taught = self.teacher.head(in_slots(teachers_tokens))
+        targets = self.targets(patches_taught, self.patch_centre, batch.epoch)
+        losses = -(targets * (patch_logits / self.recipe.train.temperature).log_softmax(-1)).sum(-1)
+
+        small = [encode(self.encoder, group) for group in list(batch.groups.values())[1:]]
+        features = torch.cat([student.pool(tokens).unflatten(0, (-1, 2)), *small], 1)
+        taught = self.teacher.head(teacher.pool(teachers_tokens).unflatten(0, (-1, 2)))
+        projections = self.head.project(features)
+        return {
+            "features": features,
+            "projections": projections,
+            "logits": self.head.cosines(projections),
+            "targets": self.targets(taught, self.centre, batch.epoch),
+            "taught": taught,
+            "patch_losses": (losses * used).sum(1) / used.sum(1),
+            "patches_taught": (patches_taught * used[..., None]).sum(1, dtype=self.centre.dtype),
+            "patches_masked": used.sum(1).to(self.centre.dtype),
+        }
+
+    def choose_masks(self, batch: Batch, patches: int) -> tuple[Tensor, Tensor]:
+        """Return for each image some patches, numbered through both views, and which are masked.
+
+        A few rectangles grow from random points until they cover the wanted share of a view.
+        """
+        side, (least, most) = math.isqrt(patches), self.config.mask_ratio
+        rows, columns = grid(side, batch.epoch.device)
+        row, column, shape = batch.uniforms(3, BLOCKS, 1).unbind(1)
+        stretch = 3 ** (shape - 0.5)
+        down, across = rows + 0.5 - side * row, columns + 0.5 - side * column
+        reach = torch.maximum(down.abs() * stretch, across.abs() / stretch).amin(1)
+        nearest = reach.argsort(dim=1, stable=True)[:, : math.ceil(most * patches)]
+        view, ratio = batch.uniforms(2, 1).unbind(1)
+        wanted = patches * (least + (most - least) * ratio)
+        used = torch.arange(nearest.shape[1], device=nearest.device) < wanted
+        return nearest + patches * (view < 0.5), used
+
+    def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
+        metrics = super().loss(outputs, labels, step)
+        dino = metrics["loss"]
+        ibot = step.mean(outputs["patch_losses"]) / 2  # The mean is over unmasked views too.
+        koleo = step.mean(koleo_terms(outputs["features"][:, :2], step).sum(1))
+        loss = dino + self.config.ibot_weight * ibot + self.config.koleo_weight * koleo
+        return metrics | {"loss": loss, "dino": dino, "ibot": ibot, "koleo": koleo}
+
+    def after_step(self, outputs: Outputs, step: Step) -> None:
+        super().after_step(outputs, step)
+        mean = step.average(outputs["patches_taught"]) / step.average(outputs["patches_masked"])
+        self.patch_centre.lerp_(mean, 1 - self.config.centre_momentum)
+
+
+def koleo_terms(features: Tensor, step: Step) -> Tensor:
+    """Return minus the logarithm of each view's distance to the same view of its nearest image."""
+    own = F.normalize(features, dim=-1, eps=EPSILON)
+    everyone = step.gather(own)
+    cosines = torch.einsum("ivd,kvd->ivk", own.detach(), everyone.detach())
+    itself = step.places(own.device)[:, None, None].expand(-1, own.shape[1], 1)
+    nearest = everyone.take_along_dim(cosines.scatter(2, itself, -2).argmax(2, keepdim=True), 0)
+    return -(F.pairwise_distance(own, nearest, eps=EPSILON) + EPSILON).log()

@@ -1,0 +1,25 @@
+# SwAV on ImageNet, with the published settings for 100 epochs of ResNet-50.
+# Its queue, which only helps much smaller batches, is left out.
+#
+#   python -m hpc.submit swav-imagenet.yaml data.path=TRAIN data.val_path=VAL \
+#       cluster.nodes=8 cluster.gpus_per_node=4
+
+extends: simclr-imagenet.yaml
+
+views:
+  crop_area: [0.14, 1.0]
+  groups:
+    local: {count: 6, size: 96, crop_area: [0.05, 0.14]}
+
+model:
+  head_layers: 2
+
+train:
+  objective: swav
+
+optim:
+  lr: 4.8
+  lr_scaling: none
+  lr_in_momentum: false
+  final_lr_scale: 0.001
+  decay_biases: true
