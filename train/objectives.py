@@ -10,7 +10,7 @@ from typing import Protocol, cast
 from torch import Tensor, nn
 
 from train.config import ModelConfig, TrainConfig
-from train.methods.method import WithHead
+from train.methods.method import Metrics, Outputs, Step, WithHead
 from train.recipe import TrainingRecipe
 
 __path__: list[str] = []  # It was a package, and `hpc.old_names` still serves its modules.
@@ -35,3 +35,6 @@ class Model(WithHead):
 
     def forward(self, views: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return cast(tuple[Tensor, Tensor], super().forward(views))
+
+    def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
+        return load(self.recipe.train).loss(outputs["projections"], labels, self.recipe.train)

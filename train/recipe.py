@@ -24,21 +24,14 @@ from train.config import (
     ModelConfig,
     OptimConfig,
     TrainConfig,
-    hub_hint,
 )
+from train.model_config import hub_hint
 
 log = logging.getLogger(__name__)
 
-_LEARNING: tuple[str, ...] = (
-    "run.seed",
-    "data.path",
-    "data.shuffle",
-    "views.",
-    "model.",
-    "train.",
-    "optim.",
-)
-_LEARNING += ("method",)
+_LEARNING = (
+    "run.seed", "data.path", "data.shuffle", "views.", "model.", "train.", "method", "optim.",
+)  # fmt: skip
 _FREE = ("train.device", "train.deterministic", "train.compile")
 _PATHS = ("data.path", "model.weights")
 _LIBRARIES = {"timm": "timm", "hf": "transformers"}

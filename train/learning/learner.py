@@ -81,7 +81,7 @@ class Learner:
         self, views: Tensor, labels: Tensor, groups: Groups = None, lr: float = 0.0
     ) -> Metrics:
         """Set the gradients to the global batch's. The views and the labels are this rank's."""
-        self._method.zero_grad()
+        self._updater.zero_grad()
         config, world, network = self._recipe.train, self._world, self.network
         mine, trained = my_share(config.batch_size), self._updater.parameters
         keys = torch.from_numpy(image_keys(self._recipe.run.seed, self.step, mine))

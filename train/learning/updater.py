@@ -27,6 +27,9 @@ class Updater:
         if unknown := set(parts) - {group["part"] for group in self._optimizer.param_groups}:
             raise InputError(f"the method has a rate for {min(unknown)}, but trains no such part.")
 
+    def zero_grad(self) -> None:
+        self._optimizer.zero_grad()
+
     def update(self, step: Step) -> bool:
         """Return whether the weights were updated. In fp16, an overflow skips a step."""
         train, config = self._recipe.train, self._recipe.optim

@@ -28,6 +28,8 @@ def build(recipe: TrainingRecipe, classes: Sequence[str] = ()) -> Method:
         raise InputError(
             f"train.objective is {name}, which is no subclass of train.methods.Method."
         )
+    if missing := sorted(kind.__abstractmethods__):
+        raise InputError(f"train.objective is {name}, which must define {' and '.join(missing)}.")
     return kind(recipe, classes).train()
 
 

@@ -1,6 +1,7 @@
 """What a method is, and what it is given at each step."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -98,7 +99,7 @@ class NoSettings:
     pass
 
 
-class Method(nn.Module):
+class Method(nn.Module, ABC):
     """An encoder, and all else that it takes to train it. Checkpoints hold every parameter and
     buffer, so a teacher or a centre needs no more than to be one."""
 
@@ -130,6 +131,7 @@ class Method(nn.Module):
         if recipe.train.freeze_encoder:
             self.encoder.requires_grad_(False)
 
+    @abstractmethod
     def forward(self, batch: Batch) -> Outputs:
         """Return what the loss needs, and the encoder's "features", as (images, views, width).
         Any "projections" of that shape are watched for a collapse too.
@@ -137,12 +139,11 @@ class Method(nn.Module):
         With chunks it runs twice, so it must change nothing but batch norm's statistics. It may be
         compiled, and run in a lower precision.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
         """Return "loss" and any other metric. `outputs` are in fp32 or fp64, and an image with no
         label has -1."""
-        raise NotImplementedError
 
     def after_step(self, outputs: Outputs, step: Step) -> None:
         """Move a teacher, a centre or prototypes. This runs once after each update, without

@@ -91,9 +91,8 @@ def _view(image: Any, size: int, shape: OrderShape, given: dict[str, Any]) -> An
             view = fn.gaussian_blur(
                 view, sigma=given["blur_sigma"], window_size=given["blur_window"]
             )
-    if (
-        shape.solarized
-    ):  # Without a branch: for a view that stays as it is, both values are its own.
+    if shape.solarized:
+        # This needs no branch: for a view that stays as it is, both values are its own.
         view = math.min(view, view + given["solarize"] * (255.0 - 2.0 * view))
     return fn.crop_mirror_normalize(
         view, mirror=given["flip"], mean=shape.mean, std=shape.std, output_layout="HWC"

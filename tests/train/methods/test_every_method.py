@@ -176,6 +176,7 @@ def test_the_docs_example_is_submitted_exported_without_its_teacher_and_kept_fro
         ("dino train.objective=byol method={}", "method.prototypes is not a recipe key"),
         ("byol views.groups.small.size=8", "would not use views.groups"),
         ("byol model.head_layers=0", "needs a head"),
+        ("simclr train.objective=mine:Method run.code=mine.py", "must define forward and loss"),
         ("byol views.count=3", "takes 2"),
         ("mae model.backbone=resnet18", "needs a plain vision transformer"),
         ("dinov2 views.groups.local.size=16", "patches of 7 pixels don't fill"),
