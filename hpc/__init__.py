@@ -15,7 +15,7 @@ sys.meta_path.append(old_names.Finder())
 
 
 def load_encoder(run: str | os.PathLike[str], step: int | None = None) -> tuple[Any, Any]:
-    """Return a run's encoder, in evaluation mode, and a function from a PIL image to its input."""
+    """Return a run's encoder, in evaluation mode, and a function from an image to its input."""
     from hpc import catalog
 
     with catalog.own_packages():

@@ -22,6 +22,10 @@ class InputError(Problem):
     exit_status = BAD_INPUT
 
 
+class MissingPackage(InputError):
+    """Something is not installed here. A job's image may still have it."""
+
+
 class SettingError(InputError):
     """A bad value of one recipe key. The recipe's reader adds where the key was set."""
 

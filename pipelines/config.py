@@ -1,13 +1,15 @@
 """The recipe sections for images and their views."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from hpc.errors import InputError, SettingError
-from hpc.settings.schema import Verbatim, check_positive, check_range
+from hpc.settings.schema import NOT_A_KEY, UsersOwn, Verbatim, check_positive, check_range
+from pipelines.pixels import PHOTOS, ChannelAxis, Pixels
 
 Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Path
 """Where images are: a published set by name, or a path."""
@@ -20,19 +22,65 @@ variables."""
 
 LARGE_SHARDED_SET = 100_000
 
+Format = Literal["folder", "list", "coco", "shards", "npy", "hdf5", "zarr", "parquet"]
+Pair = tuple[float, float]
+
+
+class Choices(NamedTuple):
+    """The keys of `data` that say what a path does not tell."""
+
+    format: str | None = None
+    root: Path | None = None
+    images: str | None = None
+    labels: tuple[str, ...] = ()
+
+    @property
+    def is_users_own(self) -> bool:
+        return ":" in (self.format or "")
+
+
+NO_CHOICES = Choices()
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     path: Location = "demo"
-    """The images: a folder, a list of files, COCO, tar shards, or a published set. `demo` is the
-    built-in sample of Fashion-MNIST."""
+    """The images: a folder, a list of files, COCO, tar shards, arrays, Parquet, or a published set.
+    `demo` is the built-in sample of Fashion-MNIST."""
 
     val_path: Location | None = None
     """Labelled images to score on. Unset: no scores, except for a set that is given by name."""
 
+    format: Format | UsersOwn | None = None
+    """How both paths are read, or your own `module:function`. Unset: as each path tells."""
+
+    root: Path | None = None
+    """The folder that the names in a list or a COCO file start from. Unset: one near that file."""
+
+    images: str | None = None
+    """The column or array that holds the images. In a folder or a tar file, it is how their names
+    end, such as `right.jpg`. Unset: the likeliest."""
+
+    labels: tuple[str, ...] = ()
+    """The column, array, tar member or JSON key that holds the labels, or several columns, or
+    `none`. Unset: the likeliest."""
+
+    channels: tuple[int, ...] = ()
+    """The bands to take, counted from 0. Unset: all."""
+
+    channel_axis: ChannelAxis = "auto"
+    """Whether an array has its bands before or after its height and width."""
+
+    range: Literal["auto"] | Pair | tuple[Pair, ...] | None = None
+    """The values that mean black and white: a pair, or a pair for each channel. Values beyond them
+    are clipped. `auto` is measured, and clips nothing. Unset: `auto`, except for 8-bit photos."""
+
+    nodata: float | None = None
+    """A value that means no data, as NaN does. Unset: what each file declares."""
+
     backend: Backend = "auto"
-    """What renders the views. `auto` is DALI on an NVIDIA GPU and opencv elsewhere. In a run that
-    has a checkpoint, it is the backend that the run has used."""
+    """What renders the views. `auto` is DALI for photos on an NVIDIA GPU, and otherwise opencv. In
+    a run that has a checkpoint, it is the backend that the run has used."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where images are decoded and views rendered. `auto` is where the model is. opencv always
@@ -43,8 +91,8 @@ class DataConfig:
     CPUs that the rank has."""
 
     shuffle: Literal["auto", "global", "blocks"] = "auto"
-    """`blocks` reads 16 neighbouring images at a time. `auto` chooses it for shards with 100,000
-    images or more."""
+    """`blocks` reads 16 neighbouring images at a time, or a store's own chunks. `auto` chooses it
+    for shards with 100,000 images or more, and for a chunked store of over 512 MiB."""
 
     stage_dir: Verbatim | None = None
     """A folder on each node's own disk to copy the images to. Variables such as `$TMPDIR` are
@@ -58,10 +106,28 @@ class DataConfig:
         check_range(self, "max_bad_fraction", least=0, most=1)
         if self.backend == "opencv" and self.device == "cuda":
             raise SettingError("device", "is cuda, but data.backend=opencv renders on the CPU.")
+        check_range(self, "channels", least=0)
+        for black, white in self.pairs:
+            if black >= white:
+                raise SettingError("range", f"has [{black}, {white}], but black comes first.")
+        if not (isinstance(self.path, Path) or self.val_path or self.choices.is_users_own):
+            for key in (key for key, value in self.choices._asdict().items() if value):
+                raise SettingError(key, f"is set, but data.path is the published {self.path}.")
+
+    @property
+    def choices(self) -> Choices:
+        return Choices(self.format and str(self.format), self.root, self.images, self.labels)
+
+    @property
+    def pairs(self) -> tuple[Pair, ...]:
+        """The pairs that `range` gives: none, one, or one for each channel."""
+        given: Any = () if self.range in (None, "auto") else self.range
+        return (given,) if given and not isinstance(given[0], tuple) else tuple(given)
 
     @property
     def validation(self) -> Location | None:
-        return self.val_path or (None if isinstance(self.path, Path) else self.path)
+        is_published = not (isinstance(self.path, Path) or self.choices.is_users_own)
+        return self.val_path or (self.path if is_published else None)
 
     def reads_blocks(self, *, sharded: bool, images: int) -> bool:
         large = sharded and images >= LARGE_SHARDED_SET
@@ -98,6 +164,8 @@ class ViewGroup:
     size: int | None = None
     crop_area: tuple[float, float] | None = None
     flip_probability: float | None = None
+    vertical_flip_probability: float | None = None
+    quarter_turns: bool | None = None
     color_strength: float | None = None
     color_jitter: tuple[float, float, float, float] | None = None
     color_probability: float | None = None
@@ -108,9 +176,10 @@ class ViewGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class ViewsConfig:
-    kind: Literal["simclr", "foveated", "supervised"] = "simclr"
+    kind: Literal["simclr", "foveated", "supervised", "none"] = "simclr"
     """`simclr` is two crops of each image, mirrored, recoloured and blurred. `supervised` is one,
-    only mirrored. `foveated` is several stacks of concentric windows."""
+    only mirrored. `foveated` is several stacks of concentric windows. With `none`, rows of any
+    shape go to the backbone as they are."""
 
     count: int | None = None
     """How many crops each image gives. Unset: as `kind` says."""
@@ -124,17 +193,24 @@ class ViewsConfig:
     flip_probability: float = 0.5
     """How often a view is mirrored."""
 
+    vertical_flip_probability: float = 0.0
+    """How often a view is flipped upside down."""
+
+    quarter_turns: bool = False
+    """Turn each view by 0, 90, 180 or 270 degrees, at random."""
+
     color_strength: float = 1.0
     """Multiplies `color_jitter`."""
 
     color_jitter: tuple[float, float, float, float] = (0.8, 0.8, 0.8, 0.2)
-    """How far brightness, contrast, saturation and hue vary, at a `color_strength` of 1."""
+    """How far brightness, contrast, saturation and hue vary, at a `color_strength` of 1. The last
+    two need three channels."""
 
     color_probability: float = 0.8
     """How often a view's colours are jittered."""
 
     gray_probability: float = 0.2
-    """How often a view is made grey."""
+    """How often a view is made grey. It needs three channels."""
 
     blur_probability: Chance = 0.5
     """How often a view is blurred. A list has a value for each of an image's views."""
@@ -146,11 +222,15 @@ class ViewsConfig:
     """Further groups of crops by name, such as `local: {count: 8, size: 96}`. A group can have its
     own value for each key from `count` to here. A `count` of 0 removes it."""
 
-    mean: tuple[float, ...] = ()
-    """What is subtracted from each channel, on a scale of 1. Unset: that of the released model that
-    the run starts from, or else ImageNet's."""
+    transform: UsersOwn | None = None
+    """Your own `module:function(views, uniforms)`, which changes each batch of training views."""
 
-    std: tuple[float, ...] = ()
+    mean: Literal["auto"] | tuple[float, ...] = ()
+    """What is subtracted from each channel, on a scale from black at 0 to white at 1. `auto` is
+    measured. Unset: for photos, that of the released model that the run starts from, or else
+    ImageNet's; `auto` for other images; and nothing for rows."""
+
+    std: Literal["auto"] | tuple[float, ...] = ()
     """What each channel is then divided by. Unset: as for `mean`."""
 
     eval_crop: float = 0.875
@@ -170,10 +250,13 @@ class ViewsConfig:
     """For foveated views: how many fixed views of an image have their features concatenated for
     scoring."""
 
+    pixels: Pixels = field(default=PHOTOS, metadata=NOT_A_KEY)
+    """What was measured on the run's images."""
+
     @property
     def per_image(self) -> int:
         """How many views of the main group an image gives in training."""
-        return self.count or {"simclr": 2, "supervised": 1, "foveated": self.fixations}[self.kind]
+        return self.count or {"simclr": 2, "foveated": self.fixations}.get(self.kind, 1)
 
     def by_group(self) -> dict[str, "ViewsConfig"]:
         """Return the whole settings of each group of views, with the main group first."""
@@ -193,7 +276,12 @@ class ViewsConfig:
 
     @property
     def channels(self) -> int:
-        return 3 * len(self.windows) if self.kind == "foveated" else 3
+        return 3 * len(self.windows) if self.kind == "foveated" else self.pixels.count
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one view, as the model gets it."""
+        return self.pixels.shape or (self.channels, self.size, self.size)
 
     def __post_init__(self) -> None:
         check_range(self, "fixations", least=2, most=256)
@@ -211,17 +299,20 @@ class ViewsConfig:
         check_range(self, "flip_probability", "color_probability", least=0, most=1)
         check_range(self, "gray_probability", "blur_probability", least=0, most=1)
         check_range(self, "solarize_probability", "color_jitter", least=0, most=1)
+        check_range(self, "vertical_flip_probability", least=0, most=1)
         check_range(self, "count", least=1, most=64)
         check_positive(self, "std")
         for key in ("blur_probability", "solarize_probability"):
             if isinstance(each := getattr(self, key), tuple) and len(each) != self.per_image:
                 raise SettingError(key, f"has {len(each)} values, for {self.per_image} views.")
         for key in ("mean", "std"):
-            if len(each := getattr(self, key)) not in (0, 1, 3) or max(each, default=0) > 1:
-                raise SettingError(key, "must be one value or three, on a scale of 1.")
-        for key in ("count", "groups", "solarize_probability"):
-            if self.kind == "foveated" and getattr(self, key):
-                raise SettingError(key, "is not for foveated views.")
+            given = () if self.kind == "none" else getattr(self, key)
+            if given != "auto" and max(given, default=0) > 1:
+                raise SettingError(key, "must be on a scale of 1. data.range takes raw values.")
+        for_crops = ("groups", "solarize_probability", "vertical_flip_probability", "quarter_turns")
+        for key in {"foveated": ("count", *for_crops), "none": for_crops}.get(self.kind, ()):
+            if getattr(self, key):
+                raise SettingError(key, f"is not for views.kind={self.kind}.")
         if MAIN_GROUP in self.groups:
             raise SettingError(
                 "groups", f"can't have {MAIN_GROUP}, which `views` itself describes."
@@ -232,3 +323,11 @@ class ViewsConfig:
                 "crop_area", f"is [{least}, {most}], but needs 0 < least <= most <= 1."
             )
         self.by_group()
+
+
+def asked_of(data: DataConfig, views: ViewsConfig) -> str:
+    """Return the settings that a measurement depends on. For plain photos there are none."""
+    asked: dict[str, Any] = {"channels": data.channels, "range": data.range, "nodata": data.nodata}
+    asked |= {"axis": None if data.channel_axis == "auto" else data.channel_axis}
+    asked |= {"mean": views.mean, "std": views.std, "rows": views.kind == "none" or None}
+    return json.dumps({key: value for key, value in asked.items() if value not in (None, ())})

@@ -14,12 +14,14 @@ import torch
 
 from hpc.errors import InputError
 from pipelines.config import ViewsConfig
+from pipelines.pixels import PHOTOS, Pixels
 from pipelines.plan import Plan, share
+from pipelines.reading import conversion
 from pipelines.reading.feed import LEFT_OUT, Feed, Picked
 from pipelines.reading.images import Sample
 from pipelines.reading.reader import Indices
 from pipelines.reading.sources import Source
-from pipelines.rendering import delivery, foveation, pieces, views
+from pipelines.rendering import delivery, finishing, foveation, pieces, views
 from pipelines.rendering.foveation import Gaze, Scene
 from pipelines.rendering.views import Order, OrderShape, Views
 
@@ -35,14 +37,15 @@ BACKENDS = {
 """The module that each backend needs, and the package that has it."""
 
 
-def fastest_backends(device: torch.device | None) -> list[str]:
+def fastest_backends(device: torch.device | None, pixels: Pixels = PHOTOS) -> list[str]:
     """Return the backends for a device, the fastest first. On a CPU, opencv wins at every size.
 
-    DALI has no operators for AMD's GPUs, which torch also calls "cuda".
+    DALI has no operators for AMD's GPUs, which torch also calls "cuda". Its graphs are for photos.
     """
     on_gpu = device is not None and device.type == "cuda" and not torch.version.hip
     names = ["dali", "opencv", "torchvision"] if on_gpu else ["opencv", "dali", "torchvision"]
-    return [name for name in names if name != "dali" or sys.platform == "linux"]
+    has_dali = sys.platform == "linux" and pixels.are_photos
+    return [name for name in names if name != "dali" or has_dali]
 
 
 def is_installed(backend: str) -> bool:
@@ -52,10 +55,15 @@ def is_installed(backend: str) -> bool:
         return False
 
 
-def choose_backend(wanted: str, device: torch.device | None = None) -> str:
+def choose_backend(wanted: str, device: torch.device | None = None, pixels: Pixels = PHOTOS) -> str:
     """`device` is where the views are to be rendered. None is the CPU."""
     if wanted == "auto":
-        return next(filter(is_installed, fastest_backends(device)))
+        return next(filter(is_installed, fastest_backends(device, pixels)))
+    if wanted == "dali" and not pixels.are_photos:
+        raise InputError(
+            f"data.backend is dali, which renders only 8-bit photos, and not {pixels}.\n"
+            "Leave it at auto."
+        )
     if not is_installed(wanted):
         raise InputError(
             f"the backend {wanted} is not installed for {sys.executable}.\n"
@@ -69,7 +77,8 @@ class Batch:
     views: torch.Tensor
     """float32, shaped (images * views, channels, size, size) and channels-last in memory.
 
-    An image's views are neighbours: with two, rows 2i and 2i + 1 are a positive pair.
+    An image's views are neighbours: with two, rows 2i and 2i + 1 are a positive pair. With
+    `views.kind=none`, each view has the shape of a row.
     """
 
     indices: Indices
@@ -92,6 +101,9 @@ class Loader:
     destination: torch.device | None = None
     """The device that batches are sent to, if it is not the one that renders them."""
 
+    transform: finishing.Transform | None = None
+    """The function that `views.transform` names."""
+
     def training(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
     ) -> Iterator[Batch]:
@@ -99,12 +111,14 @@ class Loader:
         config = self.config
         feed, wanted, shape = self._planned(plan, steps, rank, world_size)
         shape = replace(shape, views=config.per_image)
+        if config.kind == "none":
+            return self._delivered(self._rows(feed, wanted, shape), shape, plan)
         if config.kind == "foveated":
             gaze = partial(self._planned_gaze, plan)
-            return self._delivered(self._fixations(feed, wanted, shape, gaze), shape)
+            return self._delivered(self._fixations(feed, wanted, shape, gaze), shape, plan)
         if config.kind == "supervised":
             config = replace(config, color_probability=0, gray_probability=0, blur_probability=0)
-        groups = list(config.by_group().values())
+        groups = [views.for_its_channels(group) for group in config.by_group().values()]
         ends = np.cumsum([group.per_image for group in groups])
 
         def choose(picked: Picked, sizes: Indices) -> Views:
@@ -119,7 +133,7 @@ class Loader:
             blurred=any(np.any(group.blur_probability) for group in groups),
             solarized=any(np.any(group.solarize_probability) for group in groups),
         )
-        return self._delivered(self._crops(feed, wanted, shape, choose), shape)
+        return self._delivered(self._crops(feed, wanted, shape, choose), shape, plan)
 
     def scenes(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
@@ -132,9 +146,11 @@ class Loader:
         """Yield these images in order with no random augmentation, and leave the bad ones out."""
         config = self.config
         wanted = [(at, indices[at : at + batch_size]) for at in range(0, len(indices), batch_size)]
-        feed = Feed(self.source, self._decodes, piece_size=self.piece_size)
+        feed = Feed(self.source, self._decodes, piece_size=self.piece_size, pixels=config.pixels)
         shape = replace(self._shape(batch_size), views=config.per_scored_image)
-        if config.kind == "foveated":
+        if config.kind == "none":
+            rendered = self._rows(feed, wanted, shape)
+        elif config.kind == "foveated":
             rendered = self._fixations(feed, wanted, shape, self._fixed_gaze)
         else:
             rendered = self._crops(
@@ -152,6 +168,7 @@ class Loader:
             stand_ins=lambda step, place: plan.stand_ins(step, mine.start + place),
             block_size=plan.block_size,
             piece_size=self.piece_size,
+            pixels=self.config.pixels,
         )
         wanted = ((step, plan.batch(step)[mine]) for step in steps)
         return feed, wanted, self._shape(mine.stop - mine.start)
@@ -167,13 +184,29 @@ class Loader:
     @cached_property
     def piece_size(self) -> int | None:
         """How many images go through at a time, if they are too large for a whole batch to."""
-        return pieces.images_in_a_piece(self.source)
+        return pieces.images_in_a_piece(self.source, self.config.pixels)
 
     def _shape(self, images: int) -> OrderShape:
         most = min(images, self.piece_size or images)
         size, encoded = self.config.size, self.source.encoded
         mean, std = views.statistics(self.config)
-        return OrderShape(images=most, views=1, size=size, encoded=encoded, mean=mean, std=std)
+        return OrderShape(
+            images=most,
+            views=1,
+            size=size,
+            encoded=encoded,
+            mean=mean,
+            std=std,
+            pixels=self.config.pixels,
+        )
+
+    def _rows(self, feed: Feed, wanted: Wanted, shape: OrderShape) -> Rendered:
+        def stacked(picked: Picked) -> torch.Tensor:
+            rows = (conversion.scaled(sample.data, shape.pixels) for sample in picked.samples)
+            rows = (conversion.normalized(row, shape.pixels) for row in rows)
+            return torch.from_numpy(np.stack([row for row in rows for _ in range(shape.views)]))
+
+        return pieces.joined(feed.run(wanted, stacked, iter), pieces.join_views)
 
     def _crops(
         self,
@@ -213,15 +246,33 @@ class Loader:
         render = self._renderer(self._module("foveated").pyramids, shape, sides=sides)
         return pieces.joined(feed.run(wanted, lambda each: each.samples, render), pieces.join_warps)
 
-    def _delivered(self, rendered: Rendered, shape: OrderShape) -> Iterator[Batch]:
-        destination = self.destination or self.device
-        if destination.type == "cuda" and (self.backend == "opencv" or self.device.type == "cpu"):
+    def _delivered(
+        self, rendered: Rendered, shape: OrderShape, plan: Plan | None = None
+    ) -> Iterator[Batch]:
+        """Training views come with their plan, for the changes that are still to be drawn."""
+        destination, are_rows = self.destination or self.device, self.config.kind == "none"
+        on_host = self.backend == "opencv" or self.device.type == "cpu" or are_rows
+        if destination.type == "cuda" and on_host:
             rendered = delivery.uploaded(rendered, destination)
-        _, *names = self.config.by_group()
+        by_group = self.config.by_group()
+        is_finished = not any(map(finishing.changes_any, by_group.values()))
         for picked, output in rendered:
             output = delivery.normalized(output, shape) if output.dtype == torch.uint8 else output
-            main, *further = _groups_in(output, shape)
-            yield Batch(main, picked.indices, picked.bad, dict(zip(names, further, strict=False)))
+            groups = [output] if are_rows else list(_groups_in(output, shape))
+            main, *further = (
+                self._finished(groups, picked, plan) if plan and not is_finished else groups
+            )
+            named = dict(zip(list(by_group)[1:], further, strict=False))
+            yield Batch(main, picked.indices, picked.bad, named)
+
+    def _finished(
+        self, groups: list[torch.Tensor], picked: Picked, plan: Plan
+    ) -> Iterator[torch.Tensor]:
+        configs = self.config.by_group().values()
+        ends = np.cumsum([config.per_image for config in configs])
+        drawn = plan.last_uniforms(picked.key, picked.planned, ends[-1], finishing.DRAWS_PER_VIEW)
+        for rows, config, own in zip(groups, configs, np.split(drawn, ends[:-1], 1), strict=True):
+            yield finishing.finished(rows, config, own.reshape(len(rows), -1), self.transform)
 
     def _renderer(
         self, render: Callable[..., Iterator[Any]], shape: OrderShape, **more: Any

@@ -1,27 +1,36 @@
 """Pictures for people: of a source's images, and of the views that a model sees."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from pipelines.config import ViewsConfig
 from pipelines.loader import Loader
+from pipelines.pixels import PHOTOS, Pixels
 from pipelines.plan import Plan
-from pipelines.reading import images
+from pipelines.reading import conversion, images
 from pipelines.reading.images import BadImage
 from pipelines.reading.sources import Source
 from pipelines.rendering import views
 
 TILE, GAP, TILES_ACROSS = 112, 4, 12
 MOST_VIEWS = 2
+MOST_TILES = 5
+"""How many tiles one view may take. Each shows three channels, as red, green and blue."""
 
 
-def thumbnail(source: Source, index: int, side: int = TILE) -> Image.Image:
-    """Return the whole image in a square. A bad one is grey."""
+def thumbnail(source: Source, index: int, side: int = TILE, pixels: Pixels = PHOTOS) -> Image.Image:
+    """Return the whole image in a square, with its first three channels. A bad one is grey."""
     try:
-        image = images.picture(source.read(index))
+        sample = source.read(index, pixels)
+        if pixels.are_photos:
+            image = images.picture(sample)
+        else:
+            image = _pictures(conversion.scaled(sample.data, pixels), pixels)[0]
     except BadImage:
         return Image.new("RGB", (side, side), "gray")
     return ImageOps.pad(image, (side, side), _resampling(max(image.size), side), color="white")
@@ -30,13 +39,12 @@ def thumbnail(source: Source, index: int, side: int = TILE) -> Image.Image:
 def sheet(loader: Loader, plan: Plan, count: int) -> Image.Image:
     """Show the first images of the first batch, each followed by views of each group."""
     batch = next(loader.training(plan, [0], 0, max(1, plan.batch_size // count)))
-    groups = [[thumbnail(loader.source, index)] for index in batch.indices[:count].tolist()]
+    shown, pixels = batch.indices[:count].tolist(), loader.config.pixels
+    groups = [[thumbnail(loader.source, index, pixels=pixels)] for index in shown]
     for rows in (batch.views, *batch.groups.values()):
-        of_images = rows.cpu().unflatten(0, (len(batch.indices), -1))[:, :MOST_VIEWS]
+        of_images = rows.detach().cpu().unflatten(0, (len(batch.indices), -1))[:, :MOST_VIEWS]
         for tiles, own in zip(groups, of_images, strict=False):
-            tiles += [
-                _tile(view, loader.config) for view in own.unflatten(1, (-1, 3)).flatten(0, 1)
-            ]
+            tiles += [tile for view in own for tile in _tiles(view, loader.config)]
     across = min(len(groups), max(1, TILES_ACROSS // len(groups[0])))
     width, height = len(groups[0]) * (TILE + GAP) + 4 * GAP, TILE + 3 * GAP
     size = (across * width - 5 * GAP, math.ceil(len(groups) / across) * height - 3 * GAP)
@@ -48,11 +56,47 @@ def sheet(loader: Loader, plan: Plan, count: int) -> Image.Image:
     return page
 
 
-def _tile(view: torch.Tensor, config: ViewsConfig) -> Image.Image:
-    mean, std = views.statistics(config)
-    pixels = view.permute(1, 2, 0).numpy() * std + mean
-    image = Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
-    return image.resize((TILE, TILE), _resampling(image.width, TILE))
+def legend(pixels: Pixels) -> str:
+    """Say what the tiles of a view show, unless that is plain."""
+    if pixels.kind == "rows":
+        return "A row is drawn as its first planes, each from its lowest value to its highest."
+    if pixels.count in (1, 3):
+        return ""
+    tiles = (", ".join(str(pixels.channels[at]) for at in own) for own in _triples(pixels.count))
+    return f"A view's tiles show these bands as red, green and blue: {'; '.join(tiles)}."
+
+
+def _tiles(view: torch.Tensor, config: ViewsConfig) -> list[Image.Image]:
+    if config.kind == "none":
+        found = _pictures(view.numpy(), config.pixels)
+    else:
+        mean, std = (np.resize(each, len(view)) / 255 for each in views.statistics(config))
+        values = view.permute(1, 2, 0).numpy() * std + mean
+        most = len(config.windows) if config.kind == "foveated" else MOST_TILES
+        found = _pictures(values, config.pixels, most)
+    return [image.resize((TILE, TILE), _resampling(image.width, TILE)) for image in found]
+
+
+def _pictures(values: NDArray[Any], pixels: Pixels, most: int = MOST_TILES) -> list[Image.Image]:
+    """`values` is a row, or else (height, width, channels) with black at 0 and white at 1."""
+    if pixels.kind == "rows":
+        if values.ndim > 2:
+            values = np.moveaxis(values, conversion.channel_axis(pixels), 0)
+        planes = np.atleast_2d(values).reshape(-1, *np.atleast_2d(values).shape[-2:])
+        parts = [(each - each.min()) / (np.ptp(each) or 1) for each in planes[:most]]
+    elif values.shape[2] == 1:
+        parts = [values[..., 0]]
+    else:
+        parts = [values[..., own] for own in _triples(values.shape[2], most)]
+    eight_bits = ((255 * part).round().clip(0, 255).astype(np.uint8) for part in parts)
+    return [Image.fromarray(part).convert("RGB") for part in eight_bits]
+
+
+def _triples(channels: int, most: int = MOST_TILES) -> list[list[int]]:
+    """Spread the tiles over the channels. The last is repeated to fill its tile."""
+    chosen = np.linspace(0, channels - 1, min(channels, 3 * most)).round().astype(int).tolist()
+    chosen += chosen[-1:] * (-len(chosen) % 3)
+    return [chosen[at : at + 3] for at in range(0, len(chosen), 3)]
 
 
 def _resampling(before: int, after: int) -> Image.Resampling:

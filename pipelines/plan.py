@@ -4,9 +4,9 @@ Nothing here has state, so any number of ranks sees the same batches, and a run 
 step alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,7 +19,7 @@ BLOCK_SIZE = 16
 
 STAND_INS = 100
 
-_ORDER, _VIEWS, _WITHIN_BLOCKS, _STAND_INS, _MODEL = range(5)  # streams of random numbers
+_ORDER, _VIEWS, _WITHIN_BLOCKS, _STAND_INS, _MODEL, _LAST = range(6)  # streams of random numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,10 @@ class Plan:
     batch_size: int
     block_size: int = 1
     """If this is above 1, images are shuffled in blocks of so many neighbours, for faster reads."""
+
+    chunk_starts: tuple[int, ...] = ()
+    lanes: int = 0
+    """If this is above 0, each batch draws on so many chunks, each of which is read only once."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -41,6 +45,8 @@ class Plan:
 
     def batch(self, step: int) -> NDArray[np.int64]:
         """Return the indices of the images in a step's global batch."""
+        if self.lanes:
+            return self._batch_of_chunks(step)
         if self.block_size > 1:
             return self._batch_of_blocks(step)
         start = step % self.steps_per_epoch * self.batch_size
@@ -66,15 +72,42 @@ class Plan:
         self, step: int, indices: NDArray[np.int64], views: int, draws: int
     ) -> NDArray[np.float64]:
         """Return numbers in [0, 1), shaped (images, views, draws), for images of a step."""
+        return self._uniforms(_VIEWS, step, indices, views, draws)
+
+    def last_uniforms(
+        self, step: int, indices: NDArray[np.int64], views: int, draws: int
+    ) -> NDArray[np.float64]:
+        """Return other such numbers, for the changes that follow rendering."""
+        return self._uniforms(_LAST, step, indices, views, draws)
+
+    def _uniforms(
+        self, stream: int, step: int, indices: NDArray[np.int64], views: int, draws: int
+    ) -> NDArray[np.float64]:
         bits = _hash(
             self.seed,
-            _VIEWS,
+            stream,
             self.epoch(step),
             indices[:, None, None],
             np.arange(views)[:, None],
             np.arange(draws),
         )
         return (bits >> np.uint64(11)) / 2.0**53
+
+    def _batch_of_chunks(self, step: int) -> NDArray[np.int64]:
+        """Divide the batch into lanes, each of which goes through its own run of shuffled chunks.
+
+        A lane's positions are neighbours, so most chunks are read by only one rank.
+        """
+        steps, places = self.steps_per_epoch, np.arange(self.batch_size)
+        edges = np.unique(np.arange(self.lanes + 1) * self.batch_size // self.lanes)
+        lane = np.searchsorted(edges, places, "right") - 1
+        first, width = edges[lane], np.diff(edges)[lane]
+        at = first * steps + step % steps * width + places - first
+        return self._chunk_order(self.epoch(step)).take(at)
+
+    @cached_property
+    def _chunk_order(self) -> Callable[[int], NDArray[np.int64]]:
+        return lru_cache(2)(partial(shuffled_by_chunks, self.seed, self.images, self.chunk_starts))
 
     def _batch_of_blocks(self, step: int) -> NDArray[np.int64]:
         """Shuffle the blocks and the images within each, and cut that order into one run for each
@@ -116,6 +149,13 @@ def shuffled(seed: int, epoch: int, images: int) -> NDArray[np.int64]:
     order = np.argsort(keys)
     order.flags.writeable = False
     return order
+
+
+def shuffled_by_chunks(seed: int, images: int, starts: ArrayLike, epoch: int) -> NDArray[np.int64]:
+    """Shuffle the chunks, and the images within each."""
+    lengths = np.diff(np.asarray(starts), append=images)
+    places = shuffled.__wrapped__(seed, epoch, len(lengths)).repeat(lengths)
+    return np.lexsort((_hash(seed, _WITHIN_BLOCKS, epoch, np.arange(images)), places))
 
 
 def _hash(*keys: ArrayLike) -> NDArray[np.uint64]:

@@ -4,14 +4,13 @@ The model section is in `model_config.py`, and its released names can be importe
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from hpc.errors import SettingError
-from hpc.settings.schema import check_positive, check_range
+from hpc.settings.schema import NOT_A_KEY, UsersOwn, check_positive, check_range
 from train.model_config import ModelConfig as ModelConfig
 from train.model_config import Pretrained as Pretrained
-from train.model_config import UsersOwn
 
 Objective = Literal[
     "simclr", "supervised", "byol", "mocov3", "simsiam", "vicreg", "barlow", "swav", "dino",
@@ -23,6 +22,25 @@ METHODS: tuple[str, ...] = get_args(Objective)
 
 Tracker = Literal["tensorboard", "mlflow", "wandb"]
 """The modules of `train.trackers`."""
+
+TargetKind = Literal["class", "binary", "multilabel", "regression"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets:
+    """What a supervised run predicts. It is measured by `train.targets`, and kept with the run."""
+
+    kind: TargetKind = "class"
+    names: tuple[str, ...] = ()
+    """The model's outputs, unless they are the source's classes."""
+
+    weights: tuple[float, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    """A regression's outputs are standardised by these."""
+
+    asked: str | None = None
+    """The value of `train.target` that it was measured under."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +77,17 @@ class TrainConfig:
     label_fraction: float = 1.0
     """With `supervised`, train on this share of each class."""
 
+    target: Literal["auto"] | TargetKind = "auto"
+    """With `supervised`, what a label is. `auto` takes lists for `multilabel`, fractions for
+    `regression`, two classes of rows for `binary`, and anything else for `class`."""
+
+    class_weight: Literal["balanced"] | tuple[float, ...] = ()
+    """With `supervised`, the weight of each class in the loss. For yes-or-no targets, it is the
+    weight of a yes. `balanced` makes up for how rare each is."""
+
+    targets: Targets = field(default=Targets(), metadata=NOT_A_KEY)
+    """What was measured on the run's labels."""
+
     batch_norm: Literal["global", "node", "gpu", "frozen"] = "global"
     """Whether batch norm takes its statistics over all ranks, one node or one GPU. `node` and `gpu`
     are faster, but the results then depend on the number of GPUs. `frozen` uses the running
@@ -86,8 +115,10 @@ class TrainConfig:
         check_range(self, "chunk_size", least=2)
         check_range(self, "label_fraction", least=0, most=1)
         check_positive(self, "temperature", "label_fraction", "clip_norm")
-        if self.label_fraction < 1 and not self.supervised:
-            raise SettingError("label_fraction", "is only for train.objective=supervised.")
+        check_positive(self, "class_weight")
+        for key in ("label_fraction", "target", "class_weight"):
+            if getattr(self, key) != getattr(TrainConfig, key) and not self.supervised:
+                raise SettingError(key, "is only for train.objective=supervised.")
 
     @property
     def supervised(self) -> bool:

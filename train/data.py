@@ -1,9 +1,10 @@
 """Opening a recipe's training and validation images, and making loaders for them."""
 
-import logging
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import cast
 
@@ -12,20 +13,21 @@ import torch
 from numpy.typing import NDArray
 
 from hpc.errors import InputError
+from hpc.state import user_code
 from hpc.storage.runfolder import RunFolder
-from pipelines.config import Backend, Location
+from pipelines.config import Backend, Location, asked_of
 from pipelines.datasets.index import Index
 from pipelines.formats import Split
 from pipelines.loader import Loader
 from pipelines.plan import BLOCK_SIZE, Plan, shuffled
+from pipelines.reading import measuring
 from pipelines.reading.sources import FileSource, Source, Subset, open_source
 from pipelines.reading.staging import staged
-from train import view_backend
+from pipelines.rendering.finishing import Transform
+from train import measurements, targets, view_backend
 from train.architectures import released
 from train.distributed.world import World
 from train.recipe import TrainingRecipe
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +44,12 @@ class Data:
         cls, recipe: TrainingRecipe, *, scoring: bool, device: torch.device | None = None
     ) -> "Data":
         """`device` is the model's, for which the backend is chosen. None is the CPU."""
-        backend = view_backend.choose(recipe, device)
         new_indexes: dict[Split, Index] = {}
 
         def opened(location: Location, split: Split) -> Source:
             kept = _kept_index(recipe, location, split)
-            source = FileSource(kept) if kept else open_source(location, split)
+            choices = recipe.data.choices
+            source = FileSource(kept) if kept else open_source(location, split, choices, recipe.run)
             if isinstance(source, FileSource) and not kept:
                 new_indexes[split] = source.index
             return source
@@ -55,11 +57,28 @@ class Data:
         train = opened(recipe.data.path, "train")
         location = recipe.data.validation if scoring else None
         val = opened(location, "val") if location else None
+        recipe = measured(recipe, train)
         if val is not None or recipe.train.supervised:
-            _check_labels(recipe, train, val)
+            _check_labelled(recipe, train, val)
         if recipe.train.supervised:
-            train = _labelled_share(train, recipe.train.label_fraction, recipe.run.seed)
+            recipe = measurements.attached(recipe, targets=targets.measure(train, recipe))
+            train = _labelled_share(train, recipe)
+        if val is not None:
+            _check_comparable(recipe, train, val)
+        backend = view_backend.choose(recipe, device)
         return cls(recipe=recipe, backend=backend, train=train, val=val, new_indexes=new_indexes)
+
+    def as_on_rank_zero(self, world: World) -> "Data":
+        """Rank 0 decides how images are read, since the others may not see the run folder."""
+        own = self.backend, self.recipe.views.pixels, self.recipe.train.targets
+        backend, pixels, kinds = world.from_rank_zero(own)
+        recipe = measurements.attached(self.recipe, pixels, kinds)
+        return replace(self, recipe=recipe).with_backend(backend)
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The classes, or else the names of what a supervised run predicts."""
+        return self.recipe.train.targets.names or self.train.classes
 
     def with_backend(self, backend: str) -> "Data":
         """Return the same images, with a recipe that names a backend for all of its loaders."""
@@ -90,15 +109,25 @@ class Data:
                 f"train.batch_size is {batch_size}, but there are only {images} images to train on."
             )
         blocks = self.recipe.data.reads_blocks(sharded=self.train.sharded, images=images)
-        return Plan(
-            seed=self.recipe.run.seed,
-            images=images,
-            batch_size=batch_size,
-            block_size=BLOCK_SIZE if blocks else 1,
-        )
+        plan = Plan(seed=self.recipe.run.seed, images=images, batch_size=batch_size)
+        chunks, shuffle = self.train.chunks, self.recipe.data.shuffle
+        if chunks and chunks.lanes and shuffle != "global":
+            lanes = min(chunks.lanes, batch_size)
+            return replace(plan, chunk_starts=tuple(chunks.starts.tolist()), lanes=lanes)
+        return replace(plan, block_size=BLOCK_SIZE if blocks else 1)
 
     def labels(self, indices: NDArray[np.int64]) -> torch.Tensor:
-        return torch.from_numpy(self.train.labels[indices].astype(np.int64))
+        """Return each image's class, or a row of its targets if they are not classes."""
+        labels = self.train.labels[indices].astype(np.int64)
+        return torch.from_numpy(labels if self._targets is None else self._targets[labels])
+
+    @cached_property
+    def _targets(self) -> targets.Table | None:
+        kinds = self.recipe.train.targets
+        if kinds.kind == "class":
+            return None
+        table = targets.table(self.train.classes, kinds)
+        return (table - kinds.mean) / kinds.std if kinds.mean else table
 
     def identity(self) -> dict[str, str]:
         sources = {"the list of images": self.train, "the list of validation images": self.val}
@@ -122,44 +151,85 @@ def loader_for(
         device=view_backend.rendering_device(recipe, device),
         threads=recipe.data.threads or threads,
         destination=device,
+        transform=transform_of(recipe),
     )
+
+
+def transform_of(recipe: TrainingRecipe) -> Transform | None:
+    name = recipe.views.transform
+    return user_code.load("views.transform", name, recipe.run) if name else None
+
+
+def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
+    """Attach what the images are like: as the run has kept it, or else as measured on `source`."""
+    recipe, asked = measurements.with_kept(recipe), asked_of(recipe.data, recipe.views)
+    if recipe.views.pixels.asked == asked:
+        return recipe
+    pixels, earlier = (
+        measuring.measure(source, recipe.data, recipe.views),
+        measurements.of_first_weights(recipe),
+    )
+    # An encoder that goes on from another run needs its input on that run's scale.
+    if earlier and earlier.mean and asked in (earlier.asked, "{}"):
+        is_alike = (earlier.dtype, earlier.bands) == (pixels.dtype, pixels.bands)
+        pixels = replace(earlier, asked=asked) if is_alike else pixels
+    return measurements.attached(recipe, pixels)
 
 
 def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray[np.int64]]:
     """Return the known classes followed by any others, and the source's labels among those."""
-    classes = list(dict.fromkeys([*known, *source.classes]))
+    exact = set(known)
+    by_number = {int(name): name for name in known if name.isdecimal()}  # 7 is the folder 07.
+    own = [
+        by_number.get(int(name), name) if name.isdecimal() and name not in exact else name
+        for name in source.classes
+    ]
+    classes = list(dict.fromkeys([*known, *own]))
     place = {name: number for number, name in enumerate(classes)}
-    numbers = np.array([*(place[name] for name in source.classes), -1], np.int64)
+    numbers = np.array([*(place[name] for name in own), -1], np.int64)
     return classes, numbers[source.labels]
 
 
 def _kept_index(recipe: TrainingRecipe, location: Location, split: Split) -> Index | None:
-    """Return the run's own list of images. It has one from its first checkpoint on."""
-    if not (isinstance(location, Path) and recipe.run.dir and recipe.has_checkpoint):
-        return None
-    file = RunFolder(recipe.run.dir).index(split)
-    index = Index.read(file) if file.exists() else None
-    return index if index and index.location == str(location) else None
+    index = Index.read(file) if (file := recipe.kept_index(split)) else None
+    return index if index and index.is_of(Path(location), recipe.data.choices) else None
 
 
-def _check_labels(recipe: TrainingRecipe, train: Source, val: Source | None) -> None:
+def _check_labelled(recipe: TrainingRecipe, train: Source, val: Source | None) -> None:
     for key, source in (("data.path", train), ("data.val_path", val)):
         if source is not None and not source.classes:
             raise recipe.no_labels(key, source.name(0))
-    if val is not None and not set(val.classes) & set(train.classes):
+
+
+def _check_comparable(recipe: TrainingRecipe, train: Source, val: Source) -> None:
+    kind, classes = recipe.train.targets.kind, renumbered(val, train.classes)[0]
+    if kind != "class":
+        targets.table(val.classes, recipe.train.targets)
+    has_strangers = len(classes) > len(train.classes)
+    has_only_strangers = len(classes) == len(train.classes) + len(val.classes)
+    if (kind == "class" and has_only_strangers) or (kind == "binary" and has_strangers):
         raise InputError(
-            f"data.val_path has no class of data.path. It has {', '.join(val.classes[:3])}, "
+            f"data.val_path has {'no class of' if has_only_strangers else 'other labels than'} "
+            f"data.path. It has {', '.join(val.classes[:3])}, "
             f"and data.path has {', '.join(train.classes[:3])}."
         )
 
 
-def _labelled_share(source: Source, fraction: float, seed: int) -> Source:
+def _labelled_share(source: Source, recipe: TrainingRecipe) -> Source:
     """Take the same fraction of every class. A smaller fraction is a subset of a larger one."""
+    fraction = recipe.train.label_fraction
     if fraction == 1 and source.labels.min() >= 0:
         return source
-    mixed = shuffled(seed, 0, len(source))
+    mixed = shuffled(recipe.run.seed, 0, len(source))
     mixed = mixed[source.labels[mixed] >= 0]
-    by_class = mixed[np.argsort(source.labels[mixed], kind="stable")]
-    groups = np.split(by_class, np.cumsum(np.bincount(source.labels[mixed]))[:-1])
+    has_classes = recipe.train.targets.kind in ("class", "binary")
+    classes = source.labels[mixed] * has_classes
+    by_class = mixed[np.argsort(classes, kind="stable")]
+    groups = np.split(by_class, np.cumsum(np.bincount(classes))[:-1])
     chosen = [group[: math.ceil(round(fraction * len(group), 6))] for group in groups]
-    return Subset(source, np.sort(np.concatenate(chosen)))
+    subset = Subset(source, np.sort(np.concatenate(chosen)))
+    if len(unlabelled := np.flatnonzero(source.labels < 0)):
+        subset.remarks = copy.deepcopy(source.remarks)
+        example = source.name(int(unlabelled[0]))
+        subset.remarks.leave_out("images, which have no label", example, len(unlabelled))
+    return subset

@@ -8,7 +8,7 @@ from hpc.errors import DONE, STOPPED
 from hpc.process import heartbeat, stopping
 from hpc.state import lifecycle
 from hpc.storage.runfolder import Attempt, RunFolder
-from train import view_backend
+from train import measurements, view_backend
 from train.architectures import released
 from train.data import Data
 from train.distributed import batchnorm
@@ -37,7 +37,7 @@ class Training:
         self.recipe, self.data, self.folder, self.world = recipe, data, folder, world
         self.plan = data.plan()
         heartbeat.beat(f"{heartbeat.STARTING}: building the model")
-        self.learner = Learner(recipe, world, data.train.classes, self.plan.steps_per_epoch)
+        self.learner = Learner(recipe, world, data.outputs, self.plan.steps_per_epoch)
         self.total_steps = self.learner.total_steps
         self.learning_rate = partial(
             optim.learning_rate,
@@ -146,5 +146,6 @@ class Training:
             checkpoints.set_aside_later_ones(folder, self.learner.step)
             self.data.keep_indexes(folder)
             view_backend.record(folder, self.data.backend)
+            measurements.record(folder, self.recipe)
             released.record(folder, self.recipe)
             lifecycle.record_learning(folder, learning)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from hpc.errors import SettingError, suggest
-from hpc.settings.schema import Shaped, check_range
+from hpc.settings.schema import Shaped, UsersOwn, check_range
 from train import torchvision_names
 
 HUB_NAME = r"hf/\w[\w.-]*/\w[\w.-]*"
@@ -15,10 +15,6 @@ HUB_NAME = r"hf/\w[\w.-]*/\w[\w.-]*"
 class Pretrained(Shaped):
     pattern = r"(?i)pretrained|default|imagenet1k_\w+|timm/[^/]+|" + HUB_NAME
     in_words = "pretrained, IMAGENET1K_V2 and the like, timm/NAME, hf/ORG/NAME"
-
-
-class UsersOwn(Shaped):
-    pattern, in_words = r"[\w.]+:[\w.]+", "module:Class"
 
 
 def hub_hint(name: str) -> str:

@@ -13,9 +13,10 @@ from hpc.settings.config import Recipe
 from hpc.settings.schema import flatten
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig
+from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig, asked_of
 from pipelines.datasets import inputs, published
 from pipelines.datasets.inputs import QuickCheck
+from pipelines.formats import patterns
 from train import torchvision_names
 from train.config import (
     CheckpointConfig,
@@ -30,7 +31,8 @@ from train.model_config import hub_hint
 log = logging.getLogger(__name__)
 
 _LEARNING = (
-    "run.seed", "data.path", "data.shuffle", "views.", "model.", "train.", "method", "optim.",
+    "run.seed", "data.path", "data.shuffle", "data.images", "data.labels", "data.channel",
+    "data.range", "data.nodata", "views.", "model.", "train.", "method", "optim.",
 )  # fmt: skip
 _FREE = ("train.device", "train.deterministic", "train.compile")
 _PATHS = ("data.path", "model.weights")
@@ -69,9 +71,15 @@ class TrainingRecipe(Recipe):
     def has_checkpoint(self) -> bool:
         return bool(self.run.dir and RunFolder(self.run.dir).saved_steps())
 
+    def kept_index(self, split: str) -> Path | None:
+        """Return the run's own list of images. It has one from its first checkpoint on."""
+        file = self.run.dir and self.has_checkpoint and RunFolder(self.run.dir).index(split)
+        return file if file and file.exists() else None
+
     def input_paths(self) -> list[Path]:
         weights = [self.model.weights] if isinstance(self.model.weights, Path) else []
-        return [*inputs.folders(self.data.path), *inputs.folders(self.data.val_path), *weights]
+        train = inputs.folders(self.data.path, "train", self.data.choices)
+        return [*train, *inputs.folders(self.data.val_path, "val", self.data.choices), *weights]
 
     def node_folders(self) -> dict[str, Path]:
         stage = self.data.stage_folder()
@@ -98,14 +106,15 @@ class TrainingRecipe(Recipe):
 
     def fetch_inputs(self) -> None:
         for location in (self.data.path, self.data.val_path):
-            if isinstance(location, str):
+            if isinstance(location, str) and not self.data.choices.is_users_own:
                 published.fetch(location)
 
     def check_before_queue(self) -> None:
         """Build the model and load its first weights, unless the checks of the keys were enough."""
         is_plain = self.train.objective in ("simclr", "supervised") and not (
-            self.method or self.views.groups or self.model.first_weights
+            self.method or self.views.groups or self.views.transform or self.model.first_weights
         )
+        is_plain &= asked_of(self.data, self.views) == "{}" and not self.data.choices.is_users_own
         if is_plain and self.model.backbone in ("convnet", *torchvision_names.NAMES):
             return
         try:
@@ -115,7 +124,8 @@ class TrainingRecipe(Recipe):
 
     def check_inputs(self, world_size: int) -> None:
         self._check_batch(world_size)
-        self._check_images()
+        if not self._goes_on_with_its_list():
+            self._check_images()
         if isinstance(self.model.weights, Path) and not self.has_checkpoint:
             self._check_weights(self.model.weights)
         if not (self.container.image or self.cluster.python):  # The job has this Python.
@@ -124,12 +134,14 @@ class TrainingRecipe(Recipe):
     def check_labels(self, *, scoring: bool, seen: QuickCheck | None = None) -> None:
         """Raise InputError if labels are needed and missing. `seen` is an earlier check of
         data.path."""
+        data = self.data
         checks = {
-            "data.path": seen or inputs.quick_check("data.path", self.data.path, "train", 1000)
+            "data.path": seen
+            or inputs.quick_check("data.path", data.path, "train", 1, data.choices)
         }
-        if scoring and self.data.val_path:
+        if scoring and data.val_path:
             checks["data.val_path"] = inputs.quick_check(
-                "data.val_path", self.data.val_path, "val", 100
+                "data.val_path", data.val_path, "val", 1, data.choices
             )
         for key, check in checks.items():
             if check.unlabelled and (self.train.supervised or len(checks) > 1):
@@ -147,6 +159,14 @@ class TrainingRecipe(Recipe):
                     f"Install it, or build the image with `hpc image --pip {package}`."
                 )
 
+    def _goes_on_with_its_list(self) -> bool:
+        """Such a run does not list its images again, so what that would find is of no account."""
+        learned = self.run.dir and files.read_json(RunFolder(self.run.dir).learning)
+        is_same = learned and learned["settings"].get("data.path") == str(self.data.path)
+        has_val = self.kept_index("val") or not (self.data.val_path and self.eval.enabled)
+        is_there = Path(self.data.path).exists() or patterns.is_pattern(Path(self.data.path))
+        return bool(is_same and self.kept_index("train") and has_val and is_there)
+
     def _check_batch(self, world_size: int) -> None:
         batch_size, chunks = self.train.batch_size, self.train.chunks
         if batch_size < world_size:
@@ -163,7 +183,13 @@ class TrainingRecipe(Recipe):
 
     def _check_images(self) -> None:
         batch_size = self.train.batch_size
-        seen = inputs.quick_check("data.path", self.data.path, "train", batch_size)
+        seen = inputs.quick_check(
+            "data.path", self.data.path, "train", batch_size, self.data.choices
+        )
+        if seen.unopened and not (self.container.image or self.cluster.python):
+            raise InputError(f"data.path: {seen.unopened}")
+        if seen.unopened:
+            log.info("The job will check data.path, since this machine lacks its library.")
         if seen.images < batch_size:
             raise InputError(
                 f"train.batch_size is {batch_size}, but data.path has only {seen.images} images."

@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from hpc.errors import InputError
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines.loader import BACKENDS, choose_backend, fastest_backends
@@ -18,18 +19,26 @@ FORMAT_VERSION = 1
 def rendering_device(recipe: TrainingRecipe, device: torch.device | None) -> torch.device:
     """`device` is the model's."""
     on_host = recipe.data.device == "cpu" or (recipe.data.backend == "dali" and torch.version.hip)
+    on_host = on_host or recipe.views.kind == "none"
     return torch.device("cpu") if device is None or on_host else device
 
 
 def choose(recipe: TrainingRecipe, device: torch.device | None) -> str:
     wanted = recipe.data.backend
     kept = _used_so_far(recipe) if wanted == "auto" else None
-    return choose_backend(kept or wanted, rendering_device(recipe, device))
+    pixels = recipe.views.pixels
+    if recipe.data.device == "cuda" and not pixels.are_photos:
+        raise InputError(f"data.device is cuda, but {pixels} are rendered on the CPU.")
+    kept = None if kept == "dali" and not pixels.are_photos else kept
+    return choose_backend(kept or wanted, rendering_device(recipe, device), pixels)
 
 
 def explain(recipe: TrainingRecipe, device: torch.device, chosen: str) -> None:
     """Tell the user if the backend is not the fastest, or not the one that the run has used."""
-    used, fastest = _used_so_far(recipe), fastest_backends(rendering_device(recipe, device))[0]
+    where, pixels = rendering_device(recipe, device), recipe.views.pixels
+    used, fastest = _used_so_far(recipe), fastest_backends(where, pixels)[0]
+    if pixels.kind == "values" and recipe.data.backend == "auto":
+        log.info(f"DALI renders only 8-bit photos, so {chosen} renders these on the host.")
     if recipe.data.backend != "auto":
         if chosen != (_recorded(recipe) or chosen) and used:
             log.warning(

@@ -14,7 +14,7 @@ from hpc.storage import files
 from hpc.storage.runfolder import RunFolder, Status
 from hpc.tasks import stacks
 
-SCORES = {"top1": "classifier", "knn_top1": "kNN", "linear_top1": "linear"}
+SCORES = live_status.ACCURACIES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,7 +92,7 @@ def _show(folder: RunFolder, status: Status) -> None:
     ranks = live_status.ranks(folder, status)
     hosts = ", ".join(dict.fromkeys(rank["host"] for rank in ranks))
     scores = files.read_json(folder.scores) or {}
-    scored = ", ".join(f"{name} {scores[key]:.1%}" for key, name in SCORES.items() if key in scores)
+    scored = ", ".join(map(" ".join, live_status.headline_scores(scores).items()))
     rows = {
         "run": folder.path,
         "state": status.state,

@@ -245,6 +245,6 @@ def expand_sweep(sweeps: Iterable[str]) -> list[list[str]]:
         if any(override.startswith(f"{key}=") for override in runs[0]):
             raise InputError(f"--sweep names {key} twice.")
         # A comma inside brackets or quotes belongs to the value.
-        choices = re.findall(r"""(?:\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])+""", values)
+        choices = re.findall(r"""(?:\[(?:\[[^\]]*\]|[^\]])*\]|"[^"]*"|'[^']*'|[^,])+""", values)
         runs = [[*run, f"{key}={choice.strip()}"] for run in runs for choice in choices]
     return runs

@@ -20,8 +20,8 @@ Verbatim = NewType("Verbatim", str)
 Names = NewType("Names", str)
 """Names joined by commas, as Slurm takes them. A recipe may give a list instead."""
 
-Text = str | list[str] | None
-"""A value as a recipe gives it."""
+Text = str | list[Any] | None
+"""A value as a recipe gives it. A list holds text, or lists of text."""
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
@@ -42,12 +42,21 @@ class Shaped(str):
         return super().__new__(cls, text)
 
 
+class UsersOwn(Shaped):
+    pattern, in_words = r"[\w.]+:[\w.]+", "module:name"
+
+
 class Address(Shaped):
     pattern, in_words = r"[a-z-]+://.*", "a docker:// address"
 
 
+NOT_A_KEY = {"key": False}
+"""The metadata of a field that the program fills in, and that no recipe can set."""
+
+
 def field_types(cls: type) -> dict[str, Any]:
-    return {field.name: _hints(cls)[field.name] for field in dataclasses.fields(cls)}
+    keys = (field.name for field in dataclasses.fields(cls) if field.metadata != NOT_A_KEY)
+    return {name: _hints(cls)[name] for name in keys}
 
 
 @cache
@@ -112,6 +121,12 @@ def mentions(kind: Any, part: Any) -> bool:
     )
 
 
+def list_depth(kind: Any) -> int:
+    """Return how deep lists can nest in a value of this type."""
+    inner = max(map(list_depth, typing.get_args(kind)), default=0)
+    return inner + (typing.get_origin(kind) is tuple)
+
+
 def build(cls: type[_T], values: Mapping[str, Text], prefix: str = "") -> _T:
     """Make a dataclass, and those inside it, from text under dotted keys."""
     arguments: dict[str, Any] = {}
@@ -164,7 +179,7 @@ def convert(key: str, text: Text, kind: Any) -> Any:
     except ValueError:
         given = "empty" if text is None else f'"{text}"' if isinstance(text, str) else "a list"
         if isinstance(text, list) and mentions(kind, tuple):
-            given = f"[{', '.join(text)}]"
+            given = f"[{', '.join(map(str, text))}]"
         literals = [x for x in (kind, *typing.get_args(kind)) if typing.get_origin(x) is Literal]
         choices = [choice for literal in literals for choice in typing.get_args(literal)]
         hint = suggest(text, choices) if isinstance(text, str) else ""
@@ -251,4 +266,5 @@ def check_positive(section: Any, *names: str) -> None:
 def _numbers(section: Any, names: tuple[str, ...]) -> Iterator[tuple[str, float]]:
     for name in names:
         if (value := getattr(section, name)) is not None:
-            yield from ((name, each) for each in (value if isinstance(value, tuple) else [value]))
+            values = value if isinstance(value, tuple) else [value]
+            yield from ((name, each) for each in values if not isinstance(each, str))

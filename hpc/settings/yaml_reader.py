@@ -122,7 +122,10 @@ class _Reader:
     def entries(self, key: str, node: yaml.Node, origin: str) -> Iterator[tuple[str, Entry]]:
         kind = self.type_of(key, origin)
         if not (schema.is_section(kind) or schema.is_table(kind)):
-            yield key, Entry(self._value(key, node, origin), origin)
+            yield (
+                key,
+                Entry(self._value(key, node, origin, max(1, schema.list_depth(kind))), origin),
+            )
         elif isinstance(node, yaml.MappingNode):
             yield from self._mapping(key, node)
         elif not _is_null(node):
@@ -136,9 +139,9 @@ class _Reader:
         seen: dict[str, str] = {}
         for name, value in node.value:
             origin = self.where(name.start_mark)
-            self.nodes_left -= 1
-            if self.nodes_left < 0 or not isinstance(name, yaml.ScalarNode):
-                raise InputError(f"{origin}: too large, or has too many aliases, to be a recipe.")
+            self._count(1, origin)
+            if not isinstance(name, yaml.ScalarNode):
+                raise InputError(f"{origin}: a key must be a plain name.")
             if name.value == "<<":
                 merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
                 for other in reversed(merged):
@@ -155,10 +158,21 @@ class _Reader:
             own |= found
         yield from own.items()
 
-    def _value(self, key: str, node: yaml.Node, origin: str) -> schema.Text:
-        if isinstance(node, yaml.SequenceNode):
-            return [self._scalar(key, item, origin) for item in node.value]
-        return None if _is_null(node) else self._scalar(key, node, origin)
+    def _value(self, key: str, node: yaml.Node, origin: str, depth: int) -> schema.Text:
+        if not isinstance(node, yaml.SequenceNode):
+            return None if _is_null(node) else self._scalar(key, node, origin)
+        self._count(len(node.value), origin)
+        return [
+            self._value(key, item, origin, depth - 1)
+            if depth > 1 and isinstance(item, yaml.SequenceNode)
+            else self._scalar(key, item, origin)
+            for item in node.value
+        ]
+
+    def _count(self, nodes: int, origin: str) -> None:
+        self.nodes_left -= nodes
+        if self.nodes_left < 0:
+            raise InputError(f"{origin}: too large, or has too many aliases, to be a recipe.")
 
     def _scalar(self, key: str, node: yaml.Node, origin: str) -> str:
         if not isinstance(node, yaml.ScalarNode):

@@ -1,7 +1,7 @@
 """A run's current status: status.json, corrected by checking that its job or process is alive."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
@@ -11,6 +11,11 @@ from hpc.scheduler import slurm
 from hpc.state import lifecycle, ownership, postmortem
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder, Status
+
+ACCURACIES = {"top1": "classifier", "knn_top1": "kNN", "linear_top1": "linear"}
+_OF_YES_OR_NO = {"average_precision": "average precision", "precision": "precision"}
+_OF_YES_OR_NO |= {"recall": "recall", "f1": "F1"}
+_ERRORS = {"mae": "mean absolute error", "rmse": "RMSE", "r2": "R2"}
 
 ASK_SLURM_S = 60
 """The time between queries to Slurm's controller. It is long because the whole cluster shares that.
@@ -115,3 +120,10 @@ def pace(folder: RunFolder, status: Status) -> Pace | None:
         median(line["images_per_s"] for line in lines),
         None if left is None else left * median(line["step_s"] for line in lines),
     )
+
+
+def headline_scores(scores: Mapping[str, Any]) -> dict[str, str]:
+    """Return the main scores of an evaluation as text, by their titles."""
+    titles = ACCURACIES if ACCURACIES.keys() & scores.keys() else _OF_YES_OR_NO
+    shares = {title: f"{scores[key]:.1%}" for key, title in titles.items() if key in scores}
+    return shares | {title: f"{scores[key]:.4g}" for key, title in _ERRORS.items() if key in scores}

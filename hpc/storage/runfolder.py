@@ -146,6 +146,7 @@ class RunFolder:
     learning = _inside("learning.json")  # the settings and data that trained the checkpoints
     backend = _inside("data/backend.json")  # the backend that has rendered the views
     release = _inside("data/release.json")  # what the run took over from a released model
+    measured = _inside("data/measured.json")  # the ranges and statistics of the images and labels
     tracking = _inside("tracking.json")  # the id by which trackers know the run
 
     @classmethod

@@ -1,10 +1,13 @@
 """Arguments that several commands share."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from hpc import catalog
 from hpc.errors import InputError
-from hpc.settings import schema
+from hpc.settings import recipe, schema
 from pipelines.config import Location
 
 
@@ -16,6 +19,12 @@ def add_source(parser: argparse.ArgumentParser, metavar: str) -> None:
     add = parser.add_argument
     add("source", metavar=metavar, type=location, help="anything that data.path takes")
     add("--split", choices=("train", "val"), default="train", help="the set's part to read (train)")
+
+
+def settings_for(location: Location, overrides: Sequence[str]) -> Any:
+    """Return the default recipe, for a command that reads the images at a location."""
+    path = [f"data.path={str(location).replace('$', '$$')}"]
+    return recipe.load(str(catalog.BUNDLED_RECIPES / catalog.DEFAULT_RECIPE), [*path, *overrides])
 
 
 def check_output(out: Path, *suffixes: str) -> None:

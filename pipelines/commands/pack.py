@@ -5,24 +5,29 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from hpc import catalog
 from hpc.commands import as_job
 from hpc.errors import DONE, InputError
 from hpc.process import logs
-from hpc.settings import recipe, yaml_reader
+from hpc.settings import yaml_reader
 from hpc.tasks import launch
 from pipelines.commands import arguments
 from pipelines.datasets import inputs, published
 
 log = logging.getLogger(__name__)
 
+READING_KEYS = (
+    "data.format", "data.root", "data.images", "data.labels", "data.channel_axis", "data.nodata",
+    "run.code",
+)  # fmt: skip
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     arguments.add_source(parser, "SOURCE")
     add("dest", metavar="DEST", type=Path, help="where to write the shards, or to resume")
-    add("overrides", metavar="key=value", nargs="*", help="with --submit, the job's settings")
+    add("overrides", metavar="key=value", nargs="*", help="keys such as data.labels, and the job's")
     add("--shard-size", type=int, default=2000, metavar="N", help="images in a shard (2000)")
     add("--max-side", type=int, metavar="PIXELS", help="shrink larger images to this longer side")
     add("--seed", type=int, default=0, help="the seed of the shuffle (0)")
@@ -37,16 +42,18 @@ def main(args: argparse.Namespace) -> int:
             raise InputError(
                 f"--{name.replace('_', '-')} is {value}, but must be at least {least}."
             )
-    inputs.quick_check("SOURCE", args.source, args.split, 1)
+    settings = arguments.settings_for(args.source, args.overrides)
+    inputs.quick_check("SOURCE", args.source, args.split, 1, settings.data.choices)
     dest = args.dest.absolute()
     if dest == args.source:
         raise InputError("DEST is SOURCE. Choose a new folder.")
     if dest.exists() and not dest.is_dir():
         raise InputError(f"DEST is {dest}, which is not a folder.")
     if args.submit:
-        return _submit(args, dest)
-    if given := yaml_reader.from_overrides(args.overrides, catalog.load(catalog.RECIPE_CLASS)):
-        log.warning(f"Without --submit, these settings have no effect: {', '.join(given)}.")
+        return _submit(args, settings, dest)
+    given = yaml_reader.from_overrides(args.overrides, type(settings))
+    if unused := [key for key in given if key not in READING_KEYS]:
+        log.warning(f"Without --submit, these settings have no effect: {', '.join(unused)}.")
 
     from pipelines.reading import packing
     from pipelines.reading.sources import open_source
@@ -55,17 +62,20 @@ def main(args: argparse.Namespace) -> int:
         args.shard_size, args.max_side, None if args.no_shuffle else args.seed
     )
     logs.to_stderr(timed=launch.ATTEMPT_VARIABLE in os.environ)  # --wait relays timed lines.
-    log.info(packing.pack(open_source(args.source, args.split), dest, options, args.workers))
+    source = open_source(args.source, args.split, settings.data.choices, settings.run)
+    for sentence in source.remarks.sentences():
+        log.info(sentence)
+    log.info(packing.pack(source, dest, options, args.workers, settings.data))
     return DONE
 
 
-def _submit(args: argparse.Namespace, dest: Path) -> int:
-    settings = recipe.load(str(catalog.BUNDLED_RECIPES / catalog.DEFAULT_RECIPE), args.overrides)
+def _submit(args: argparse.Namespace, settings: Any, dest: Path) -> int:
     if not isinstance(args.source, Path):
         published.fetch(args.source)
     dest.mkdir(parents=True, exist_ok=True)
-    # The overrides describe the job. The packing that runs in it has no use for them.
-    args.argv = [word for word in args.argv if word not in args.overrides]
+    # The other overrides describe the job. The packing that runs in it has no use for them.
+    of_the_job = [word for word in args.overrides if word.partition("=")[0] not in READING_KEYS]
+    args.argv = [word for word in args.argv if word not in of_the_job]
     one_task = replace(settings.cluster, nodes=1, gpus_per_node=0, tasks_per_node=1)
-    shown = [dest, *inputs.folders(args.source)]
+    shown = [dest, *inputs.folders(args.source, args.split, settings.data.choices)]
     return as_job.submit(replace(settings, cluster=one_task), args, as_job.folder_for(args), shown)

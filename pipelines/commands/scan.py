@@ -5,63 +5,120 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpc.errors import DONE
 from hpc.process import progress
 from pipelines.commands import arguments
-from pipelines.reading import images, storage
+from pipelines.config import DataConfig, ViewsConfig
+from pipelines.formats.listing import Remarks
+from pipelines.pixels import PHOTOS, Pixels
+from pipelines.reading import conversion, decoding, measuring, storage
+from pipelines.reading.decoded import Values
 from pipelines.reading.images import BadImage
 from pipelines.reading.sources import Content, Source, open_source
 
 CLASSES_SHOWN = 20
+CHANNELS_SHOWN = 24
+
+
+class _Good(NamedTuple):
+    size: tuple[int, int]
+    remark: str | None
+    extremes: Values
+    """Each channel's lowest value, its highest, and its share of values that are no data."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_source(parser, "PATH")
+    parser.add_argument(
+        "overrides", metavar="key=value", nargs="*", help="keys such as data.labels"
+    )
     parser.add_argument("--json", action="store_true", help="print it all as JSON")
 
 
 def main(args: argparse.Namespace) -> int:
-    found = scan(open_source(args.source, args.split))
+    settings = arguments.settings_for(args.source, args.overrides)
+    source = open_source(args.source, args.split, settings.data.choices, settings.run)
+    found = scan(source, settings.data, settings.views)
     print(json.dumps(found, indent=2) if args.json else "\n".join(_in_words(found)))
     return DONE
 
 
-def scan(source: Source) -> dict[str, Any]:
+def scan(
+    source: Source, data: DataConfig | None = None, views: ViewsConfig | None = None
+) -> dict[str, Any]:
+    try:
+        pixels = measuring.measure(source, data or DataConfig(), views or ViewsConfig())
+    except measuring.NothingToMeasure:
+        pixels = PHOTOS
     sizes: Counter[tuple[int, int]] = Counter()
+    remarks: dict[str, list[int]] = {}
+    lowest, highest, gaps = np.full((3, pixels.count), [[np.nan], [np.nan], [0]])
     bad, size_on_disk = [], 0
     threads = min(storage.READERS, 4 * (os.cpu_count() or 1))
-    tried = storage.in_parallel(lambda run: [*map(_try, source.fetch(run))], len(source), threads)
+    tried = storage.in_parallel(
+        lambda run: [_try(content, pixels) for content in source.fetch(run)], len(source), threads
+    )
     for index, (size, outcome) in enumerate(progress.shown(tried, len(source), "Scanning")):
         size_on_disk += size
         if isinstance(outcome, str):
             bad.append({"file": source.name(index), "reason": outcome})
-        else:
-            sizes[outcome] += 1
+            continue
+        sizes[outcome.size] += 1
+        low, high, missing = outcome.extremes
+        lowest, highest, gaps = np.fmin(lowest, low), np.fmax(highest, high), gaps + missing
+        if outcome.remark:
+            remarks.setdefault(outcome.remark, [index, 0])[1] += 1
+
     unlabelled, *counts = np.bincount(source.labels + 1, minlength=len(source.classes) + 1).tolist()
+    notes = [f"{n:,} images, such as {source.name(at)}, {it}." for it, (at, n) in remarks.items()]
     return {
         "images": len(source),
         "bytes": size_on_disk,
         "classes": dict(zip(source.classes, counts, strict=True)),
         "unlabelled": unlabelled,
         "sizes": _spread(sizes),
+        "kind": str(pixels),
+        "channels": _channels(pixels, lowest, highest, gaps / sizes.total()) if sizes else [],
         "bad": bad,
+        "left_out": source.remarks.left_out,
+        "notes": [*source.remarks.notes, *notes, *measuring.doubts_about(pixels)],
     }
 
 
-def _try(content: Content) -> tuple[int, tuple[int, int] | str]:
-    """Return an image's size in bytes, and its width and height or what is wrong with it."""
+def _try(content: Content, pixels: Pixels) -> tuple[int, _Good | str]:
+    """Return an image's size in bytes, and what it is like or what is wrong with it."""
     if isinstance(content, BadImage):
         return 0, str(content)
-    if isinstance(content, np.ndarray):
-        return content.nbytes, (content.shape[1], content.shape[0])
+    size = len(content) if isinstance(content, bytes) else content.nbytes
     try:
-        return len(content), images.decode(content).size
+        values, remark = conversion.converted(decoding.decode(content), pixels)
     except BadImage as bad:
-        return len(content), str(bad)
+        return size, str(bad)
+    planes = np.moveaxis(values, conversion.channel_axis(pixels), 0)
+    *_, height, width = 1, 1, *planes.shape[1:]
+    flat = np.ascontiguousarray(planes).reshape(len(planes), -1)
+    missing = np.isnan(flat).mean(1) if flat.dtype.kind == "f" else np.zeros(len(flat))
+    extremes = np.stack([np.fmin.reduce(flat, 1), np.fmax.reduce(flat, 1), missing])
+    return size, _Good((width, height), remark, extremes)
+
+
+def _channels(
+    pixels: Pixels, lowest: Values, highest: Values, gaps: Values
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "band": band,
+            "lowest": None if np.isnan(lowest[at]) else float(lowest[at]),
+            "highest": None if np.isnan(highest[at]) else float(highest[at]),
+            "range": pixels.range[at] if pixels.range else (0, 255) if pixels.are_photos else None,
+            "no_data": float(gaps[at]),
+        }
+        for at, band in enumerate(pixels.channels or range(pixels.bands))
+    ]
 
 
 def _spread(sizes: Counter[tuple[int, int]]) -> dict[str, tuple[int, int]]:
@@ -81,5 +138,19 @@ def _in_words(found: dict[str, Any]) -> Iterator[str]:
     yield f"classes     {len(classes):,}{named}"
     yield f"unlabelled  {found['unlabelled']:,}"
     yield "sizes       " + ", ".join(f"{name} {w}x{h}" for name, (w, h) in found["sizes"].items())
+    yield f"values      {found['kind']}"
+    yield from map(_channel_in_words, found["channels"][:CHANNELS_SHOWN])
+    if (rest := len(found["channels"]) - CHANNELS_SHOWN) > 0:
+        yield f"  and {rest:,} more, which --json shows"
     yield f"bad         {len(found['bad']):,} ({len(found['bad']) / found['images']:.2%})"
     yield from (f"  {each['file']}: {each['reason']}" for each in found["bad"])
+    yield from Remarks(found["left_out"], found["notes"]).sentences()
+
+
+def _channel_in_words(channel: dict[str, Any]) -> str:
+    if channel["lowest"] is None:
+        return f"  band {channel['band']:<4} no data at all"
+    text = f"  band {channel['band']:<4} {channel['lowest']:g} to {channel['highest']:g}"
+    if channel["range"] and tuple(channel["range"]) != (0, 255):
+        text += ", black at {:g} and white at {:g}".format(*channel["range"])
+    return f"{text}, {channel['no_data']:.2%} no data" if channel["no_data"] else text

@@ -16,6 +16,8 @@ import time
 import unicodedata
 from array import array
 from collections.abc import Iterable
+from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,11 +29,15 @@ from hpc.process import heartbeat
 from hpc.storage import cache, files
 from hpc.storage.single_writer import find_or_make
 from pipelines import formats
+from pipelines.config import NO_CHOICES, Choices
 from pipelines.formats import Split
+from pipelines.formats.listing import Listing, Remarks
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds the choices and the remarks to the header."""
+
 OLD_KEPT_S = 14 * 86400
 _LENGTH = struct.Struct("<Q")
 
@@ -48,6 +54,8 @@ class Index:
         files.check_version(path, header.get("format_version"), FORMAT_VERSION)
         self._columns: dict[str, Any] = header["columns"]
         self.location: str = header["location"]
+        self._choices: list[Any] = header.get("choices", _as_json(NO_CHOICES))
+        self.remarks = Remarks(**header.get("remarks", {}))
         self.base: str = header["base"]
         self.fingerprint: str = header["fingerprint"]
         self.edition: str = header["edition"]
@@ -73,6 +81,9 @@ class Index:
         start = int(self._starts[index])
         return os.fsdecode(self._map[start : self._map.find(b"\0", start)])
 
+    def is_of(self, path: Path, choices: Choices) -> bool:
+        return (self.location, self._choices) == (str(path), _as_json(choices))
+
     def copy_to(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
         with files.replacing(path) as file:
@@ -91,9 +102,9 @@ class Index:
         return np.frombuffer(self._map, dtype, count, start)
 
 
-def cached(path: Path, split: Split) -> Index:
+def cached(path: Path, split: Split, choices: Choices = NO_CHOICES) -> Index:
     """Return the index of a path. Of all the processes that ask at once, one makes it."""
-    file = cache.folder() / "indexes" / cache.key(FORMAT_VERSION, path, split)
+    file = cache.folder() / "indexes" / cache.key(FORMAT_VERSION, path, split, *choices)
 
     def find() -> Index | None:
         try:
@@ -104,7 +115,7 @@ def cached(path: Path, split: Split) -> Index:
 
     def make() -> Index:
         with files.replacing(file) as output:
-            _write(output, path, split)
+            _write(output, path, split, choices)
             _keep_for_its_readers(file)
         return Index.read(file)
 
@@ -117,10 +128,19 @@ def cached(path: Path, split: Split) -> Index:
             f"the list of images can't be cached in {cache.folder()}: {error.strerror}.\n"
             f"Each rank makes its own. Set {cache.VARIABLE} to a folder that the nodes share."
         )
+    return uncached(path, split, choices)
+
+
+def uncached(path: Path, split: Split, choices: Choices, most: int | None = None) -> Index:
+    """Return an index for this process alone, of all images or of the `most` first ones."""
     with tempfile.TemporaryFile() as output:
-        _write(output, path, split)
+        _write(output, path, split, choices, most)
         output.flush()
         return Index(output, path)
+
+
+def _as_json(choices: Choices) -> list[Any]:
+    return [choices.format, choices.root and str(choices.root), choices.images, [*choices.labels]]
 
 
 def _keep_for_its_readers(file: Path) -> None:
@@ -135,14 +155,17 @@ def _keep_for_its_readers(file: Path) -> None:
         file.with_name(f"{file.name}.old-{time.time_ns()}").hardlink_to(file)
 
 
-def _write(file: IO[bytes], path: Path, split: Split) -> None:
+def _write(
+    file: IO[bytes], path: Path, split: Split, choices: Choices, most: int | None = None
+) -> None:
     watched: list[bytes] = []
     columns = {"starts": array("q"), "labels": array("i")}
     columns |= {"shard": array("i"), "offset": array("q"), "size": array("q")}
     labels: dict[str, int] = {}
     shards: dict[str, int] = {}
     digest, position = hashlib.sha256(), 0
-    for entry in formats.entries(path, split, lambda each: watched.append(_watch(each))):
+    listing = Listing(choices, lambda each: watched.append(_watch(each)))
+    for entry in islice(formats.entries(path, split, listing), most):
         name = os.fsencode(entry.name)
         digest.update(b"\0" + name if position else name)
         columns["starts"].append(position)
@@ -158,13 +181,15 @@ def _write(file: IO[bytes], path: Path, split: Split) -> None:
     digest.update(columns["size"])
 
     arrays = {name: np.asarray(column) for name, column in columns.items()}
-    classes, renumbered = _in_order(labels)
+    classes, renumbered = in_order(labels)
     arrays["labels"] = renumbered[arrays["labels"]]
     arrays["watched"] = np.frombuffer(b"\0".join(watched), np.uint8)
     base = formats.base(path)
     header: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "location": str(path),
+        "choices": _as_json(choices),
+        "remarks": asdict(listing.remarks),
         "base": str(base),
         "fingerprint": digest.hexdigest()[:16],
         "edition": hashlib.sha256(arrays["watched"].data).hexdigest()[:16],
@@ -180,7 +205,7 @@ def _write(file: IO[bytes], path: Path, split: Split) -> None:
     file.write(text + _LENGTH.pack(len(text)))
 
 
-def _in_order(labels: Iterable[str]) -> tuple[list[str], NDArray[np.int32]]:
+def in_order(labels: Iterable[str]) -> tuple[list[str], NDArray[np.int32]]:
     """Return the classes in order, and each label's place among them. -1 stays -1."""
     names = [unicodedata.normalize("NFC", label) for label in labels]  # macOS splits accents off.
     classes = sorted(set(names))

@@ -7,7 +7,10 @@ A format is a module with three functions:
     folders(path) -> list[Path]        what a container must show
 
 `entries` calls `watch` with each file or folder before it reads it. A cached index is used for as
-long as none of those has changed.
+long as none of those has changed. Ours use `watch` as a `Listing`, which also holds the user's
+choices, and counts what they leave out. A module's `KEYS` are the choices that it heeds.
+
+Arrays and Parquet hold the images themselves, so they need no list. `stores.py` finds their files.
 """
 
 import importlib
@@ -17,13 +20,15 @@ from types import ModuleType
 from typing import Literal, NamedTuple
 
 from hpc.errors import InputError
+from pipelines.config import NO_CHOICES, Choices
+from pipelines.formats.listing import Listing
 
 FORMATS = ("coco", "shards", "filelist", "folder")
 """The modules of this package. The first that recognises a path reads it."""
 
 EXTENSIONS = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
-    ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".jp2", ".avif",
+    ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".jp2", ".avif", ".heic", ".heif", ".npy",
 )  # fmt: skip
 
 Split = Literal["train", "val"]
@@ -46,21 +51,39 @@ class Entry(NamedTuple):
 
 def entries(path: Path, split: Split, watch: Watch = lambda path: None) -> Iterator[Entry]:
     """Yield the images at a path, in an order that is the same anywhere. There is at least one."""
-    format_ = _format_of(path)
+    listing = Listing.of(watch)
+    format_ = _format_of(path, listing.choices)
     if format_ is None:
-        kinds = "a folder, a list (.txt, .csv), COCO annotations (.json) or shards (.tar)"
+        kinds = (
+            "a folder, a list (.txt, .csv), COCO annotations (.json), shards (.tar), arrays "
+            "(.npy, .npz, .h5, .zarr) or Parquet. If it is, set data.format"
+        )
         raise InputError(f"{path} is not {kinds}." if path.exists() else f"{path} does not exist.")
-    found = format_.entries(path, split, watch)
+    check_keys(path, split, listing, getattr(format_, "KEYS", ()))
+    found = format_.entries(path, split, listing)
     first = next(found, None)
     if first is None:
-        raise InputError(f"{path} holds no images ({', '.join(EXTENSIONS)}).")
+        lines = [f"{path} holds no images ({', '.join(EXTENSIONS)}).", *listing.remarks.sentences()]
+        raise InputError("\n".join(lines[:3]))
     yield first
     yield from found
 
 
-def folders(path: Path) -> list[Path]:
-    format_ = _format_of(path)
+def folders(path: Path, split: Split = "train", choices: Choices = NO_CHOICES) -> list[Path]:
+    format_ = _format_of(path, choices)
+    if format_ and "root" in getattr(format_, "KEYS", ()):
+        return list(format_.folders(path, split, Listing(choices)))
     return list(format_.folders(path)) if format_ else []
+
+
+def check_keys(path: Path, split: Split, listing: Listing, heeded: tuple[str, ...]) -> None:
+    """The same keys serve both paths, so one that means nothing here may be for the other."""
+    given = listing.choices._replace(
+        format=None, labels=listing.choices.labels * listing.wants_labels
+    )
+    for key, value in given._asdict().items():
+        if value and key not in heeded and split == "train":
+            listing.remarks.note(f"data.{key} has no effect on {path}.")
 
 
 def base(path: Path) -> Path:
@@ -72,6 +95,12 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
 
 
-def _format_of(path: Path) -> ModuleType | None:
+def _format_of(path: Path, choices: Choices) -> ModuleType | None:
+    if choices.format:
+        name = "filelist" if choices.format == "list" else choices.format
+        fits = {"folder": path.is_dir(), "filelist": path.is_file()}.get(name, True)
+        if path.exists() and not fits:
+            raise InputError(f"data.format is {choices.format}, but {path} is none.")
+        return importlib.import_module(f"{__name__}.{name}") if fits else None
     modules = (importlib.import_module(f"{__name__}.{name}") for name in FORMATS)
     return next((module for module in modules if module.recognises(path)), None)

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from hpc.errors import InputError
-from pipelines.formats import Entry, Split, Watch, base
+from pipelines.formats import Entry, Split, Watch, base, roots
+from pipelines.formats.listing import Listing
+
+KEYS = ("root",)
 
 _KINDS = ("instances", "image_info", "captions", "person_keypoints")
 
@@ -19,50 +22,76 @@ def recognises(path: Path) -> bool:
     return any(_annotations(path, split) for split in ("train", "val"))
 
 
-def folders(path: Path) -> list[Path]:
-    files = filter(None, (_annotations(path, split) for split in ("train", "val")))
-    return [folder for file in files for folder in (file.parent, *_image_folders(path, file))]
+def folders(path: Path, split: Split = "train", listing: Listing | None = None) -> list[Path]:
+    """Return every folder that the images may be in, since reading the file can take a minute."""
+    return [
+        folder
+        for part in ("train", "val")
+        if (file := _annotations(path, part))
+        for group in ([file.parent], *_places(path, file, part, listing or Listing()))
+        for folder in group
+        if folder != file.parent.parent or folder == path
+    ]
 
 
 def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
-    file = _annotations(path, split)
+    listing = Listing.of(watch)
+    file = path if listing.choices.format and path.is_file() else _annotations(path, split)
     if file is None:
         raise InputError(f"{path} has no annotations/instances_{split}*.json.")
     watch(file)
     try:
-        labelled = _read(file)
+        labelled = _read(file, listing)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{file} is not a file of COCO annotations: {cause}.") from None
 
-    places = _image_folders(path, file)
+    if not labelled:
+        return
     first = [name for name, _ in labelled[:20]]
-    folder = next((place for place in places if any((place / n).exists() for n in first)), None)
-    if folder is None and first:
-        raise InputError(f"{file} lists {first[0]}, which is not in {places[0]} or near it.")
-    if folder:
-        top = base(path)
-        start = folder.relative_to(top) if folder.is_relative_to(top) else folder
-        yield from (Entry(str(start / name), label) for name, label in labelled)
+    places = _places(path, file, split, listing)
+    for group in places:
+        found = {place: sum((place / name).exists() for name in first) for place in group}
+        if any(found.values()):
+            folder, top = roots.choose(file, found, listing, _image_folders(path, file)), base(path)
+            start = folder.relative_to(top) if folder.is_relative_to(top) else folder
+            for name, label in labelled:
+                yield Entry(str(start / name), label if listing.wants_labels else None)
+            return
+    raise InputError(
+        f"{file} lists {first[0]}, which is not in {places[0][0]} or near it. Set data.root."
+    )
 
 
-def _read(file: Path) -> list[tuple[str, str | None]]:
+def _places(path: Path, file: Path, split: Split, listing: Listing) -> list[list[Path]]:
+    return roots.candidates(file, split, listing, _image_folders(path, file))
+
+
+def _read(file: Path, listing: Listing) -> list[tuple[str, str | None]]:
     def without_outlines(record: dict[str, Any]) -> dict[str, Any]:
         record.pop("segmentation", None)  # They would take gigabytes.
         return record
 
     content = json.loads(file.read_bytes(), object_hook=without_outlines)
-    names = {category["id"]: str(category["name"]) for category in content.get("categories", [])}
-    objects = [each for each in content.get("annotations", []) if "category_id" in each]
+    names = {_id(each["id"]): str(each["name"]) for each in content.get("categories") or []}
+    objects = [each for each in content.get("annotations") or [] if "category_id" in each]
     objects.sort(key=lambda each: (not each.get("iscrowd"), _area(each)))
-    labels = {
-        each["image_id"]: names.get(each["category_id"], str(each["category_id"]))
-        for each in objects
-    }
-    return [
-        (image["file_name"].replace("\\", "/"), labels.get(image["id"]))
-        for image in content["images"]
-    ]
+    categories = {_id(each["image_id"]): _id(each["category_id"]) for each in objects}
+    labels = {image: names.get(category, category) for image, category in categories.items()}
+    images = [(each["file_name"].replace("\\", "/"), _id(each["id"])) for each in content["images"]]
+    listed = {number for _, number in images}
+    if len(listed) < len(images) and labels:
+        raise ValueError("two images have the same id, so their labels can't be told apart")
+    for number in (_id(each["image_id"]) for each in objects):
+        if number not in listed:
+            listing.remarks.leave_out("annotations of no listed image", f"image_id {number}")
+    return [(name, labels.get(number)) for name, number in images]
+
+
+def _id(value: object) -> str:
+    """Tools write the same id as 7, "7", "007" and 7.0."""
+    text = str(value).removesuffix(".0")
+    return str(int(text)) if text.isdecimal() else text
 
 
 def _area(annotation: dict[str, Any]) -> float:

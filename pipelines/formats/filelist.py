@@ -1,130 +1,174 @@
 """A list of files, with or without labels: plain text, or a table that a spreadsheet has saved.
 
-The delimiter and the column of paths are those under which the first lines name real files.
+The delimiter, the column of names and the folder that they start from are those under which the
+first rows name real files.
 """
 
-import csv
-import logging
+import contextlib
 import os
-import re
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from hpc.storage import files
-from pipelines.formats import Entry, Split, Watch, is_image
-
-log = logging.getLogger(__name__)
+from pipelines.formats import Entry, Split, Watch, is_image, label_columns, roots
+from pipelines.formats.label_columns import NO_LABEL as NO_LABEL
+from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Listing
+from pipelines.formats.rows import lines_of, rows_in
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", "")
-LABEL_HEADINGS = ("label", "class", "class_name", "category", "target", "class_id", "labels", "y")
-NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null")
+LABEL_HEADINGS = LABEL_NAMES
+KEYS = ("root", "images", "labels")
 
 _DELIMITERS = ("\t", ",", ";", "|", " ")
-_SAMPLED_LINES = 50
-_LINES_FOR_FOLDERS = 200_000
+_ROWS_FOR_NAMES, _ROWS_FOR_LABELS, _ROWS_FOR_FOLDERS = 50, 10_000, 200_000
+
+
+@dataclass(frozen=True)
+class _Names:
+    """One guess at where a table has its names, and at what they mean."""
+
+    delimiter: str
+    column: int
+    root: Path
+    endings: tuple[str, ...] = ()
+    """If the names have no extension, these are the ones to try."""
+
+    def of(self, row: list[str]) -> str:
+        cell = row[self.column] if self.column < len(row) else ""
+        name = cell.replace("\\", "/").removeprefix("./")
+        if not (name and self.endings) or is_image(name):
+            return name
+        tried = [name + ending for ending in self.endings]
+        return next(filter(self.exists, tried), tried[0]) if tried[1:] else tried[0]
+
+    def exists(self, name: str) -> bool:
+        return os.path.isfile(self.root / name)  # noqa: PTH113 (takes any text)
+
+    def are_in(self, row: list[str]) -> bool:
+        """A missing file is listed too if its name shows that it is an image."""
+        name = self.of(row)
+        return (is_image(name) and not self.endings) or self.exists(name)
 
 
 def recognises(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
-def folders(path: Path) -> list[Path]:
+def folders(path: Path, split: Split = "train", listing: Listing | None = None) -> list[Path]:
     """Return the folders that the list's first lines point into."""
     groups: dict[tuple[str, ...], list[Path]] = {}
-    first = [entry.name for entry in islice(_entries(path), _LINES_FOR_FOLDERS)]
-    for name in {name.rpartition("/")[0] for name in first}:
+    first = islice(entries(path, split, listing or Listing()), _ROWS_FOR_FOLDERS)
+    for name in {entry.name.rpartition("/")[0] for entry in first}:
         folder = Path(os.path.normpath(path.parent / name))
         groups.setdefault(folder.parts[:3], []).append(folder)
     return [path.parent, *(Path(os.path.commonpath(group)) for group in groups.values())]
 
 
 def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
-    watch(path)
-    return _entries(path)
-
-
-def _entries(path: Path) -> Iterator[Entry]:
-    def names_a_file(cell: str) -> bool:
-        return os.path.isfile(path.parent / _tidy(cell))  # noqa: PTH113 (takes any text)
-
-    sample = list(islice(_lines(path), _SAMPLED_LINES))
-    if not sample:
+    listing = Listing.of(watch)
+    listing(path)
+    lines = list(islice(filter(str.strip, lines_of(path)), 4 * _ROWS_FOR_NAMES))
+    if not lines:
         return
-    found = {
-        (delimiter, column): sum(
-            names_a_file(row[column]) for row in _rows(sample, delimiter) if column < len(row)
-        )
-        for delimiter in _DELIMITERS
-        for column in range(max(map(len, _rows(sample, delimiter))))
+    names = _find_names(path, lines, split, listing)
+    if names.endings:
+        listing(names.root)
+    rows = rows_in(lines_of(path), names.delimiter)
+    first = list(islice(rows, _ROWS_FOR_LABELS))
+    heading, start = _heading(first, names)
+    for row in first[:start]:
+        if row != heading:
+            listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
+
+    sample = [row for row in first[start:] if _is_entry(row, names, heading)]
+    columns = label_columns.choose(path, heading, sample, names.column, listing)
+    label_of = label_columns.reader(columns, sample, listing)
+    inside = names.root.is_relative_to(path.parent)
+    root = str(names.root.relative_to(path.parent) if inside else names.root)
+    for row in chain(first[start:], rows):
+        if _is_entry(row, names, heading):
+            name = names.of(row)
+            yield Entry(name if root == "." else os.path.join(root, name), label_of(row))  # noqa: PTH118
+        elif row != heading:
+            listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
+
+
+def _is_entry(row: list[str], names: _Names, heading: list[str]) -> bool:
+    name = names.of(row)
+    if row == heading or (name.startswith("#") and not names.exists(name)):
+        return False
+    return is_image(name) or names.exists(name)
+
+
+def _heading(rows: list[list[str]], names: _Names) -> tuple[list[str], int]:
+    """Return the heading, if there is one, and the number of the first row after it."""
+    start = next((at for at, row in enumerate(rows) if names.are_in(row)), 0)
+    above = [at for at in range(start) if names.of(rows[at])]
+    usual = [at for at in above if {*map(label_columns.plain, rows[at])} & {*LABEL_NAMES}]
+    # Names with no extension look like a heading when their files are missing.
+    widest = sorted(above, key=lambda at: -len(rows[at]))[:1]
+    plain = [at for at in above if not rows[at][0].startswith("#") or rows[at][1:]]
+    chosen = usual or (widest if names.endings else plain)
+    return (rows[chosen[-1]], chosen[-1] + 1) if chosen else ([], 0)
+
+
+def _find_names(path: Path, lines: list[str], split: Split, listing: Listing) -> _Names:
+    tables = {each: list(islice(rows_in(lines, each), _ROWS_FOR_NAMES)) for each in _DELIMITERS}
+    for group in roots.candidates(path, split, listing, usual=[path.parent]):
+        for by_stem in (False, True):
+            found = {
+                names: count
+                for root in group
+                for names in _guesses(tables, root, by_stem=by_stem)
+                if (count := sum(map(names.exists, set(map(names.of, tables[names.delimiter])))))
+            }
+            if found:
+                most = {each.root: found[each] for each in sorted(found, key=found.__getitem__)}
+                root = roots.choose(path, most, listing, usual=[path.parent])
+                found = {names: count for names, count in found.items() if names.root == root}
+                return _choose_column(path, found, tables, listing)
+    example = lines[min(len(lines), _ROWS_FOR_NAMES) - 1].strip()[:200]
+    raise InputError(
+        f'none of the first lines of {path} names a file, such as "{example}".\n'
+        f"Relative paths in it start at {listing.choices.root or path.parent}. "
+        "data.root changes that."
+    )
+
+
+def _guesses(tables: dict[str, list[list[str]]], root: Path, *, by_stem: bool) -> Iterator[_Names]:
+    endings: Counter[str] = Counter()
+    if by_stem:
+        with contextlib.suppress(OSError), os.scandir(root) as scan:
+            endings.update(Path(each).suffix for each in islice(scan, 2000) if is_image(each.name))
+        if not endings:
+            return
+    for delimiter, rows in tables.items():
+        for column in range(min(100, max(map(len, rows), default=0))):
+            yield _Names(delimiter, column, root, tuple(sorted(endings)))
+
+
+def _choose_column(
+    path: Path, found: dict[_Names, int], tables: dict[str, list[list[str]]], listing: Listing
+) -> _Names:
+    best = max(found, key=found.__getitem__)
+    rows = tables[best.delimiter]
+    heading, _ = _heading(rows, best)
+    if given := listing.choices.images:
+        column = label_columns.number_of("images", given, heading, max(map(len, rows)), path)
+        return _Names(best.delimiter, column, best.root, best.endings)
+    titles = {
+        names: (heading[names.column :] or [f"column {names.column}"])[0]
+        for names, count in found.items()
+        if names.delimiter == best.delimiter and 2 * count > found[best]
     }
-    delimiter, column = max(found, key=found.__getitem__)
-    if not found[delimiter, column]:
-        raise InputError(
-            f'none of the first lines of {path} names a file, such as "{sample[-1][:200]}".\n'
-            f"Relative paths in it start at {path.parent}."
-        )
 
-    heading: list[str] = []
-    labels: list[int] | None = None
-    for row in _rows(_lines(path), delimiter):
-        cell = row[column] if column < len(row) else ""
-        if is_image(cell) or names_a_file(cell):
-            if labels is None:
-                first = _rows(sample, delimiter)
-                images = [each for each in first if any(map(is_image, each))] or [row]
-                labels = _label_column(path, heading, images, column)
-            label = next((row[at] for at in labels if at < len(row)), "")
-            yield Entry(_tidy(cell), None if label.lower() in NO_LABEL else _plain_number(label))
-        elif labels is None:
-            heading = row if cell else heading
-        elif cell and row != heading:
-            log.warning(f'{path}: "{cell[:200]}" is not an image file, and is left out.')
+    def preference(names: _Names) -> tuple[bool, ...]:
+        words = label_columns.plain(titles[names]).split("_")
+        return not any(words), "mask" in words, not {*words} & {*IMAGE_NAMES, "file", "path"}
 
-
-def _label_column(path: Path, heading: list[str], rows: list[list[str]], paths: int) -> list[int]:
-    """Return a list that holds the number of the label column, or is empty if there is none."""
-    names = [re.sub(r"[ -]", "_", name.lower()) for name in heading]
-    for known in LABEL_HEADINGS:
-        if known in names:
-            return [names.index(known)]
-    filled = {at for row in rows for at, cell in enumerate(row) if cell} - {paths}
-    # An unnamed column under a heading, or one called id, only numbers the rows.
-    others = sorted(filled - {at for at, name in enumerate(names) if name in ("", "id", "index")})
-    if len(others) > 1:
-        log.warning(f'{path} has several columns and none headed "label", so it gives no labels.')
-        return []
-    return others
-
-
-def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    """Each line is parsed alone, so that a stray quote can't swallow the lines after it."""
-    for line in lines:
-        rows = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-        yield list(map(str.strip, _split_after_path(line) if delimiter == " " else next(rows)))
-
-
-def _split_after_path(line: str) -> list[str]:
-    """In "a photo.jpg 3", the label is what follows the extension."""
-    match = re.fullmatch(r'(".*"|.*\.\w{3,4})\s+(.*)', line.strip())
-    return [line] if is_image(line.strip()) or not match else [match[1].strip('"'), match[2]]
-
-
-def _tidy(cell: str) -> str:
-    return cell.replace("\\", "/").removeprefix("./")
-
-
-def _plain_number(label: str) -> str:
-    """Turn 3.0 back into 3, because a spreadsheet may have written it so."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", label) if label.endswith("0") else label
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with files.open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if "\0" in line or len(line) > 100_000:
-                raise InputError(f"{path}, line {number}: not a list of files. Save it as CSV.")
-            line = line.rstrip("\n\x1a").lstrip("\ufeff")
-            if line.strip() and (not line.startswith("#") or is_image(line.split(",")[0])):
-                yield line
+    best = min(titles, key=preference)
+    listing.remarks.chose("images", titles[best], titles.values())
+    return best

@@ -2,13 +2,19 @@
 
 import os
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 from hpc.errors import InputError
 from hpc.process import heartbeat
 from pipelines.formats import Entry, Split, Watch, is_image
+from pipelines.formats.listing import Listing
 
 LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")
+KEYS = ("images",)
+
+_TABLES = (".csv", ".tsv", ".json")
+_SAMPLED = 1000
 
 
 def recognises(path: Path) -> bool:
@@ -20,29 +26,66 @@ def folders(path: Path) -> list[Path]:
 
 
 def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
-    return _walk(path, "", watch, frozenset())
+    listing = Listing.of(watch)
+    names = _walk(path, "", listing, frozenset())
+    first = list(islice(names, _SAMPLED))
+    # Arrays that lie among pictures are usually masks or features, and pictures among arrays are
+    # usually previews.
+    arrays = 2 * sum(map(_is_array, first)) > len(first)
+    ending = listing.choices.images
+    for name in chain(first, names):
+        if ending and not name.lower().endswith(ending.lower()):
+            listing.remarks.leave_out(f"files that don't end in {ending}", name)
+        elif not ending and _is_array(name) != arrays:
+            kind = "pictures among arrays" if arrays else "arrays among pictures"
+            listing.remarks.leave_out(f"{kind} (data.images can choose their ending)", name)
+        else:
+            top, is_inside, _ = name.partition("/")
+            yield Entry(name, top if is_inside and listing.wants_labels else None)
 
 
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name in LITTER
 
 
-def _walk(folder: Path, prefix: str, watch: Watch, parents: frozenset[Path]) -> Iterator[Entry]:
+def kind_of(name: str) -> str:
+    """Name a file's kind, for a count of those that are left out."""
+    return os.path.splitext(name)[1].lower()[:12] or "extensionless"  # noqa: PTH122
+
+
+def _is_array(name: str) -> bool:
+    return name.lower().endswith(".npy")
+
+
+def _walk(folder: Path, prefix: str, listing: Listing, parents: frozenset[Path]) -> Iterator[str]:
     real = folder.resolve()
-    if real in parents:  # a symlink back up the tree
+    if real in parents:
+        listing.remarks.leave_out("links back up the tree", prefix)
         return
-    watch(folder)
+    listing(folder)
     try:
         children = sorted(_children(folder))
     except OSError as error:
         raise InputError(f"{folder} can't be listed: {error.strerror}.") from None
-    label = prefix.partition("/")[0] or None
     for child in map(os.fsdecode, children):
         name, is_folder, _ = child.partition("\0")
-        if is_folder:
-            yield from _walk(folder / name, f"{prefix}{name}/", watch, parents | {real})
+        if is_litter(name):
+            listing.remarks.leave_out("hidden files and folders", prefix + name)
+        elif is_folder:
+            yield from _walk(folder / name, f"{prefix}{name}/", listing, parents | {real})
+        elif is_image(name):
+            yield prefix + name
         else:
-            yield Entry(prefix + name, label)
+            _leave_out(folder / name, prefix + name, listing)
+
+
+def _leave_out(file: Path, name: str, listing: Listing) -> None:
+    kind = kind_of(name)
+    listing.remarks.leave_out(f"{kind} files, which are not read as images", name)
+    if kind in _TABLES and "/" not in name:
+        listing.remarks.note(f"If {name} holds the labels, point data.path at it.")
+    elif kind == ".tar" and "/" not in name:
+        listing.remarks.note("data.format=shards would read the tar files instead.")
 
 
 def _children(folder: Path) -> Iterator[bytes]:
@@ -51,15 +94,11 @@ def _children(folder: Path) -> Iterator[bytes]:
         for count, entry in enumerate(scan):
             if count % 10_000 == 0:
                 heartbeat.beat(f"{heartbeat.STARTING}: listing the images", alone=True)
-            if is_litter(entry.name):
-                continue
-            if entry.is_dir():
-                yield os.fsencode(entry.name) + b"\0"
-            elif is_image(entry.name):
-                yield os.fsencode(entry.name)
-            elif entry.is_symlink() and not Path(entry).exists():
+            is_broken = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110
+            if is_broken and not (is_image(entry.name) or is_litter(entry.name)):
                 # It may be a whole class, and training without it would go unnoticed.
                 raise InputError(
                     f"{entry.path} links to {Path(entry).readlink()}, which does not exist here.\n"
                     "In a container, add that folder to container.binds."
                 )
+            yield os.fsencode(entry.name) + b"\0" * (not is_broken and entry.is_dir())

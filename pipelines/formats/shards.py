@@ -1,41 +1,54 @@
-"""WebDataset shards: a tar file, a folder of them, or a glob or brace pattern.
+"""Tar files, such as WebDataset's shards: one file, a folder of them, or a glob or brace pattern.
 
-Neighbouring members whose names agree up to the first dot are one sample. Its label is in `.cls`.
+`tar_samples.py` finds the images and their labels in each.
 """
 
-import glob
+import contextlib
 import os
 import re
 import tarfile
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import chain, islice
 from pathlib import Path
-
-from braceexpand import braceexpand
 
 from hpc.errors import InputError
 from hpc.storage import files
-from pipelines.formats import Entry, Split, Watch, base, is_image
+from pipelines.formats import Entry, Split, Watch, base, folder, is_image, patterns, tar_samples
 from pipelines.formats.folder import is_litter
+from pipelines.formats.listing import Listing
 
 MANIFEST = "pack.json"
 """`hpc pack` writes this file beside the shards. It holds the name of each class."""
 
 MANIFEST_VERSION = 1
-MAX_SHARDS = 1_000_000
+MAX_SHARDS = patterns.MOST_FILES
+KEYS = ("images", "labels")
 
 _TAR = re.compile(r"\.(tar|tar\.\w+|tgz)$", re.IGNORECASE)
+_COMPARED = 100
+_SEARCHED_FOR_CLASSES = 100_000
 
 
 def recognises(path: Path) -> bool:
     if not path.is_dir():
-        return bool(_TAR.search(path.name) if path.exists() else re.search(r"[*?{[]", str(path)))
+        return bool(_TAR.search(path.name)) if path.exists() else patterns.is_pattern(path)
+    if (path / MANIFEST).exists():
+        return True
     with os.scandir(path) as scan:
-        first = [entry for entry in islice(scan, 1000) if not is_litter(entry.name)]
-    # An archive that was left beside what it held is not the data.
-    if any(entry.is_dir() or is_image(entry.name) for entry in first):
-        return (path / MANIFEST).exists()
-    return any(_TAR.search(entry.name) or entry.name == MANIFEST for entry in first)
+        names = [entry.name for entry in islice(scan, 1000) if not is_litter(entry.name)]
+    if not (tars := sorted(filter(_TAR.search, names))):
+        return False
+    # An archive that was left beside what it held is not the data, and nor is a picture that was
+    # left beside the shards.
+    loose = len(list(islice(folder.entries(path, "train", Listing()), _COMPARED)))
+    packed = 0
+    with contextlib.suppress(tarfile.TarError, OSError):
+        for name in filter(lambda name: (path / name).is_file(), tars[:_COMPARED]):
+            with tarfile.open(path / name, "r:") as tar:
+                packed += sum(is_image(each.name) for each in islice(tar, 10 * _COMPARED))
+            if packed > 2 * _COMPARED:
+                break
+    return not loose or (loose < _COMPARED and 2 * loose < packed)
 
 
 def folders(path: Path) -> list[Path]:
@@ -43,43 +56,64 @@ def folders(path: Path) -> list[Path]:
 
 
 def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
+    listing = Listing.of(watch)
+    found = _entries(path, listing)
+    return found if listing.choices.labels else _with_class_folders(found, listing)
+
+
+def _entries(path: Path, listing: Listing) -> Iterator[Entry]:
     top = base(path)
-    watch(top)
+    listing(top)
     classes = {top: _classes(top)}
-    for shard in _shards(path):
+    for shard in _shards(path, listing):
         if shard.parent not in classes:
-            watch(shard.parent)
+            listing(shard.parent)
             classes[shard.parent] = _classes(shard.parent)
-        watch(shard)
-        try:
-            yield from _samples(shard, str(shard.relative_to(top)), classes[shard.parent])
-        except UnicodeDecodeError as error:
-            raise InputError(f"{shard} has a label that is not UTF-8: {error.object!r}.") from None
-        except tarfile.TarError as error:
-            raise InputError(
-                f"{shard} is not a whole, uncompressed tar file: {error}.\n"
-                "Shards are read in place, so decompress it, or copy it again."
-            ) from None
+        listing(shard)
+        name, named = str(shard.relative_to(top)), classes[shard.parent]
+        for image, label in _samples(shard, listing):
+            label = named.get(label, label) if label else None
+            yield Entry(image.name, label, name, image.offset_data, image.size)
 
 
-def _shards(path: Path) -> list[Path]:
-    if path.is_dir():
-        return sorted(f for f in path.iterdir() if _TAR.search(f.name) and not is_litter(f.name))
-    if path.exists():
+def _with_class_folders(found: Iterator[Entry], listing: Listing) -> Iterator[Entry]:
+    """Where no member gives a label, the class is the first folder that not all images share."""
+    first: list[Entry] = []
+    seen: set[tuple[str, ...]] = set()
+    for entry in islice(found, _SEARCHED_FOR_CLASSES):
+        is_new_shard = bool(first) and entry.shard != first[-1].shard
+        first.append(entry)
+        if entry.label is not None or (is_new_shard and (len(seen) > 1 or seen == {()})):
+            break
+        seen.add(_folders_of(entry))
+    if len(seen) < 2 or first[-1].label is not None:
+        yield from chain(first, found)
+        return
+    inside = ["/".join(folders) for folders in seen if folders]
+    depth = len(Path(os.path.commonpath(inside)).parts) if len(inside) > 1 else 0
+    listing.remarks.note("The labels are the folders in the tar files. data.labels changes that.")
+    for entry in chain(first, found):
+        yield entry._replace(label=entry.label or next(iter(_folders_of(entry)[depth:]), None))
+
+
+def _folders_of(entry: Entry) -> tuple[str, ...]:
+    return tuple(part for part in entry.name.split("/")[:-1] if part not in ("", "."))
+
+
+def _shards(path: Path, listing: Listing) -> list[Path]:
+    if path.exists() and not path.is_dir():
         return [path]
-    top = base(path)
-    try:
-        patterns = list(islice(braceexpand(str(path.relative_to(top))), MAX_SHARDS))
-    except ValueError:
-        raise InputError(f"{path} does not exist, and its braces don't pair up.") from None
     shards = []
-    for pattern in patterns:
-        matches = sorted(glob.glob(pattern, root_dir=top, recursive=True))  # noqa: PTH207
-        if not matches:
-            raise InputError(f"{top / pattern} does not exist.")
-        if not (tars := [top / name for name in matches if _TAR.search(name)]):
-            raise InputError(f"{path} matches no tar shards. For images, name a folder or a list.")
-        shards += tars
+    for file in sorted(path.iterdir()) if path.is_dir() else patterns.expand(path):
+        is_named = _TAR.search(file.name) or (listing.choices.format and not path.is_dir())
+        if is_named and not is_litter(file.name):
+            shards.append(file)
+        elif not (path.is_dir() and file.name in (MANIFEST, "bad-files.jsonl")):
+            hint = " (data.format=folder reads loose images instead)"
+            is_loose = file.is_dir() or is_image(file.name)
+            listing.remarks.leave_out("things beside the shards" + hint * is_loose, file.name)
+    if not shards:
+        raise InputError(f"{path} matches no tar shards. For images, name a folder or a list.")
     return shards
 
 
@@ -90,30 +124,25 @@ def _classes(folder: Path) -> dict[str, str]:
     return {str(number): name for number, name in enumerate(manifest.get("classes", []))}
 
 
-def _samples(shard: Path, name: str, classes: dict[str, str]) -> Iterator[Entry]:
-    with tarfile.open(shard, "r:") as tar:
-        members = (m for m in tar if m.isreg() and not any(map(_is_hidden, m.name.split("/"))))
-        for _, group in groupby(members, key=lambda member: _key(member.name)):
-            sample, label = list(group), None
-            for member in sample:
-                if member.name.endswith(".cls") and (file := tar.extractfile(member)):
-                    label = file.read(1000).decode("utf-8-sig").strip()
-            # Any further image is a mask or the like, and has a longer name: a.seg.png.
-            images = [member for member in sample if is_image(member.name)]
-            if image := min(images, key=lambda member: member.name.count("."), default=None):
-                label = classes.get(label, label) if label else None
-                yield Entry(image.name, label, name, image.offset_data, image.size)
-        # tarfile takes a file that is cut off between members, or within a header, for a whole one.
-        assert tar.fileobj
-        tar.fileobj.seek(tar.offset)
-        if tar.fileobj.read(tarfile.BLOCKSIZE) != tarfile.NUL * tarfile.BLOCKSIZE:
-            raise tarfile.ReadError("it has no proper end")
-
-
-def _is_hidden(part: str) -> bool:
-    return part != "." and is_litter(part)
-
-
-def _key(name: str) -> tuple[str, str]:
-    folder, _, file = name.rpartition("/")
-    return folder, file.partition(".")[0]
+def _samples(shard: Path, listing: Listing) -> list[tuple[tarfile.TarInfo, str | None]]:
+    if not shard.is_file():  # Opening a pipe would block for ever.
+        raise InputError(f"{shard} is not a regular file, so it can't be read as a shard.")
+    try:
+        with tarfile.open(shard, "r:") as tar:
+            found = tar_samples.samples_in(tar, listing)
+            # tarfile takes a file that is cut off between members, or in a header, for a whole one.
+            assert tar.fileobj
+            tar.fileobj.seek(tar.offset)
+            if tar.fileobj.read(tarfile.BLOCKSIZE) != tarfile.NUL * tarfile.BLOCKSIZE:
+                raise tarfile.ReadError("it has no proper end")
+            if any(tar.fileobj.read(2 * tarfile.RECORDSIZE)):
+                raise tarfile.ReadError("it goes on after its end, as files joined by cat do")
+    except UnicodeDecodeError as error:
+        label = error.object[:100]
+        raise InputError(f"{shard} has a label that is not UTF-8: {label!r}.") from None
+    except tarfile.TarError as error:
+        raise InputError(
+            f"{shard} is not a whole, uncompressed tar file: {error}.\n"
+            "Shards are read in place, so decompress it, or copy it again."
+        ) from None
+    return found

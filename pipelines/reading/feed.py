@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
-from PIL import Image
-
 from hpc.errors import Problem
-from pipelines.reading import images
+from pipelines.pixels import PHOTOS, Pixels
+from pipelines.reading import conversion, images
 from pipelines.reading.images import BadImage, Sample
 from pipelines.reading.reader import Found, Indices, Reader, in_background
 from pipelines.reading.sources import Source
@@ -57,6 +56,7 @@ class Feed:
         stand_ins: Callable[[int, int], Iterable[int]] | None = None,
         block_size: int = 1,
         piece_size: int | None = None,
+        pixels: Pixels = PHOTOS,
     ) -> None:
         """`decodes` says whether the backend can decode a file. `stand_ins` takes a batch's key and
         a position in that batch, and yields the images to try in place of a bad one.
@@ -68,7 +68,8 @@ class Feed:
         self._decodes = decodes
         self._stand_ins = stand_ins
         self._piece_size = piece_size
-        self._reader = Reader(source, 1 if piece_size else block_size)
+        self._reader = Reader(source, 1 if piece_size else block_size, pixels)
+        self._pixels = pixels
 
     def run(
         self,
@@ -129,7 +130,7 @@ class Feed:
 
     def _stand_in(self, key: int, place: int, bad: dict[str, str]) -> tuple[int, Sample]:
         if self._stand_ins is None:
-            return LEFT_OUT, images.bitmap_of(Image.new("RGB", (8, 8)))
+            return LEFT_OUT, conversion.blank(self._pixels, encoded=self._source.encoded)
         for index in self._stand_ins(key, place):
             (sample,) = self._reader.now([index])
             if not isinstance(sample, BadImage):
@@ -148,7 +149,7 @@ class Feed:
         """
         refused = [
             int(index)
-            for picked in (batches if self._source.encoded else ())
+            for picked in (batches if self._source.encoded and self._pixels.are_photos else ())
             for index, sample in zip(picked.indices, picked.samples, strict=True)
             if not (images.is_bitmap(sample) or self._decodes(sample))
         ]

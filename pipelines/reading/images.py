@@ -1,4 +1,8 @@
-"""Checking and decoding image files, and saying what is wrong with a bad one."""
+"""Checking the photos that go to a backend as files, and saying what is wrong with a bad one.
+
+`inspect` and `decode` get only plain photos from a new run. A run from the first release gives them
+every file, so what they do with the others must not change.
+"""
 
 import contextlib
 import io
@@ -6,7 +10,7 @@ import logging
 import struct
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +33,8 @@ class BadImage(Exception):
 
 
 class Sample(NamedTuple):
-    data: NDArray[np.uint8]
-    """A JPEG, PNG or BMP file, or else RGB pixels as (height, width, 3)."""
+    data: NDArray[Any]
+    """A JPEG, PNG or BMP file, or else values as (height, width, channels), or a row."""
 
     height: int
     width: int
@@ -42,7 +46,7 @@ def inspect(content: bytes) -> Sample:
     size = _plain_size(content) or _size_by_pil(content)
     if size is None:
         return as_bitmap(content)
-    _check_size(*size)
+    check_size(*size)
     return Sample(np.frombuffer(content, np.uint8), *size)
 
 
@@ -59,13 +63,13 @@ def bitmap_of(image: Image.Image) -> Sample:
 
 def decode(content: bytes) -> Image.Image:
     """Decode a file with PIL, to upright 8-bit RGB."""
-    with _opened(content) as opened:
-        opened.load()
-        return upright_rgb(opened)
+    with opened(content) as image:
+        image.load()
+        return upright_rgb(image)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    if _orientation(image) in _TURNED:
+    if orientation_of(image) in _TURNED:
         with contextlib.suppress(Exception):  # It turns the pixels, and then rewrites the EXIF.
             ImageOps.exif_transpose(image := image.copy(), in_place=True)
     if image.mode.startswith(("I", "F")):  # `convert` would clip these instead of scaling.
@@ -99,8 +103,22 @@ def is_plain_jpeg(sample: Sample) -> bool:
     """Whether it is a JPEG that needs no turning."""
     if not is_jpeg(sample):
         return False
-    with _opened(sample.data.tobytes()) as image:
-        return _orientation(image) not in _TURNED and image.mode in ("RGB", "L")
+    with opened(sample.data.tobytes()) as image:
+        return orientation_of(image) not in _TURNED and image.mode in ("RGB", "L")
+
+
+def jpeg_components(content: bytes) -> int | None:
+    """Return the number of bands of an ordinary 8-bit JPEG, and None for any other file."""
+    at = 2
+    with contextlib.suppress(struct.error):
+        while content.startswith(_JPEG_START):
+            marker, length, bits, _, _, components = struct.unpack_from(">HHBHHB", content, at)
+            if marker in (0xFFC0, 0xFFC1, 0xFFC2):
+                return int(components) if bits == 8 else None
+            if marker < 0xFFC0 or marker == 0xFFDA:
+                break
+            at += 2 + length
+    return None
 
 
 def _plain_size(content: bytes) -> tuple[int, int] | None:
@@ -122,10 +140,10 @@ def _plain_size(content: bytes) -> tuple[int, int] | None:
 
 def _size_by_pil(content: bytes) -> tuple[int, int] | None:
     """Return the upright size of a JPEG that DALI would turn as PIL does."""
-    with _opened(content) as image:
+    with opened(content) as image:
         if image.format not in ("JPEG", "MPO"):
             return None
-        orientation, size = _orientation(image), (image.height, image.width)
+        orientation, size = orientation_of(image), (image.height, image.width)
         if orientation in _TURNED and b"tiff:Orientation" in image.info.get("xmp", b""):
             return None
         if not content.endswith(_JPEG_END):  # A GPU's decoder might fill in what is missing.
@@ -135,12 +153,12 @@ def _size_by_pil(content: bytes) -> tuple[int, int] | None:
 
 
 @contextlib.contextmanager
-def _opened(content: bytes) -> Iterator[Image.Image]:
+def opened(content: bytes) -> Iterator[Image.Image]:
     if not content:
         raise BadImage("it is empty")
     try:
         image = Image.open(io.BytesIO(content))
-        _check_size(image.height, image.width)
+        check_size(image.height, image.width)
         if image.format == "EPS":  # PIL would hand it to Ghostscript, as a program.
             raise UnidentifiedImageError
         yield image
@@ -154,14 +172,14 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
         raise BadImage(f"it can't be decoded: {error}") from None
 
 
-def _check_size(height: int, width: int) -> None:
+def check_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise BadImage(f"it has over {MAX_PIXELS:,} pixels")
     if not height * width:
         raise BadImage("it has no pixels")
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Broken EXIF leaves the pixels good.

@@ -9,7 +9,7 @@ import re
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,12 @@ from hpc.process import progress
 from hpc.storage import files
 from hpc.storage.single_writer import find_or_make
 from pipelines import formats
+from pipelines.config import DataConfig, ViewsConfig
 from pipelines.formats.shards import MANIFEST, MANIFEST_VERSION
-from pipelines.plan import shuffled
-from pipelines.reading import images
+from pipelines.pixels import Pixels
+from pipelines.plan import shuffled, shuffled_by_chunks
+from pipelines.reading import conversion, decoding, images, measuring
+from pipelines.reading.decoded import Values
 from pipelines.reading.images import BadImage
 from pipelines.reading.sources import Content, Source
 
@@ -42,7 +45,13 @@ class Options:
     """The seed of the shuffle. With None, the images keep the source's order."""
 
 
-def pack(source: Source, dest: Path, options: Options, workers: int | None = None) -> str:
+def pack(
+    source: Source,
+    dest: Path,
+    options: Options,
+    workers: int | None = None,
+    data: DataConfig | None = None,
+) -> str:
     """Write the shards that are missing, and return a one-line summary."""
     labels = hashlib.sha256(source.labels.astype("<i8").data).hexdigest()[:8]
     manifest: dict[str, Any] = {"format_version": MANIFEST_VERSION, **asdict(options)}
@@ -58,7 +67,9 @@ def pack(source: Source, dest: Path, options: Options, workers: int | None = Non
 
     def finish() -> bool:
         files.write_json(dest / MANIFEST, manifest | {"complete": False})
-        _Packer(source, dest, options).run(workers or min(MOST_WORKERS, 2 * (os.cpu_count() or 1)))
+        most = min(MOST_WORKERS, (source.chunks and source.chunks.lanes) or MOST_WORKERS)
+        packer = _Packer(source, dest, options, _kind_of(source, data or DataConfig()))
+        packer.run(workers or min(most, 2 * (os.cpu_count() or 1)))
         files.write_json(dest / MANIFEST, manifest | {"complete": True})
         return True
 
@@ -70,11 +81,24 @@ def pack(source: Source, dest: Path, options: Options, workers: int | None = Non
     return f"{dest} has {held}.{left_out}"
 
 
+def _kind_of(source: Source, data: DataConfig) -> Pixels:
+    """Rows that are no images are packed as they are."""
+    try:
+        pixels = measuring.measure(source, replace(data, channels=(), range=None), ViewsConfig())
+    except measuring.NothingToMeasure:
+        return Pixels(kind="rows", channels=())
+    if source.nodata is not None:
+        log.warning(f"the shards don't say what means no data. Pass data.nodata={source.nodata:g}.")
+    return pixels
+
+
 class _Packer:
-    def __init__(self, source: Source, dest: Path, options: Options) -> None:
-        self._source, self._dest, self._options = source, dest, options
+    def __init__(self, source: Source, dest: Path, options: Options, pixels: Pixels) -> None:
+        self._source, self._dest, self._options, self._pixels = source, dest, options, pixels
         count = len(source)
         self._order = np.arange(count) if options.seed is None else shuffled(options.seed, 0, count)
+        if source.chunks and source.chunks.lanes and options.seed is not None:
+            self._order = shuffled_by_chunks(options.seed, count, source.chunks.starts, 0)
         self._named = {line["file"] for line in files.read_lines(dest / BAD_FILES)}
         self._interrupted = threading.Event()
 
@@ -124,23 +148,42 @@ class _Packer:
         """A file keeps its bytes unless it is shrunk. All are decoded, to find the bad ones."""
         if isinstance(content, BadImage):
             raise content
-        image = images.decode(content) if isinstance(content, bytes) else Image.fromarray(content)
-        side, encoded = self._options.max_side, io.BytesIO()
-        if side and max(image.size) > side:
-            image.thumbnail((side, side), Image.Resampling.LANCZOS)
-            image.save(encoded, "JPEG", quality=JPEG_QUALITY, xmp=b"")
-            return ".jpg", encoded.getvalue()
-        if isinstance(content, bytes) and formats.is_image(name):
-            extension = Path(name).suffix.lower()
+        found, side, pixels = decoding.decode(content), self._options.max_side, self._pixels
+        if side and max(conversion.bands_last(found, pixels).shape[:2]) > side:
+            return _shrunk(conversion.converted(found, pixels)[0], side, pixels)
+        if isinstance(content, bytes):
+            extension = Path(name).suffix.lower() if formats.is_image(name) else _extension(content)
             return ".jpg" if extension in (".jpeg", ".jpe", ".jfif") else extension, content
-        image.save(encoded, "PNG")
-        return ".png", encoded.getvalue()
+        if pixels.are_photos and found.values.dtype == np.uint8:
+            Image.fromarray(conversion.converted(found, pixels)[0]).save(
+                file := io.BytesIO(), "PNG"
+            )
+            return ".png", file.getvalue()
+        return ".npy", decoding.as_file(content)
 
     def _note(self, name: str, reason: str) -> None:
         if name not in self._named:
             images.warn_of({name: reason})
             with (self._dest / BAD_FILES).open("a") as file:
                 file.write(json.dumps({"file": name, "reason": reason}) + "\n")
+
+
+def _shrunk(values: Values, side: int, pixels: Pixels) -> tuple[str, bytes]:
+    if pixels.are_photos:
+        (image := Image.fromarray(values)).thumbnail((side, side), Image.Resampling.LANCZOS)
+        image.save(file := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
+        return ".jpg", file.getvalue()
+    bands = [Image.fromarray(band.astype(np.float32)) for band in np.moveaxis(values, -1, 0)]
+    for band in bands:
+        band.thumbnail((side, side), Image.Resampling.BOX, reducing_gap=None)
+    axis = 0 if pixels.channel_axis == "first" else -1
+    return ".npy", decoding.as_file(np.stack([np.asarray(band) for band in bands], axis))
+
+
+def _extension(content: bytes) -> str:
+    """Name a file that has no name of its own, for the sake of other readers."""
+    starts = {b"\xff\xd8": ".jpg", b"II": ".tif", b"MM": ".tif", b"RI": ".webp", b"\x93N": ".npy"}
+    return starts.get(content[:2], ".png")
 
 
 def _add(tar: tarfile.TarFile, name: str, content: bytes) -> None:

@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipelines.pixels import PHOTOS, Pixels
 from pipelines.reading import storage
 from pipelines.reading.images import BadImage, Sample
 from pipelines.reading.sources import Content, Source, sample_of
@@ -20,10 +22,11 @@ _T = TypeVar("_T")
 
 
 class Reader:
-    def __init__(self, source: Source, block_size: int = 1) -> None:
+    def __init__(self, source: Source, block_size: int = 1, pixels: Pixels = PHOTOS) -> None:
         """With a `block_size`, a block of neighbours is read whole, and kept while it is in use."""
         self._source = source
         self._block_size = block_size
+        self._sample_of = partial(sample_of, pixels=pixels, encoded=source.encoded)
         self._blocks: dict[int, Future[Found]] = {}
         self.by_pil: set[int] = set()
         """The images that the backend has failed to decode."""
@@ -34,7 +37,7 @@ class Reader:
 
     def ahead(self, batches: Iterable[tuple[_T, Indices]]) -> Iterator[tuple[_T, Indices, Found]]:
         """Yield each key and its indices, together with the images that were read."""
-        if not self._source.encoded:  # They are in memory.
+        if self._source.in_memory:
             yield from ((key, indices, self.now(indices.tolist())) for key, indices in batches)
             return
         pool = ThreadPoolExecutor(storage.READERS, "reader")
@@ -47,10 +50,10 @@ class Reader:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _sample(self, index: int, content: Content) -> Sample | BadImage:
-        sample = sample_of(content, by_pil=index in self.by_pil)
+        sample = self._sample_of(content, by_pil=index in self.by_pil)
         # The file may have been mended since it was staged.
         original = self._source.fetch_original(index) if isinstance(sample, BadImage) else None
-        return sample if original is None else sample_of(original, by_pil=True)
+        return sample if original is None else self._sample_of(original, by_pil=True)
 
     def _by_parts(
         self, pool: ThreadPoolExecutor, indices: list[int]

@@ -1,25 +1,26 @@
-"""Sources: numbered images, with labels where there are any."""
+"""Opening a source, and the sources that are files or published sets."""
 
 import contextlib
 import hashlib
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipelines.config import Location
-from pipelines.datasets import arrays, index, published
+from hpc.settings.config import RunConfig
+from pipelines.config import NO_CHOICES, Choices, Location
+from pipelines.datasets import arrays, index, inputs, published
 from pipelines.datasets.index import Index
 from pipelines.formats import Split
-from pipelines.reading import images, storage
-from pipelines.reading.images import BadImage, Sample
-
-Content = bytes | NDArray[np.uint8] | BadImage
-"""A file's bytes, or RGB pixels, or the reason why there are neither."""
+from pipelines.reading import storage
+from pipelines.reading.conversion import Content as Content
+from pipelines.reading.conversion import sample_of as sample_of
+from pipelines.reading.dataset import open_dataset
+from pipelines.reading.images import BadImage
+from pipelines.reading.interface import Source as Source
+from pipelines.reading.stores.source import open_store
 
 MAX_GAP = 2**16
 """Images in a shard that lie no further apart than this are fetched in one read."""
@@ -27,62 +28,28 @@ MAX_GAP = 2**16
 WITNESSES = 16
 
 
-class Source(ABC):
-    encoded = True
-    """Whether the images are files. If not, they are pixels in memory."""
-
-    sharded = False
-    classes: Sequence[str]
-    labels: NDArray[Any]
-    """Each image's index in `classes`, or -1 if it has no label."""
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    @abstractmethod
-    def name(self, index: int) -> str: ...
-
-    @abstractmethod
-    def fetch(self, indices: Sequence[int]) -> list[Content]:
-        """Return the content of each image. Any number of threads may call this at once."""
-
-    @abstractmethod
-    def fingerprint(self) -> str:
-        """Return a hash of the list of images."""
-
-    def fetch_original(self, index: int) -> Content | None:
-        """If this source is a staged copy, return the original's current content."""
-        return None
-
-    def read(self, index: int) -> Sample:
-        sample = sample_of(self.fetch([index])[0])
-        if isinstance(sample, BadImage):
-            raise sample
-        return sample
-
-
-def open_source(location: Location, split: Split) -> Source:
-    if files := published.find(location, split):
+def open_source(
+    location: Location, split: Split, choices: Choices = NO_CHOICES, run: RunConfig | None = None,
+    *, most: int | None = None,
+) -> Source:  # fmt: skip
+    """`run` has the user's code. With `most`, only so many files are listed, which is quick."""
+    if choices.is_users_own:
+        return open_dataset(location, split, choices, run or RunConfig())
+    is_told = isinstance(location, Path) and choices.format
+    if not is_told and (files := published.find(location, split)):
         return ArraySource(files, f"{location} {split}")
     assert isinstance(location, Path)
-    return FileSource(index.cached(location, split))
-
-
-def sample_of(content: Content, *, by_pil: bool = False) -> Sample | BadImage:
-    if isinstance(content, np.ndarray):
-        return Sample(content, content.shape[0], content.shape[1])
-    if isinstance(content, BadImage):
-        return content
-    try:
-        return images.as_bitmap(content) if by_pil else images.inspect(content)
-    except BadImage as bad:
-        return bad.with_traceback(None)
+    if kind := inputs.store_kind(location, choices):
+        return open_store(location, kind, split, choices)
+    if most:
+        return FileSource(index.uncached(location, split, choices, most))
+    return FileSource(index.cached(location, split, choices))
 
 
 class ArraySource(Source):
     """A small published set, all in memory."""
 
-    encoded = False
+    encoded, in_memory = False, True
 
     def __init__(self, files: published.Files, title: str) -> None:
         self._title = title
@@ -104,6 +71,7 @@ class FileSource(Source):
     def __init__(self, index: Index) -> None:
         self.index = index
         self.classes, self.labels, self.sharded = index.classes, index.labels, bool(index.shards)
+        self.remarks = index.remarks
 
     def name(self, index: int) -> str:
         folder = self._shard(index)[0] if self.sharded else self.index.base
@@ -111,6 +79,9 @@ class FileSource(Source):
 
     def fingerprint(self) -> str:
         return self.index.fingerprint
+
+    def edition(self) -> str:
+        return self.index.edition
 
     def fetch(self, indices: Sequence[int]) -> list[Content]:
         if not self.sharded:
@@ -170,8 +141,11 @@ def _is_empty(folder: Path) -> bool:
 class Subset(Source):
     def __init__(self, whole: Source, chosen: NDArray[np.int64]) -> None:
         self.whole, self.chosen = whole, chosen
-        self.encoded, self.sharded = whole.encoded, whole.sharded
-        self.classes, self.labels = whole.classes, whole.labels[chosen]
+        self.take_after(whole)
+        self.labels = whole.labels[chosen]
+        if whole.chunks:
+            starts = np.unique(np.searchsorted(chosen, whole.chunks.starts))
+            self.chunks = whole.chunks._replace(starts=starts[starts < len(chosen)])
 
     def name(self, index: int) -> str:
         return self.whole.name(int(self.chosen[index]))

@@ -1,6 +1,7 @@
 """A copy of a source on the node's own disk, made once a node.
 
 It is one file: the images' bytes in order, and then the offset of each, with one more for the end.
+An array is kept as an .npy file would have it.
 """
 
 import logging
@@ -15,6 +16,7 @@ from hpc.errors import InputError
 from hpc.process import heartbeat
 from hpc.storage import cache, files
 from hpc.storage.single_writer import find_or_make
+from pipelines.reading import decoding
 from pipelines.reading.sources import Content, FileSource, Source, Subset
 from pipelines.reading.storage import READERS, in_parallel, read_part
 
@@ -27,15 +29,20 @@ _PHASE = f"{heartbeat.STARTING}: copying the images to this node"
 def staged(source: Source, folder: Path) -> Source:
     if isinstance(source, Subset):
         return Subset(staged(source.whole, folder), source.chosen)
-    return Staged(source, folder) if isinstance(source, FileSource) else source
+    if source.in_memory:
+        return source
+    if source.edition() is None:
+        log.warning("data.stage_dir has no effect, since your own data.format reads the images.")
+        return source
+    return Staged(source, folder)
 
 
 class Staged(Source):
-    def __init__(self, origin: FileSource, folder: Path) -> None:
+    def __init__(self, origin: Source, folder: Path) -> None:
         self._origin = origin
-        self.classes, self.labels, self.sharded = origin.classes, origin.labels, origin.sharded
-        index = origin.index
-        path = folder / f"simclr-hpc-{cache.key(os.getuid(), index.edition, index.fingerprint)}"
+        self.take_after(origin)
+        key = cache.key(os.getuid(), origin.edition(), origin.fingerprint())
+        path = folder / f"simclr-hpc-{key}"
         try:
             find_or_make(path, lambda: path if path.exists() else None, lambda: _copy(origin, path))
         except OSError as error:
@@ -63,13 +70,8 @@ class Staged(Source):
         return read_part(self._path, self._size, start, end - start)
 
 
-def _copy(source: FileSource, path: Path) -> Path:
-    def sizes(indices: range) -> list[int]:
-        heartbeat.beat(_PHASE, alone=True)
-        return [_size(source.name(index)) for index in indices]
-
-    each = source.index.size if source.sharded else in_parallel(sizes, len(source), READERS)
-    needed, free = int(sum(each)), shutil.disk_usage(path.parent).free
+def _copy(source: Source, path: Path) -> Path:
+    needed, free = _bytes_in(source), shutil.disk_usage(path.parent).free
     if needed + SPARE_BYTES > free:
         raise InputError(
             f"data.stage_dir is {path.parent}, which has {free / 1e9:,.2f} GB free, and the "
@@ -77,14 +79,34 @@ def _copy(source: FileSource, path: Path) -> Path:
             "Leave it unset, or shrink them with `hpc pack --max-side`."
         )
     log.info(f"Copying {needed / 1e9:,.2f} GB of images to {path}.")
+    threads = READERS if isinstance(source, FileSource) else 4
     offsets = np.zeros(len(source) + 1, "<i8")
     with files.replacing(path, durable=False) as file:
-        for count, content in enumerate(in_parallel(source.fetch, len(source), READERS), 1):
+        for count, content in enumerate(in_parallel(source.fetch, len(source), threads), 1):
             heartbeat.beat(_PHASE, alone=True)
-            size = file.write(content) if isinstance(content, bytes) else 0
-            offsets[count] = offsets[count - 1] + size
+            offsets[count] = offsets[count - 1] + file.write(_as_bytes(content))
         file.write(bytes(-file.tell() % 8) + offsets.tobytes())
     return path
+
+
+def _as_bytes(content: Content) -> bytes:
+    if isinstance(content, np.ndarray):
+        return decoding.as_file(content)
+    return content if isinstance(content, bytes) else b""
+
+
+def _bytes_in(source: Source) -> int:
+    """A store's size is estimated from its first images."""
+
+    def sizes(indices: range) -> list[int]:
+        heartbeat.beat(_PHASE, alone=True)
+        return [_size(source.name(index)) for index in indices]
+
+    if isinstance(source, FileSource):
+        each = source.index.size if source.sharded else in_parallel(sizes, len(source), READERS)
+        return int(sum(each))
+    first = source.fetch(range(min(16, len(source))))
+    return sum(map(len, map(_as_bytes, first))) * len(source) // len(first)
 
 
 def _size(name: str) -> int:

@@ -53,7 +53,7 @@ def read_file(path: str, is_mounted: Callable[[], bool]) -> bytes:
                 raise BadImage(reason) from None
             raise
 
-    return _retried(attempt, path)
+    return retried(attempt, path)
 
 
 def read_part(path: str, file_size: int, offset: int, size: int) -> bytes:
@@ -67,7 +67,7 @@ def read_part(path: str, file_size: int, offset: int, size: int) -> bytes:
             _kept_open.cache_clear()  # A stale handle stays stale.
             raise
 
-    return _retried(attempt, path)
+    return retried(attempt, path)
 
 
 def in_parallel(work: Callable[[range], list[_T]], count: int, threads: int) -> Iterator[_T]:
@@ -77,7 +77,7 @@ def in_parallel(work: Callable[[range], list[_T]], count: int, threads: int) -> 
     """
     runs = (range(at, min(at + _RUN_LENGTH, count)) for at in range(0, count, _RUN_LENGTH))
     with ThreadPoolExecutor(threads) as pool:
-        for task in taken_early((pool.submit(work, run) for run in runs), 2 * READERS):
+        for task in taken_early((pool.submit(work, run) for run in runs), 2 * threads):
             yield from task.result()
 
 
@@ -90,13 +90,19 @@ def taken_early(items: Iterator[_T], count: int) -> Iterator[_T]:
     yield from taken
 
 
-def _retried(attempt: Callable[[], bytes], path: str) -> bytes:
+def retried(
+    attempt: Callable[[], _T], path: str,
+    is_lasting: Callable[[OSError], bool] = lambda error: error.errno is None,
+) -> _T:  # fmt: skip
+    """Libraries raise an OSError with no number for a damaged file, which no retry can mend."""
     for pause_s in (0, *RETRY_AFTER_S):
         if pause_s:
             time.sleep(pause_s)
         try:
             return attempt()
         except OSError as error:
+            if is_lasting(error):
+                raise
             cause = error.strerror
     raise Problem(
         f"the storage failed: {path}: {cause}.\n"

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipelines.pixels import PHOTOS, Pixels
 from pipelines.reading.feed import Picked
 from pipelines.reading.images import BadImage
 from pipelines.reading.sources import Source
@@ -28,12 +29,13 @@ SAMPLED = 16
 _T = TypeVar("_T")
 
 
-def images_in_a_piece(source: Source) -> int | None:
+def images_in_a_piece(source: Source, pixels: Pixels = PHOTOS) -> int | None:
     """Estimate the size of a piece from a few images. None means that batches stay whole."""
     shares: list[float] = []
-    for index in np.linspace(0, len(source) - 1, SAMPLED if source.encoded else 0, dtype=int):
+    for index in np.linspace(0, len(source) - 1, 0 if source.in_memory else SAMPLED, dtype=int):
+        index = min(index, len(shares)) if source.chunks else index  # One chunk will do.
         with contextlib.suppress(BadImage):
-            data, height, width = source.read(int(index))
+            data, height, width = source.read(int(index), pixels)
             shares.append(max(data.nbytes / FILE_BYTES, 3 * height * width / PIXEL_BYTES))
         if sum(shares) > 1:  # They are large, and slow to read.
             break

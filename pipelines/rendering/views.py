@@ -1,12 +1,13 @@
 """Choosing each view's crop, colours, blur and flip. The backends only apply these choices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipelines.config import Chance, ViewsConfig
+from pipelines.pixels import PHOTOS, Pixels
 from pipelines.reading.images import Sample
 
 Floats = NDArray[np.float64]
@@ -88,6 +89,7 @@ class OrderShape:
 
     mean: tuple[float, ...] = MEAN
     std: tuple[float, ...] = STD
+    pixels: Pixels = PHOTOS
 
     @property
     def groups(self) -> tuple[tuple[int, int], ...]:
@@ -102,16 +104,28 @@ class OrderShape:
     def row(self) -> tuple[int, ...]:
         """The shape of one image's views. With several groups, it is a list of all their pixels."""
         pixels = sum(size**2 for size in self.sizes)
-        return (pixels, 3) if self.further else (self.views, self.size, self.size, 3)
+        channels = self.pixels.count
+        return (pixels, channels) if self.further else (self.views, self.size, self.size, channels)
 
 
 def statistics(config: ViewsConfig) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Return each channel's mean and standard deviation, on a scale of 255."""
     mean, std = (
-        tuple(round(255 * value, 6) for value in given * 3)[:3]
-        for given in (config.mean, config.std)
+        tuple(round(255 * value, 6) for value in (measured or (_numbers(given) * 3)[:3]))
+        for measured, given in ((config.pixels.mean, config.mean), (config.pixels.std, config.std))
     )
     return mean or MEAN, std or STD
+
+
+def for_its_channels(config: ViewsConfig) -> ViewsConfig:
+    """Leave out saturation, hue and greying unless there are three channels."""
+    if config.pixels.count == 3:
+        return config
+    return replace(config, color_jitter=(*config.color_jitter[:2], 0, 0), gray_probability=0)
+
+
+def _numbers(given: str | tuple[float, ...]) -> tuple[float, ...]:
+    return () if isinstance(given, str) else given
 
 
 def random_views(config: ViewsConfig, sizes: NDArray[np.int64], uniforms: Floats) -> Views:

@@ -1,15 +1,16 @@
 """Encoders: networks from a batch of views to a vector of features for each."""
 
+import inspect
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hpc.errors import InputError, suggest
 from hpc.settings.config import RunConfig
+from hpc.state import user_code
 from pipelines.config import ViewsConfig
-from train import user_code
 from train.architectures import huggingface, released
 from train.architectures.vit import Vit, check_patches
 from train.config import ModelConfig, Pretrained
@@ -39,7 +40,7 @@ def build(config: ModelConfig, views: ViewsConfig, run: RunConfig | None = None)
     if config.backbone.startswith("timm/"):
         return _timm(config, views)
     if ":" in config.backbone:
-        return Backbone(_users_own(config.backbone, run))
+        return _users_own(config.backbone, views, run)
     return _resnet(config, views.channels) if config.is_resnet else _torchvision(config, views)
 
 
@@ -92,7 +93,7 @@ def _torchvision(config: ModelConfig, views: ViewsConfig) -> Backbone:
         options = {"image_size": views.size}
     elif config.backbone in ("googlenet", "inception_v3"):
         # Their published weights expect another normalisation, which transform_input makes.
-        published = isinstance(config.weights, Pretrained)
+        published = isinstance(config.weights, Pretrained) and views.pixels.are_photos
         options = {"aux_logits": False, "init_weights": False, "transform_input": published}
     try:
         network = torchvision.models.get_model(config.backbone, **options)
@@ -102,6 +103,12 @@ def _torchvision(config: ModelConfig, views: ViewsConfig) -> Backbone:
         ) from None
     layers = [n for n, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     network.set_submodule(layers[-1], nn.Identity())
+    if views.channels != 3:
+        rgb: Any = network.get_submodule(layers[0])
+        settings = rgb.out_channels, rgb.kernel_size, rgb.stride, rgb.padding
+        network.set_submodule(
+            layers[0], nn.Conv2d(views.channels, *settings, bias=rgb.bias is not None)
+        )
     return Backbone(network, layers[-1], options)
 
 
@@ -123,8 +130,23 @@ def _timm(config: ModelConfig, views: ViewsConfig) -> Backbone:
     return Backbone(network, classifier if isinstance(classifier, str) else None, options)
 
 
-def _users_own(name: str, run: RunConfig) -> nn.Module:
+def _users_own(name: str, views: ViewsConfig, run: RunConfig) -> Backbone:
     function = user_code.load("model.backbone", name, run)
-    if not isinstance(network := function(), nn.Module):
+    taken = inspect.signature(function).parameters
+    options: dict[str, Any] = {"channels": views.channels, "shape": views.shape}
+    # With photos, an argument that has a default may mean something else, such as a layer's width.
+    options = {
+        key: value
+        for key, value in options.items()
+        if key in taken and (taken[key].default is taken[key].empty or not views.pixels.are_photos)
+    }
+    if not isinstance(network := function(**options), nn.Module):
         raise InputError(f"model.backbone is {name}, which must return a torch.nn.Module.")
-    return network
+    if views.kind == "none":
+        network.register_forward_pre_hook(_contiguous)
+    return Backbone(network, options=options)
+
+
+def _contiguous(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Rows that are shaped like images would otherwise come with their channels last in memory."""
+    return inputs[0].contiguous(), *inputs[1:]

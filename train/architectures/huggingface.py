@@ -39,6 +39,8 @@ class Encoder(nn.Module):
             )
         if hasattr(settings, "image_size"):
             settings.image_size = views.size
+        if hasattr(settings, "num_channels"):
+            settings.num_channels = views.channels
         if isinstance(getattr(settings, "patch_size", None), int):
             check_patches(views.size, settings.patch_size, "views.size")
         if config.drop_path:
@@ -58,6 +60,9 @@ class Encoder(nn.Module):
         _quiet()
         folder.mkdir(parents=True, exist_ok=True)
         copy.deepcopy(self.model).float().save_pretrained(folder)
+        if not views.pixels.are_photos:  # The library's processors take only photos.
+            (folder / PROCESSOR).unlink(missing_ok=True)
+            return
         mean, std = ([value / 255 for value in each] for each in statistics(views))
         # Of the library's processors, this one resizes the shorter side and then crops.
         ours = {"image_processor_type": "BitImageProcessor", "resample": BICUBIC}

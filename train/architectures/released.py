@@ -60,14 +60,25 @@ def describe(model: ModelConfig, run: RunConfig) -> Release:
 
 
 def views_of(recipe: TrainingRecipe) -> ViewsConfig:
-    """Return the recipe's views, with the released model's mean and deviation unless it has own."""
+    """Return the recipe's views, with the released model's mean and deviation unless it has own.
+
+    Those are for photos. What was measured is in `views.pixels`, and comes before them.
+    """
     release, views = describe(recipe.model, recipe.run), recipe.views
-    return replace(views, mean=views.mean or (*release.mean,), std=views.std or (*release.std,))
+    mean, std = (
+        own if views.pixels.are_photos and own and own != "auto" else (*published,)
+        for own, published in ((views.mean, release.mean), (views.std, release.std))
+    )
+    return replace(views, mean=mean, std=std)
 
 
 def record(folder: RunFolder, recipe: TrainingRecipe) -> None:
     views = views_of(recipe)
-    release = replace(describe(recipe.model, recipe.run), mean=[*views.mean], std=[*views.std])
+    release = replace(
+        describe(recipe.model, recipe.run),
+        mean=list(map(float, views.mean)),
+        std=list(map(float, views.std)),
+    )
     files.write_json(folder.release, asdict(release))
 
 

@@ -75,7 +75,7 @@ def _measure(args: argparse.Namespace, settings: TrainingRecipe) -> int:
         data = Data.open(settings, scoring=False, device=bound.device)
         same = settings.shared_settings() | data.identity()
         with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
-            data = data.with_backend(ranks.from_rank_zero(data.backend))
+            data = data.as_on_rank_zero(ranks)
             figures = timing.measure(data.on_this_node(ranks), ranks, args.seconds)
     if place.rank == 0:
         figures["bottleneck"], figures["advice"] = verdict(figures, settings)

@@ -95,7 +95,7 @@ def _images(data: Data, ranks: World) -> Iterator[Finding]:
     typical = statistics.median_high(rate for rate, _ in nodes.values())
     for host, (rate, bytes_per_s) in nodes.items():
         detail = f"{rate:,.0f} images/s, {bytes_per_s / 1e6:,.0f} MB/s"
-        slow = data.train.encoded and rate < SLOW_NODE * typical
+        slow = not data.train.in_memory and rate < SLOW_NODE * typical
         fix = "It is far slower than the other nodes. Exclude it." if slow else ""
         yield Finding(f"reads on {host}", "warning" if slow else "ok", detail, fix)
 

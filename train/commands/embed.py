@@ -5,11 +5,14 @@ import logging
 from pathlib import Path
 
 from hpc.commands import as_job
-from hpc.errors import DONE
+from hpc.errors import DONE, InputError
+from hpc.settings import yaml_reader
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines.commands.arguments import add_source, check_output
+from pipelines.config import Choices
 from pipelines.datasets import inputs, published
+from train import measurements
 from train.commands import arguments
 from train.distributed import process
 from train.recipe import TrainingRecipe
@@ -30,14 +33,31 @@ def main(args: argparse.Namespace) -> int:
     folder = arguments.trained_run(args)
     settings = process.load_recipe(str(folder.path), args.overrides)
     check_output(args.out, ".npz")
-    inputs.quick_check("IMAGES", args.source, args.split, 1)
+    choices = _choices(args, settings)
+    inputs.quick_check("IMAGES", args.source, args.split, 1, choices)
     if not args.submit:
         return _embed(args, settings, folder)
-    if not isinstance(args.source, Path):
+    if not (isinstance(args.source, Path) or choices.is_users_own):
         published.fetch(args.source)
-    shown = [folder.path, args.out.absolute().parent, *inputs.folders(args.source)]
+    shown = [
+        folder.path,
+        args.out.absolute().parent,
+        *inputs.folders(args.source, args.split, choices),
+    ]
     logs = as_job.folder_for(args, folder.path)
     return as_job.submit(settings, args, logs, shown, args.overrides)
+
+
+def _choices(args: argparse.Namespace, settings: TrainingRecipe) -> Choices:
+    """The run's own choices are for its own images, and for a store or a table of the same kind."""
+    data, given = settings.data, yaml_reader.from_overrides(args.overrides, TrainingRecipe)
+    if args.source in (data.path, data.val_path):
+        return data.choices
+    is_alike = Path(args.source).suffix == Path(data.path).suffix != ""
+    kept = [
+        key for key in Choices._fields if f"data.{key}" in given or (is_alike and key == "images")
+    ]
+    return Choices(**{key: getattr(data.choices, key) for key in kept})
 
 
 def _embed(args: argparse.Namespace, settings: TrainingRecipe, folder: RunFolder) -> int:
@@ -45,24 +65,38 @@ def _embed(args: argparse.Namespace, settings: TrainingRecipe, folder: RunFolder
 
     from pipelines.reading.images import warn_of
     from pipelines.reading.sources import open_source
+    from train.data import measured
     from train.distributed import world
     from train.encoders import checkpoints
     from train.encoders.network import Network
     from train.evaluation import features
+    from train.monitoring import data_notes
 
     with process.exit_on_failure():
         place, bound = world.take_place(settings)
-        source = open_source(args.source, args.split)
+        source = open_source(args.source, args.split, _choices(args, settings), settings.run)
+        trained_on, settings = settings.views.pixels, measured(settings, source)
+        if settings.views.pixels.count != trained_on.count:
+            raise InputError(
+                f"the encoder takes {trained_on.count} channels, and these settings give "
+                f"{settings.views.pixels.count}. data.channels can pick or repeat bands."
+            )
         same = {"the list of images": source.fingerprint()}
         with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
             state = checkpoints.load(folder, ranks, args.step)
             assert state is not None
+            settings = measurements.attached(settings, ranks.from_rank_zero(settings.views.pixels))
             network = Network.restored(settings, bound, state)
             found = features.compute(network, settings, source, np.arange(len(source)), ranks)
     if place.rank != 0:
         return DONE
 
     warn_of(found.bad)
+    if not len(found.indices):
+        raise InputError(f"no image of {args.source} can be embedded.")
+    if settings.views.pixels != trained_on and not settings.views.pixels.are_photos:
+        log.info("The settings differ from the run's, so these images were measured anew.")
+    data_notes.tell_of("IMAGES", source, settings.views)
     with files.replacing(args.out) as file:
         np.savez(
             file,

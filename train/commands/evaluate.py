@@ -11,6 +11,7 @@ from hpc.settings import yaml_reader
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines.commands.arguments import check_output
+from pipelines.config import asked_of
 from train.commands import arguments
 from train.distributed import process
 from train.recipe import TrainingRecipe
@@ -65,19 +66,23 @@ def _evaluate(
     from train.encoders import checkpoints
     from train.encoders.network import Network
     from train.evaluation import scoring
+    from train.monitoring import data_notes
 
     with process.exit_on_failure():
         place, bound = world.take_place(settings)
-        data = Data.open(settings, scoring=True)
+        data = Data.open(settings, scoring=True, device=bound.device)
         same = settings.shared_settings() | data.identity()
         with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
             state = checkpoints.load(folder, ranks, args.step)
             assert state is not None
-            network = Network.restored(settings, bound, state)
+            data = data.as_on_rank_zero(ranks)
+            network = Network.restored(data.recipe, bound, state)
             scores = scoring.score(network, data.on_this_node(ranks), ranks, bank_size)
     if place.rank != 0:
         return DONE
 
+    assert data.val is not None
+    data_notes.tell_of("data.val_path", data.val, data.recipe.views)
     warn_of(scores.bad["train"] | scores.bad["val"])
     log.info(f"Scores at step {state['step']}: {scoring.in_words(scores.summary)}")
     log.info(scoring.table(scores.summary))
@@ -93,4 +98,11 @@ def _evaluate(
 def _measure(settings: TrainingRecipe) -> object:
     """Return the settings that must be equal for two sets of scores to be comparable."""
     data = settings.data
-    return data.path, data.validation, settings.views, settings.train.label_fraction
+    return (
+        data.path,
+        data.validation,
+        data.choices,
+        asked_of(data, settings.views),
+        settings.views,
+        settings.train.label_fraction,
+    )

@@ -13,6 +13,7 @@ from pipelines.commands.arguments import check_output
 from pipelines.plan import Plan
 from train.data import Data
 from train.distributed import process
+from train.monitoring import data_notes
 
 MOST_IMAGES = 256
 
@@ -36,7 +37,10 @@ def main(args: argparse.Namespace) -> int:
     if count >= settings.train.batch_size:
         plan = data.plan()
     plan = replace(plan, batch_size=min(count, max(plan.batch_size, args.images)))
+    data_notes.tell(data)
     loader = data.loader(data.train, torch.device("cpu"), torch.get_num_threads())
     pictures.sheet(loader, plan, args.images).save(args.out)
     print(f"Wrote {args.out}: each image, and then its views.")
+    if legend := pictures.legend(data.recipe.views.pixels):
+        print(legend)
     return DONE

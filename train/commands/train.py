@@ -7,6 +7,7 @@ import os
 import platform
 import secrets
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from hpc.errors import STOPPED, InputError, Problem
@@ -24,6 +25,7 @@ from train.data import Data
 from train.distributed import device, flight_recorder, process, world
 from train.distributed.world import World
 from train.loop import Training
+from train.monitoring import data_notes
 from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
@@ -56,10 +58,9 @@ def main(args: argparse.Namespace) -> int:
             attempt = Attempt(Path(str(ranks.cards[0].attempt)))
             if run_state:
                 run_state.attempt = attempt
-            # Rank 0 decides, since the others may not see the run folder.
-            backend = ranks.from_rank_zero(data.backend)
-            view_backend.explain(settings, bound.device, backend)
-            data = data.with_backend(backend)
+            data = data.as_on_rank_zero(ranks)
+            settings = replace(data.recipe, data=settings.data)
+            view_backend.explain(settings, bound.device, data.backend)
             _introduce(data, ranks, attempt)
             data = data.on_this_node(ranks)
             folder = RunFolder(settings.run.dir or attempt.run)
@@ -78,11 +79,13 @@ def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
         f"Training {settings.model.backbone} on {len(data.train):,} images ({settings.data.path}), "
         f"{settings.train.objective}, batch {settings.train.batch_size}: "
         f"{ranks.size} x {ranks.bound.name}, "
-        f"{str(precision).removeprefix('torch.')}, views by {data.backend}."
+        f"{str(precision).removeprefix('torch.')}, "
+        + ("no views." if settings.views.kind == "none" else f"views by {data.backend}.")
     )
     if settings.eval.enabled and data.val is None:
         log.info("Skipping evaluation, because data.val_path is not set.")
     if ranks.rank == 0:
+        data_notes.tell(data)
         packages = {each.name: each.version for each in importlib.metadata.distributions()}
         versions = {"python": platform.python_version(), **dict(sorted(packages.items()))}
         files.write_json(attempt.path / "versions.json", versions, durable=False)

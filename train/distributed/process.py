@@ -11,13 +11,14 @@ from hpc.errors import FAILED, Problem, error_text
 from hpc.settings import recipe
 from hpc.storage.runfolder import Attempt
 from hpc.tasks import launch
+from train import measurements
 from train.recipe import TrainingRecipe
 
 
 def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
     loaded = recipe.load(name, overrides)
     assert isinstance(loaded, TrainingRecipe)
-    return loaded
+    return measurements.with_kept(loaded)
 
 
 def exit_quickly(exit_status: int) -> int:

@@ -1,6 +1,7 @@
 """Writing an encoder as a file that needs no code of ours."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import nn
 
 from hpc.errors import InputError
 from hpc.storage import files
+from pipelines.config import ViewsConfig
+from pipelines.reading import conversion
 from pipelines.rendering import views
 from train.architectures import huggingface, released
 from train.methods import Method
@@ -56,14 +59,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 def _description(
     recipe: TrainingRecipe, model: Method, step: int, *, classifier: bool
 ) -> dict[str, Any]:
-    config = released.views_of(recipe)
-    preprocessing: dict[str, Any] = {"size": config.size}
-    if config.kind == "foveated":
-        preprocessing["windows"] = config.windows
-    else:
-        preprocessing |= {"center_crop": config.eval_crop, "interpolation": "bicubic"}
-    for key, values in zip(("mean", "std"), views.statistics(config), strict=True):
-        preprocessing[key] = [round(value / 255, 8) for value in values]
+    targets = recipe.train.targets
     return {
         "format_version": FORMAT_VERSION,
         "backbone": recipe.model.backbone,
@@ -71,7 +67,31 @@ def _description(
         "features": model.width,
         "classes": model.classes if classifier else None,
         "build": _build_lines(recipe, model, len(model.classes) if classifier else 0),
-        "preprocessing": preprocessing,
+        "preprocessing": _preprocessing(released.views_of(recipe)),
+        **({"targets": asdict(targets)} if classifier and targets.names else {}),
+    }
+
+
+def _preprocessing(config: ViewsConfig) -> dict[str, Any]:
+    pixels = config.pixels
+    steps: dict[str, Any] = {"size": config.size}
+    if config.kind == "foveated":
+        steps["windows"] = config.windows
+    elif config.kind == "none":
+        steps = {"shape": pixels.shape, "channel_axis": conversion.channel_axis(pixels)}
+    else:
+        steps |= {"center_crop": config.eval_crop, "interpolation": "bicubic"}
+    if pixels.are_photos:
+        mean, std = ([round(x / 255, 8) for x in each] for each in views.statistics(config))
+        return steps | {"mean": mean, "std": std}
+    return steps | {
+        "channels": pixels.channels or list(range(pixels.bands)),
+        "range": pixels.range or [(0, 1)] * pixels.count,
+        "clip": pixels.clips,
+        "nodata": pixels.nodata,
+        "mean": pixels.mean or [0] * pixels.count,
+        "std": pixels.std or [1] * pixels.count,
+        "formula": "((value - range[0]) / (range[1] - range[0]) - mean) / std, and 0 for no data",
     }
 
 
@@ -90,7 +110,8 @@ def _build_lines(recipe: TrainingRecipe, model: Method, classes: int) -> list[st
     if isinstance(model.encoder, huggingface.Encoder):
         return model.encoder.build_lines()
     if ":" in name:
-        return ["import pkgutil", f"model = pkgutil.resolve_name({name!r})()"]
+        call = f"pkgutil.resolve_name({name!r})({options.removeprefix(', ')})"
+        return ["import pkgutil", f"model = {call}"]
     if name == "convnet":
         layers = ", ".join(repr(layer) for layer in model.encoder.children())
         layers = layers.replace("SharedBatchNorm", "BatchNorm2d")
@@ -102,6 +123,9 @@ def _build_lines(recipe: TrainingRecipe, model: Method, classes: int) -> list[st
         stem = recipe.model.small_stem or recipe.views.channels != 3
         parts = ["conv1", "maxpool"] * stem + ["avgpool"] * (not recipe.model.pool)
         changed |= {part: model.encoder.get_submodule(part) for part in parts}
+    elif recipe.views.channels != 3:
+        layers_by_name = model.encoder.named_modules()
+        changed |= [next(each for each in layers_by_name if isinstance(each[1], nn.Conv2d))]
     return lines + [
         f"model.set_submodule({part!r}, {layer!r})"
         for part, layer in changed.items()

@@ -21,7 +21,9 @@ class Network:
         choose_kernels(self.device, deterministic=recipe.train.deterministic)
         torch.manual_seed(recipe.run.seed)
         self.model = methods.build(recipe, classes)
-        self.model.to(self.device, self.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model.to(self.device, self.dtype)
+        if recipe.views.kind != "none":
+            self.model.to(memory_format=torch.channels_last)
 
     @classmethod
     def restored(cls, recipe: TrainingRecipe, bound: Bound, checkpoint: dict[str, Any]) -> Self:

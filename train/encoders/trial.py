@@ -5,13 +5,17 @@ from dataclasses import replace
 
 import torch
 
-from train import methods
+from hpc.errors import MissingPackage
+from pipelines.config import asked_of
+from pipelines.reading.sources import open_source
+from train import data, measurements, methods
 from train.architectures import released
 from train.encoders import weights
 from train.recipe import TrainingRecipe
-from train.user_code import MissingPackage
 
 log = logging.getLogger(__name__)
+
+FIRST_IMAGES = 32
 
 _tried: set[str] = set()
 
@@ -19,14 +23,16 @@ _tried: set[str] = set()
 def build(recipe: TrainingRecipe) -> None:
     """This also fetches published weights, since the nodes may have no internet."""
     # Most runs of a sweep have the same model.
-    model = repr((recipe.model, recipe.views, recipe.train.objective, recipe.method))
+    model = repr((recipe.data, recipe.model, recipe.views, recipe.train.objective, recipe.method))
     if model in _tried:
         return
-    goes_on = recipe.has_checkpoint
+    goes_on, recipe = recipe.has_checkpoint, measurements.with_kept(recipe)
     if recipe.run.code and all(path.exists() for path in recipe.run.code):
         # The run is about to get a new copy of these files.
         recipe = replace(recipe, run=replace(recipe.run, dir=None))
     try:
+        recipe = _with_first_images(recipe)
+        data.transform_of(recipe)
         with torch.random.fork_rng([]):
             method = methods.build(recipe, ["any", "class"])
     except MissingPackage as error:
@@ -38,3 +44,13 @@ def build(recipe: TrainingRecipe) -> None:
     if recipe.model.first_weights and not goes_on:
         weights.load_into(method, weights.read(recipe.model))
     _tried.add(model)
+
+
+def _with_first_images(recipe: TrainingRecipe) -> TrainingRecipe:
+    """The model depends on the images' channels. Listing all of them could take minutes."""
+    if recipe.views.pixels.asked == asked_of(recipe.data, recipe.views):
+        return recipe
+    path, choices = recipe.data.path, recipe.data.choices
+    if isinstance(path, str) and not choices.is_users_own:
+        path = "demo"  # Every published set is photos, and this one needs no download.
+    return data.measured(recipe, open_source(path, "train", choices, recipe.run, most=FIRST_IMAGES))

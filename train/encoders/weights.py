@@ -116,11 +116,22 @@ def _fitted(model: Method, encoder: nn.Module, given: Weights) -> tuple[Weights,
     for name, weight in given.items():
         if name in own and name.endswith(_POSITIONS):
             weight = given[name] = _resampled(model, weight, own[name])
+        if name in own and weight.ndim == own[name].ndim == 4:
+            weight = given[name] = _for_channels(weight, own[name], model.recipe.views.channels)
         if name in own and weight.shape != own[name].shape:
             problems.append(f"{name} is {list(weight.shape)}, not {list(own[name].shape)}")
         elif name not in own and name.partition(".")[0] in tops:
             problems += [f"they also have {name}"] * (not name.startswith(classifier))
     return {name: given[name] for name in own if name in given}, problems
+
+
+def _for_channels(given: torch.Tensor, own: torch.Tensor, channels: int) -> torch.Tensor:
+    """Adapt a first layer from RGB: sum its three filters for one channel, or repeat them."""
+    if not given.shape[1] == 3 != own.shape[1] == channels:
+        return given
+    if channels == 1:
+        return given.float().sum(1, keepdim=True)
+    return given.float()[:, torch.arange(channels) % 3] * 3 / channels
 
 
 def _resampled(model: Method, given: torch.Tensor, own: torch.Tensor) -> torch.Tensor:

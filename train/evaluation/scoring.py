@@ -10,17 +10,19 @@ import torch
 from numpy.typing import NDArray
 
 from hpc.errors import Problem
+from hpc.state.live_status import ACCURACIES, headline_scores
 from hpc.storage.runfolder import FORMAT_VERSION
 from pipelines.plan import shuffled
+from train import targets
 from train.data import Data, renumbered
 from train.distributed.world import World
 from train.encoders.network import Network
-from train.evaluation import features, metrics, probes
+from train.evaluation import features, metrics, probes, target_metrics
 from train.evaluation.features import Features
 
 log = logging.getLogger(__name__)
 
-TITLES = {"top1": "classifier", "knn_top1": "kNN", "linear_top1": "linear"}
+TITLES = ACCURACIES
 
 
 @dataclass
@@ -47,6 +49,7 @@ def score(
     assert data.val is not None
     recipe = data.recipe
     mixed = shuffled(recipe.run.seed, 0, len(data.train))
+    bank_size *= recipe.train.targets.kind == "class"
     in_bank = np.sort(mixed[data.train.labels[mixed] >= 0][:bank_size])
     labelled = np.flatnonzero(data.val.labels >= 0)
     bank = features.compute(network, recipe, data.train, in_bank, world, between_batches)
@@ -57,19 +60,29 @@ def score(
         if len(asked) and not len(found.indices):
             name, reason = next(iter(found.bad.items()))
             raise Problem(f"no image of {key} can be scored. {name} is bad: {reason}.")
-    return _judge(network, data, bank, queries)
+    judge = _judge if recipe.train.targets.kind == "class" else _judge_targets
+    scores = judge(network, data, bank, queries)
+    scores.bad = {"train": bank.bad, "val": queries.bad}
+    scores.predictions["names"] = np.array([data.val.name(at) for at in queries.indices.tolist()])
+    scores.summary |= {
+        "images": len(queries.indices),
+        "bad_images": len(queries.bad),
+        "unlabelled_images": len(data.val) - len(labelled),
+        "bank_images": len(bank.indices),
+    }
+    return scores
 
 
 def in_words(summary: dict[str, Any]) -> str:
-    text = ", ".join(
-        f"{title} {summary[key]:.1%}" for key, title in TITLES.items() if key in summary
-    )
+    text = ", ".join(f"{title} {value}" for title, value in headline_scores(summary).items())
     for key, kind in (("bad_images", "bad"), ("unlabelled_images", "unlabelled")):
         text += f"; {summary[key]:,} {kind} left out" if summary.get(key) else ""
     return text
 
 
 def table(summary: dict[str, Any]) -> str:
+    if not TITLES.keys() & summary.keys():
+        return f"{summary['images']:,} images"
     columns = ("top1", "top5", "loss", "precision", "recall", "f1")
     lines = [f"{summary['images']:,} images".ljust(16) + "".join(f"{name:>10}" for name in columns)]
     for name in ("classifier", "knn", "linear"):
@@ -88,7 +101,7 @@ def _judge(network: Network, data: Data, bank: Features, queries: Features) -> S
     if strangers := classes[len(taught) :]:
         log.warning(f"no training image is of {', '.join(strangers[:5])}, so those count as wrong.")
 
-    scores = Scores(details={"classes": classes}, bad={"train": bank.bad, "val": queries.bad})
+    scores = Scores(details={"classes": classes})
     answers = {}
     if len(bank.indices):
         known = torch.tensor(bank_labels[bank.indices])
@@ -96,11 +109,10 @@ def _judge(network: Network, data: Data, bank: Features, queries: Features) -> S
         answers["knn"] = probes.knn(teacher, queries.rows)
         answers["linear"], scores.summary["linear_lr"] = probes.linear(teacher, queries.rows)
     if supervised:
-        answers["classifier"] = _classify(network, queries.rows)
+        answers["classifier"] = _outputs(network, queries.rows).softmax(1)
 
     truth = labels[queries.indices]
-    names = [data.val.name(index) for index in queries.indices.tolist()]
-    scores.predictions = {"names": np.array(names), "classes": np.array(classes), "labels": truth}
+    scores.predictions = {"classes": np.array(classes), "labels": truth}
     for name, answer in answers.items():
         probabilities = np.pad(answer.numpy(), [(0, 0), (0, len(classes) - answer.shape[1])])
         summary, scores.details[name] = metrics.classification(probabilities, truth)
@@ -108,21 +120,34 @@ def _judge(network: Network, data: Data, bank: Features, queries: Features) -> S
         scores.details[name]["examples"] = metrics.examples(probabilities, truth, queries.indices)
         scores.predictions[name] = probabilities
     scores.summary.pop("knn_loss", None)  # It is infinite wherever the true class gets no vote.
-    scores.summary |= {
-        "images": len(truth),
-        "bad_images": len(queries.bad),
-        "unlabelled_images": int((labels < 0).sum()),
-        "bank_images": len(bank.indices),
-    }
+    if supervised:
+        given = scores.predictions["classifier"]
+        each = [target_metrics.average_precision(given[:, n], truth == n) for n in np.unique(truth)]
+        scores.summary["average_precision"] = float(np.mean(each))
     return scores
 
 
-def _classify(network: Network, rows: torch.Tensor) -> torch.Tensor:
+def _judge_targets(network: Network, data: Data, bank: Features, queries: Features) -> Scores:
+    """Score yes-or-no answers or numbers."""
+    assert data.val is not None
+    kinds, outputs = data.recipe.train.targets, _outputs(network, queries.rows)
+    truth = targets.table(data.val.classes, kinds)[data.val.labels[queries.indices]]
+    if kinds.kind == "regression":
+        answers = outputs.numpy() * kinds.std + kinds.mean
+        summary, each = target_metrics.regression(answers, truth)
+    else:
+        answers = outputs.sigmoid().numpy()
+        summary, each = target_metrics.yes_or_no(answers, truth)
+    predictions = {"classes": np.array(kinds.names), "labels": truth, "classifier": answers}
+    return Scores(summary, {"classes": list(kinds.names), "targets": each}, predictions)
+
+
+def _outputs(network: Network, rows: torch.Tensor) -> torch.Tensor:
     """Predict with the model's own head, and average the logits over an image's views."""
     with network.frozen():
         views = rows.to(network.device).unflatten(1, (-1, network.model.width))
         logits: torch.Tensor = network.model.get_submodule("head")(views).mean(1)
-    return logits.cpu().double().softmax(1)
+    return logits.cpu().double()
 
 
 def _key(classifier: str, figure: str) -> str:

@@ -152,7 +152,8 @@ class Learner:
         (groups, keys), dtype = inputs, self.network.dtype
         self._dice.start(keys.contiguous())
         self._seeded_generator(chunk)
-        groups = {name: _dense(views).to(dtype) for name, views in groups.items()}
+        are_rows = self._recipe.views.kind == "none"
+        groups = {name: _dense(views, are_rows).to(dtype) for name, views in groups.items()}
         epoch = keys.new_full((), self.step / self._steps_per_epoch, dtype=dtype)
         with self.network.autocast():
             outputs = self._ddp(Batch(groups, self._dice.uniforms, epoch))
@@ -179,8 +180,9 @@ class Learner:
         labels = torch.zeros(mine.stop - mine.start, dtype=torch.long, device=device)
         noise = {}
         for name, views in self._recipe.views.by_group().items():
-            shape = (views.per_image * len(labels), views.size, views.size, views.channels)
-            noise[name] = torch.randn(shape, device=device).permute(0, 3, 1, 2)
+            channels, *others = views.shape
+            shape = (views.per_image * len(labels), *others, channels)
+            noise[name] = torch.randn(shape, device=device).movedim(-1, 1)
         generator = self._seeded_generator(config.chunks - 1)
         untouched = generator.get_state()
         self.backward(noise.pop(MAIN_GROUP), labels, noise)
@@ -192,8 +194,10 @@ class Learner:
         self._method.load_state_dict(before)
 
 
-def _dense(views: Tensor) -> Tensor:
+def _dense(views: Tensor, are_rows: bool) -> Tensor:
     """A chunk is every few rows of a batch. Its copy keeps the channels last in memory."""
+    if are_rows:
+        return views.contiguous()
     return views.permute(0, 1, 3, 4, 2).contiguous().permute(0, 1, 4, 2, 3)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hpc.errors import InputError
-from train import user_code
+from hpc.state import user_code
 from train.config import METHODS
 from train.methods.layers import Teacher, each_view, encode, mlp
 from train.methods.method import Batch, Method, Metrics, Outputs, Step

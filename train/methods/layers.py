@@ -29,6 +29,8 @@ def encode(encoder: nn.Module, views: Tensor) -> Tensor:
 
 def flat(views: Tensor) -> Tensor:
     """Return (images * views, channels, size, size), with the channels last in memory."""
+    if views.ndim != 5:  # They are rows, and not images.
+        return views.flatten(0, 1)
     return views.permute(0, 1, 3, 4, 2).flatten(0, 1).contiguous().permute(0, 3, 1, 2)
 
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -206,7 +206,10 @@ class Method(nn.Module, ABC):
             )
 
     def _width(self, size: int) -> int:
-        name, shape = self.recipe.model.backbone, (self.recipe.views.channels, size, size)
+        name, shape = (
+            self.recipe.model.backbone,
+            replace(self.recipe.views, size=size, groups={}).shape,
+        )
         transformer = transformer_in(self.encoder)
         if transformer and size != self.recipe.views.size:
             vit.check_patches(size, transformer.embedding.stride[0], "views.groups")
@@ -216,6 +219,8 @@ class Method(nn.Module, ABC):
         except (RuntimeError, AssertionError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             key = "views.size" if size == self.recipe.views.size else "views.groups"
+            if ":" in name and shape[0] != 3:
+                key = "data.channels, or give its function an argument `channels` or `shape`"
             raise InputError(f"{name} can't take views of {shape}: {cause}\nSee {key}.") from None
         except AttributeError:
             features = torch.empty(0)

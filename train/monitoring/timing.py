@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pipelines.loader import BACKENDS, Batch, is_installed
+from pipelines.loader import BACKENDS, Batch, fastest_backends, is_installed
 from pipelines.plan import share
 from pipelines.reading.feed import Feed
 from pipelines.reading.reader import BATCHES_AHEAD
@@ -22,7 +22,7 @@ WARM_UP_STEPS, LEAST_STEPS = 3, 5
 def measure(data: Data, world: World, seconds: float) -> dict[str, Any]:
     plan, source = data.plan(), data.train
     loader = data.loader(source, world.device, world.threads)
-    learner = Learner(data.recipe, world, source.classes, plan.steps_per_epoch)
+    learner = Learner(data.recipe, world, data.outputs, plan.steps_per_epoch)
     mine = share(plan.batch_size, world.rank, world.size)
     # Each measurement reads new files, so that none gains from the page cache.
     steps = itertools.count()
@@ -45,7 +45,13 @@ def measure(data: Data, world: World, seconds: float) -> dict[str, Any]:
         _settle(world)
         return round(count * plan.batch_size / (time.monotonic() - began), 1)
 
-    feed = Feed(source, lambda _: True, block_size=plan.block_size, piece_size=loader.piece_size)
+    feed = Feed(
+        source,
+        lambda _: True,
+        block_size=plan.block_size,
+        piece_size=loader.piece_size,
+        pixels=data.recipe.views.pixels,
+    )
     pieces = feed.read((n, plan.batch(n)[mine]) for n in steps)
     reads = (piece for piece, _, _ in pieces if piece.is_last)
     figures: dict[str, Any] = {"storage_images_per_s": rate(reads, BATCHES_AHEAD + plan.block_size)}
@@ -80,7 +86,8 @@ def _backends(data: Data, world: World) -> list[str]:
     """Return the recipe's own, and the others that every rank has."""
     missing = world.any(*(not is_installed(name) for name in BACKENDS))
     found = [name for name, lacking in zip(BACKENDS, missing, strict=True) if not lacking]
-    return list(dict.fromkeys([data.backend, *found]))
+    able = fastest_backends(None, data.recipe.views.pixels)
+    return list(dict.fromkeys([data.backend, *(name for name in found if name in able)]))
 
 
 def _collectives_so_far(world: World) -> int:

@@ -11,9 +11,11 @@ import torch
 from PIL import Image
 
 from hpc.process import logs
+from hpc.state.live_status import headline_scores
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines import pictures
+from pipelines.pixels import Pixels
 from pipelines.reading.sources import Source
 from train.data import Data
 from train.encoders.network import Network
@@ -56,11 +58,16 @@ def write(
     if best:
         title = "the classifier" if best == "classifier" else "the linear probe"
         if data and data.val:
-            answers = _predictions(data.val, details[best]["examples"], details["classes"])
+            answers = _predictions(data, details[best]["examples"], details["classes"])
             sections["Predictions"] = f"<p>Of {title}, at step {scores['step']:,}.</p>{answers}"
         drawn["confusion"] = charts.confusion(details[best]["confusion"], details["classes"])
         table = _per_class(details[best], details["classes"])
         sections["Confusion"] = f'<div class="row">{_svg(drawn["confusion"])}{table}</div>'
+    if each := details.get("targets"):
+        rows = zip(
+            details["classes"], *([f"{x:.4g}" for x in own] for own in each.values()), strict=True
+        )
+        sections["Scores"] = _table(rows, ("", *(name.replace("_", " ") for name in each)))
     sections["Versions"] = _table(_versions(folder))
     sections["Recipe"] = f"<pre>{escape(folder.config.read_text(errors='replace'))}</pre>"
 
@@ -80,9 +87,8 @@ def write(
 def _headline(folder: RunFolder, lines: list[dict[str, Any]], scores: Mapping[str, Any]) -> str:
     status, trained = folder.status(), [line for line in lines if "loss" in line]
     figures = {
-        f"{title} top-1": f"{scores[key]:.1%}"
-        for key, title in scoring.TITLES.items()
-        if key in scores
+        title + " top-1" * (title in scoring.TITLES.values()): value
+        for title, value in headline_scores(scores).items()
     }
     if trained:
         seconds = charts.seconds_spent(lines)
@@ -110,11 +116,14 @@ def _charts(drawn: Mapping[str, str], note: str) -> str:
 def _pictures(data: Data, network: Network | None, threads: int) -> dict[str, str]:
     loader = data.loader(data.train, network.device if network else torch.device("cpu"), threads)
     sheet = _image(pictures.sheet(loader, data.plan(), 8), "views")
-    sections = {"Views": f"<p>Images of the first batch, each followed by its views.</p>{sheet}"}
+    pixels = data.recipe.views.pixels
+    note = f"Images of the first batch, each followed by its views. {pictures.legend(pixels)}"
+    sections = {"Views": f"<p>{note}</p>{sheet}"}
     if network:
         among, found = neighbours.find(network, loader, data.recipe)
         rows = (
-            "".join(_thumbnail(data.train, index, 64) for index in indices) for indices in found
+            "".join(_thumbnail(data.train, index, 64, pixels) for index in indices)
+            for indices in found
         )
         body = "".join(f'<div class="near">{row}</div>' for row in rows)
         note = f"<p>By the cosine of the features, among {among:,} training images.</p>"
@@ -122,14 +131,15 @@ def _pictures(data: Data, network: Network | None, threads: int) -> dict[str, st
     return sections
 
 
-def _predictions(source: Source, examples: list[dict[str, Any]], classes: list[str]) -> str:
-    tiles = []
+def _predictions(data: Data, examples: list[dict[str, Any]], classes: list[str]) -> str:
+    assert data.val is not None
+    source, tiles = data.val, []
     for example in (each for each in examples if each["image"] < len(source)):
         predicted, truth = (escape(classes[example[key]]) for key in ("predicted", "truth"))
         caption = f"{predicted} {example['confidence']:.0%}"
         if example["predicted"] != example["truth"]:
             caption = f'<span class="wrong">{caption}<br>is {truth}</span>'
-        picture = _thumbnail(source, example["image"], 84)
+        picture = _thumbnail(source, example["image"], 84, data.recipe.views.pixels)
         tiles.append(f"<figure>{picture}<figcaption>{caption}</figcaption></figure>")
     return f'<div class="tiles">{"".join(tiles)}</div>'
 
@@ -167,8 +177,8 @@ def _table(rows: Iterator[tuple[object, ...]], heading: tuple[str, ...] = ()) ->
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in (top, *body) if row) + "</table>"
 
 
-def _thumbnail(source: Source, index: int, side: int) -> str:
-    return _image(pictures.thumbnail(source, index, side), source.name(index))
+def _thumbnail(source: Source, index: int, side: int, pixels: Pixels) -> str:
+    return _image(pictures.thumbnail(source, index, side, pixels), source.name(index))
 
 
 def _image(image: Image.Image, title: str) -> str:

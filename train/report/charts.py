@@ -27,6 +27,8 @@ CURVES = {
         "linear_top1": "linear",
         "top1": "validation",
     },
+    "precision and recall": {"average_precision": "average precision", "f1": "F1"},
+    "error": {"mae": "mean absolute", "rmse": "root mean square"},
     "effective rank": {"effective_rank": "features", "projection_rank": "projections"},
     "spread": {"feature_spread": "features", "projection_spread": "projections"},
     "images a second": {"images_per_s": ""},

@@ -48,7 +48,8 @@ def _inputs(order: Order, shape: OrderShape) -> list[Any]:
     box = order.views.box
     given = vars(order.views) | {"start": box[..., :2], "end": box[..., 2:]}
     images = [sample.data for sample in order.samples]
-    return [images if shape.encoded else np.stack(images)] + [
+    are_alike = not shape.encoded and len({image.shape for image in images}) == 1
+    return [np.stack(images) if are_alike else images] + [
         np.ascontiguousarray(given[name][:, view])
         for view in range(len(shape.sizes))
         for name in _parameters(shape)

@@ -1,4 +1,4 @@
-"""Rendering views on the host with OpenCV, in uint8, in a worker process for each core."""
+"""Rendering views on the host with OpenCV, in a worker process for each core."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from pipelines.reading.images import BadImage, Sample
-from pipelines.rendering.opencv import per_image, workers
+from pipelines.rendering.opencv import any_bands, per_image, workers
 from pipelines.rendering.views import Order, OrderShape
 
 ORDERS_AHEAD = 2
@@ -17,10 +17,12 @@ ORDERS_AHEAD = 2
 def render(
     orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
 ) -> Iterator[torch.Tensor]:
-    """Yield each batch's views as uint8 on the host, shaped (images, *shape.row)."""
+    """Yield each batch's views on the host, shaped (images, *shape.row). Photos are uint8."""
     columns = ([order.samples, *vars(order.views).values()] for order in orders)
-    crops = partial(per_image.crops, sizes=shape.sizes)
-    return by_workers(crops, columns, shape.row, threads, pinned=device.type == "cuda")
+    crops, dtype = partial(per_image.crops, sizes=shape.sizes), torch.uint8
+    if not shape.pixels.are_photos:
+        crops, dtype = partial(any_bands.crops, sizes=shape.sizes, pixels=shape.pixels), torch.float
+    return by_workers(crops, columns, shape.row, threads, pinned=device.type == "cuda", dtype=dtype)
 
 
 def decodes(sample: Sample, device: torch.device) -> bool:
@@ -33,7 +35,7 @@ def decodes(sample: Sample, device: torch.device) -> bool:
 
 def by_workers(
     function: Callable[..., None], orders: Iterator[Sequence[workers.Column]],
-    row: Sequence[int], threads: int, *, pinned: bool,
+    row: Sequence[int], threads: int, *, pinned: bool, dtype: torch.dtype = torch.uint8,
 ) -> Iterator[torch.Tensor]:  # fmt: skip
     """Yield a tensor for each order, in which `function` has filled a row for each image."""
     begun: deque[tuple[torch.Tensor, list[Future[None]]]] = deque()
@@ -45,7 +47,7 @@ def by_workers(
 
     try:
         for columns in orders:
-            out = torch.empty(len(columns[0]), *row, dtype=torch.uint8, pin_memory=pinned)
+            out = torch.empty(len(columns[0]), *row, dtype=dtype, pin_memory=pinned)
             begun.append((out, workers.fill(out.numpy(), function, columns, threads)))
             # Orders of large images are short, and it takes more of them to keep all workers busy.
             if len(begun) > ORDERS_AHEAD and sum(len(parts) for _, parts in begun) > threads:

@@ -7,7 +7,7 @@ and it takes no box that lies between pixels.
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -52,6 +52,21 @@ def resize(pixels: Pixels, box: Sequence[float], size: int, kernel: Kernel = BIC
     rows, down = _axis(top, bottom, pixels.shape[0], size, kernel)
     columns, across = _axis(left, right, pixels.shape[1], size, kernel)
     return _mix_columns(_mix_columns(pixels[rows, columns], across, size), down, size)
+
+
+def resize_values(
+    values: NDArray[Any], box: Sequence[float], size: int, scale: Callable[[NDArray[Any]], Weights]
+) -> Weights:
+    """Do the same for any number of channels, with no rounding. `scale` makes floats of a crop."""
+    top, left, bottom, right = box
+    rows, down = _axis(top, bottom, values.shape[0], size, BICUBIC)
+    columns, across = _axis(left, right, values.shape[1], size, BICUBIC)
+    view = scale(values[rows, columns])
+    for bands in (down, across):
+        lines = view.reshape(len(view), -1)
+        mixed = np.concatenate([weights @ lines[inputs] for _, inputs, weights in bands])
+        view = np.ascontiguousarray(mixed.reshape(size, *view.shape[1:]).swapaxes(0, 1))
+    return view
 
 
 def _mix_columns(pixels: Pixels, bands: Sequence[_Band], size: int) -> Pixels:

@@ -32,7 +32,7 @@ _this_thread = threading.local()
 
 
 def fill(
-    out: NDArray[np.uint8], function: Callable[..., None], columns: Sequence[Column], workers: int
+    out: NDArray[Any], function: Callable[..., None], columns: Sequence[Column], workers: int
 ) -> list[Future[None]]:
     """Begin to call `function(*row_of_columns, out=row_of_out)` for each row, in the workers."""
     count = -(-len(out) // workers)
@@ -49,7 +49,7 @@ def _pool(workers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, "worker")
 
 
-def _ask(out: NDArray[np.uint8], function: Callable[..., None], columns: Sequence[Column]) -> None:
+def _ask(out: NDArray[Any], function: Callable[..., None], columns: Sequence[Column]) -> None:
     worker = getattr(_this_thread, "worker", None) or _Worker()
     _this_thread.worker = None  # One that breaks off in mid-answer must not be asked again.
     error = worker.fill(out, function, columns)
@@ -76,11 +76,11 @@ class _Worker:
             )
 
     def fill(
-        self, out: NDArray[np.uint8], function: Callable[..., None], columns: Sequence[Column]
+        self, out: NDArray[Any], function: Callable[..., None], columns: Sequence[Column]
     ) -> Exception | None:
         """Return the error that the function raised, if any."""
         try:
-            self._messages.send((out.shape, function, columns))
+            self._messages.send((out.shape, out.dtype, function, columns))
             error: Exception | None = self._messages.recv()
             rest = out.data.cast("B")
             while rest and not error:  # The kernel copies straight into `out`, without the GIL.
@@ -104,8 +104,8 @@ def _serve() -> None:
     messages = Connection(os.dup(parent.fileno()))
     while True:
         try:
-            shape, function, columns = messages.recv()
-            out = np.empty(shape, np.uint8)
+            shape, dtype, function, columns = messages.recv()
+            out = np.empty(shape, dtype)
             for row, *arguments in zip(out, *columns, strict=True):
                 function(*arguments, out=row)
         except Exception as error:

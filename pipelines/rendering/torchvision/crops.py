@@ -9,7 +9,7 @@ import torchvision
 from PIL import Image
 from torchvision.transforms.v2 import functional as F
 
-from pipelines.reading import images
+from pipelines.reading import conversion, images
 from pipelines.reading.images import BadImage, Sample
 from pipelines.rendering.views import Order, OrderShape, Views
 
@@ -20,6 +20,9 @@ def render(
     """Yield each batch's views as (images, *shape.row)."""
     with ThreadPoolExecutor(threads) as pool:
         for order in orders:
+            if not shape.pixels.are_photos:
+                yield _of_any_bands(order, shape).to(device)
+                continue
             on_gpu = pixels_of(order.samples, device, pool) if device.type == "cuda" else None
             pictures = [] if on_gpu else list(pool.map(images.picture, order.samples))
             groups, end = [], 0
@@ -58,6 +61,31 @@ def pixels_of(
         torch.cuda.current_stream(device).synchronize()
     jpegs = iter(torchvision.io.decode_jpeg(files, "RGB", device) if files else ())
     return [next(jpegs) if gpu else F.pil_to_tensor(next(others)).to(device) for gpu in on_gpu]
+
+
+def _of_any_bands(order: Order, shape: OrderShape) -> torch.Tensor:
+    """Render images that are no 8-bit photos, one view at a time."""
+    rows, views, pixels = [], order.views, shape.pixels
+    for number, sample in enumerate(order.samples):
+        image = torch.from_numpy(conversion.scaled(sample.data, pixels)).permute(2, 0, 1)
+        for at in ((number, view) for view in range(len(shape.sizes))):
+            box, size = torch.tensor(views.box[at])[:, None], shape.sizes[at[1]]
+            down = _bicubic_weights(box[0], box[2], size, image.shape[1])
+            view = down @ image @ _bicubic_weights(box[1], box[3], size, image.shape[2]).mT
+            color, lift = torch.tensor(views.color[at]), torch.tensor(views.lift[at])
+            means = view.mean((1, 2), keepdim=True)
+            if len(view) == 3:
+                view = torch.einsum("ij,jyx->iyx", color, view) + lift @ means.flatten()
+            else:
+                view = color[0, 0] * view + lift.sum() * means
+            if views.blur_window[at] > 1:
+                view = F.gaussian_blur(
+                    view, int(views.blur_window[at]), float(views.blur_sigma[at])
+                )
+            view = torch.where(view > 0.5, 1 - view, view) if views.solarize[at] else view
+            view = F.normalize(view.flip(-1) if views.flip[at] else view, pixels.mean, pixels.std)
+            rows.append(view.permute(1, 2, 0).flatten())
+    return torch.cat(rows).view(-1, *shape.row)
 
 
 def _crops_by_pil(image: Image.Image, boxes: list[list[float]], size: int) -> torch.Tensor:

@@ -9,13 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from hpc import catalog
-from hpc.errors import InputError
+from hpc.errors import InputError, MissingPackage
 from hpc.settings.config import RunConfig
 from hpc.state import snapshot
-
-
-class MissingPackage(InputError):
-    """The user's file is there, but it imports something that is not installed."""
 
 
 def load(key: str, name: str, run: RunConfig) -> Any:

@@ -1,0 +1,77 @@
+"""Finding the files of a store: arrays or a table that hold the images themselves.
+
+`pipelines.reading.stores` reads them.
+"""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from hpc.errors import InputError
+from pipelines.formats import Split, is_image, patterns
+from pipelines.formats.folder import is_litter
+from pipelines.formats.listing import Listing, of_split
+
+KINDS = {
+    "npy": (".npy", ".npz"),
+    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".nc"),
+    "zarr": (".zarr", ".zarr.zip"),
+    "parquet": (".parquet", ".pq"),
+}
+_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+_SAMPLED = 1000
+
+
+def kind_of(path: Path) -> str | None:
+    """A folder is a store if more of its first files are stores than are images."""
+    if not path.is_dir() or _is_zarr(path):
+        return _kind_of_one(path) if path.exists() or patterns.is_pattern(path) else None
+    first = list(islice(_walk(path, depth=3), _SAMPLED))
+    others = [file for file in first if is_image(file.name) or file.suffix == ".tar"]
+    kinds = [kind for file in first if not is_image(file.name) and (kind := _kind_of_one(file))]
+    return max(sorted(set(kinds)), key=kinds.count) if len(kinds) > len(others) else None
+
+
+def files_of(path: Path, kind: str, split: Split, listing: Listing) -> list[Path]:
+    if patterns.is_pattern(path):
+        return patterns.expand(path)
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not path.is_dir() or _is_zarr(path):
+        return [path]
+    names = sorted(str(file.relative_to(path)) for file in _walk(path, depth=3))
+    own = [name for name in names if _kind_of_one(path / name) == kind]
+    taken = of_split(own, split)
+    for name in sorted({*names} - {*taken}):
+        reason = "files of another split" if name in own else f"files that are not {kind}"
+        listing.remarks.leave_out(reason, name)
+    if not taken:
+        raise InputError(f"{path} holds no {' or '.join(KINDS[kind])} files.")
+    return [path / name for name in taken]
+
+
+def _kind_of_one(path: Path) -> str | None:
+    name = path.name.lower()
+    named = (kind for kind, endings in KINDS.items() if name.endswith(endings))
+    return next(named, "zarr" if _is_zarr(path) else None)
+
+
+def _is_zarr(path: Path) -> bool:
+    return os.path.isdir(path) and any(os.path.exists(path / mark) for mark in _ZARR_MARKS)  # noqa: PTH110, PTH112
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    """Yield a folder's own files, and then those of the folders in it."""
+    inside = []
+    try:
+        with os.scandir(folder) as scan:
+            for path in (Path(entry) for entry in scan if not is_litter(entry.name)):
+                if depth and os.path.isdir(path) and not _is_zarr(path):  # noqa: PTH112
+                    inside.append(path)
+                else:
+                    yield path
+    except OSError as error:
+        raise InputError(f"{folder} can't be listed: {error.strerror}.") from None
+    for path in sorted(inside):
+        yield from _walk(path, depth - 1)

@@ -1,0 +1,70 @@
+"""How a run turns the values in its files into its model's input. Nothing here imports NumPy."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+ChannelAxis = Literal["auto", "first", "last"]
+
+Kind = Literal["photos", "values", "rows", "photos-1"]
+"""`photos` are 8-bit RGB, which every backend renders. `values` are images of any other depth or
+number of bands, and are rendered in floating point. `rows` are not rendered at all. `photos-1` are
+photos as the first release read them, for the runs that began that way."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pixels:
+    """It is measured once, by `pipelines.reading.measuring`, and then kept with the run.
+
+    The model gets ((value - black) / (white - black) - mean) / std, and 0 where there is no data.
+    """
+
+    kind: Kind = "photos"
+    dtype: str = "uint8"
+    bands: int = 3
+    """How many bands a file has."""
+
+    channel_axis: ChannelAxis = "auto"
+    """Where a plain array has its bands."""
+
+    channels: tuple[int, ...] = (0, 1, 2)
+    """The bands that the model gets. Rows have this only if some were picked."""
+
+    range: tuple[tuple[float, float], ...] = ()
+    """Black and white in each channel."""
+
+    clips: bool = False
+    """Whether values beyond the range become black or white."""
+
+    nodata: float | None = None
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    """Photos have these only if they were measured."""
+
+    shape: tuple[int, ...] = ()
+    """The shape of a row, as the model gets it."""
+
+    asked: str | None = None
+    """The settings that it was measured under. It is None if nothing has been measured."""
+
+    @property
+    def are_photos(self) -> bool:
+        return self.kind in ("photos", "photos-1")
+
+    @property
+    def count(self) -> int:
+        """How many channels the model gets."""
+        return len(self.channels) or self.bands
+
+    def __str__(self) -> str:
+        if self.are_photos:
+            return "8-bit photos"
+        if self.kind == "rows":
+            return f"rows of {self.dtype}, shaped {self.shape}"
+        return f"{self.bands} band{'s' * (self.bands > 1)} of {self.dtype}"
+
+
+def as_tuples(value: Any) -> Any:
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+
+PHOTOS = Pixels()

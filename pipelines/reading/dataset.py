@@ -1,0 +1,152 @@
+"""A user's own data: `data.format=module:name` gives a torch Dataset, or a Source."""
+
+import contextlib
+import hashlib
+import inspect
+import io
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from hpc.errors import InputError, Problem
+from hpc.process import heartbeat
+from hpc.settings.config import RunConfig
+from hpc.state import user_code
+from pipelines.config import Choices, Location
+from pipelines.datasets.index import in_order
+from pipelines.formats import Split
+from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Remarks, not_found
+from pipelines.reading import decoding, storage
+from pipelines.reading.conversion import Content
+from pipelines.reading.images import BadImage
+from pipelines.reading.interface import Source
+from pipelines.reading.stores.part import labels_of_texts, text_of
+
+
+def open_dataset(location: Location, split: Split, choices: Choices, run: RunConfig) -> Source:
+    name = str(choices.format)
+    found = user_code.load("data.format", name, run)
+    if callable(found):
+        taken = inspect.signature(found).parameters
+        first = [each for each in taken.values() if each.name != "split"][:1]
+        wants_path = first and (isinstance(location, Path) or first[0].default is first[0].empty)
+        options = {"split": split} if "split" in taken else {}
+        found = found(*[location] * bool(wants_path), **options)
+    if isinstance(found, Source):
+        return found
+    if not (hasattr(found, "__getitem__") and hasattr(found, "__len__") and len(found)):
+        raise InputError(
+            f"data.format is {name}, which must give a Dataset that has items, a length and "
+            "numbered access. An IterableDataset can't be resumed, or shared among ranks."
+        )
+    return DatasetSource(found, f"{name} {split}", choices)
+
+
+class DatasetSource(Source):
+    """An item is an image, a pair of an image and its label, or a dictionary with both."""
+
+    encoded = False
+
+    def __init__(self, dataset: Any, title: str, choices: Choices) -> None:
+        self._dataset, self._title, self._choices = dataset, title, choices
+        is_safe = getattr(dataset, "thread_safe", False)
+        self._turn = contextlib.nullcontext() if is_safe else threading.Lock()
+        self.remarks = Remarks()
+        # An error here is in the user's code, and its traceback helps them.
+        (image, label), (again, _) = self._item(0), self._item(0)
+        if np.asarray(image).tobytes() != np.asarray(again).tobytes():
+            self.remarks.note(
+                f"{title} gives another item each time, so the run can't be repeated exactly. "
+                "Move its random changes to views.transform."
+            )
+        texts, numbers = labels_of_texts(self._labels(has_any=label is not None))
+        self.classes, places = in_order(texts)
+        self.labels = places[numbers]
+
+    def name(self, index: int) -> str:
+        return f"{self._title} {index}"
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.labels.tobytes()).hexdigest()[:16]
+
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        return [self._fetch(index) for index in indices]
+
+    def _fetch(self, index: int) -> Content:
+        try:
+            return storage.retried(lambda: self._item(index)[0], self.name(index), _is_lasting)
+        except (Problem, MemoryError):
+            raise
+        except Exception as error:
+            return BadImage(f"the Dataset raised {error!r}")
+
+    def _item(self, index: int) -> tuple[Content, Any]:
+        with self._turn:
+            item = self._dataset[index]
+        if isinstance(item, Mapping):
+            (key,) = self._keys("images", item, [self._choices.images], IMAGE_NAMES) or [*item][:1]
+            labels = [
+                item[key] for key in self._keys("labels", item, self._choices.labels, LABEL_NAMES)
+            ]
+            item = item[key], labels if labels[1:] else next(iter(labels), None)
+        image, label = (*item, None)[:2] if isinstance(item, tuple) else (item, None)
+        return content_of(image), label
+
+    def _keys(
+        self, key: str, item: Mapping[str, Any], given: Sequence[str | None], usual: Sequence[str]
+    ) -> list[str]:
+        if named := [name for name in given if name and name != "none"]:
+            if missing := [name for name in named if name not in item]:
+                raise not_found(key, missing[0], f"an item of {self._title}", item)
+            return named
+        return [name for name in usual if name in item][:1]
+
+    def _labels(self, *, has_any: bool) -> list[str | None]:
+        count = len(self._dataset)
+        if not has_any or self._choices.labels == ("none",):
+            return [None] * count
+        given = getattr(self._dataset, "targets", getattr(self._dataset, "labels", ()))
+        texts = [text_of(label) for label in given] if hasattr(given, "__len__") else []
+        # The items may hold other labels than the list, as they do under a target_transform.
+        checked = {0, count // 2, count - 1}
+        if len(texts) != count or any(texts[at] != self._label(at) for at in checked):
+            self.remarks.note("Every item was read for its label. A list `targets` saves that.")
+            texts = [self._label(index) for index in range(count)]
+        names = getattr(self._dataset, "classes", None)
+        named = {
+            str(number): str(name) for number, name in enumerate(() if names is None else names)
+        }
+        return [named.get(text or "", text) for text in texts]
+
+    def _label(self, index: int) -> str | None:
+        heartbeat.beat(f"{heartbeat.STARTING}: reading the labels", alone=True)
+        with contextlib.suppress(Exception):  # It is named as bad when it is fetched.
+            return text_of(self._item(index)[1])
+        return None
+
+
+def content_of(image: Any) -> Any:
+    """Return a file's bytes or an array, for a path, bytes, a PIL image, an array or a tensor."""
+    if isinstance(image, str | Path):
+        return Path(image).read_bytes()
+    if isinstance(image, Image.Image):
+        return decoding.unread_file(image) or _lossless(image)
+    if isinstance(image, bytes):
+        return image
+    return np.array(image.detach().cpu().numpy() if hasattr(image, "detach") else image)
+
+
+def _lossless(image: Image.Image) -> Any:
+    found = decoding.from_pil(image)
+    if not found.has_alpha:
+        return found.values
+    Image.fromarray(found.values).save(file := io.BytesIO(), "PNG", compress_level=0)
+    return file.getvalue()
+
+
+def _is_lasting(error: OSError) -> bool:
+    return error.errno is None or isinstance(error, FileNotFoundError)

@@ -1,0 +1,216 @@
+"""Measuring what a source's images are like, on a sample that depends on nothing but the source."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hpc.errors import InputError
+from hpc.process import heartbeat
+from pipelines.config import DataConfig, ViewsConfig, asked_of
+from pipelines.pixels import Pixels
+from pipelines.plan import shuffled
+from pipelines.reading import conversion, decoding
+from pipelines.reading.decoded import Decoded, Values
+from pipelines.reading.images import BadImage
+from pipelines.reading.interface import Source
+
+IMAGES_FOR_THE_KIND, IMAGES_FOR_STATISTICS = 32, 256
+MOST_BYTES, MOST_CHUNKS = 2**30, 32
+"""The sample ends early once it has read so much."""
+
+MOST_VALUES = 2**23
+TAIL_PERCENT = 0.1
+"""An automatic range leaves this much of the values out at each end, such as hot pixels."""
+
+_USUAL_NODATA = (-32768, -32767, -9999, -999)
+_PHOTO = Decoded(np.zeros((1, 1, 3), np.uint8))
+
+
+class NothingToMeasure(InputError):
+    """Every image of the sample is bad."""
+
+
+def needs_values(data: DataConfig) -> bool:
+    return bool(data.channels or data.range) or data.nodata is not None
+
+
+def measure(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
+    pixels = replace(_kind(source, data, views), asked=asked_of(data, views))
+    if views.kind == "foveated" and not pixels.are_photos:
+        if needs_values(data) or pixels.bands not in (1, 3):
+            raise InputError(f"views.kind=foveated takes only 8-bit photos, and not {pixels}.")
+        pixels = Pixels(asked=pixels.asked)
+    if beyond := [band for band in pixels.channels if band >= pixels.bands]:
+        raise InputError(
+            f"data.channels has {beyond[0]}, but the images have {pixels.bands} bands, which "
+            "count from 0."
+        )
+    count = pixels.count
+    given = {key: getattr(views, key) for key in ("mean", "std")}
+    automatic = [
+        key for key in given if given[key] == "auto" or (pixels.kind == "values" and not given[key])
+    ]
+    given = {key: _for_each(f"views.{key}", given[key], count) for key in given.keys() - automatic}
+    pixels = replace(
+        pixels, range=_for_each("data.range", data.pairs, count), clips=bool(data.pairs)
+    )
+    if pixels.dtype == "uint8" and pixels.bands == 3 and pixels.kind != "rows" and not data.range:
+        pixels = replace(pixels, range=((0.0, 255.0),) * count)
+    finds_range = data.range == "auto" or (pixels.kind == "values" and not pixels.range)
+    if finds_range or automatic:
+        values = _values(source, pixels)
+        if finds_range:
+            pixels = replace(pixels, range=tuple(map(_range, values)))
+        statistics = _statistics(values, pixels)
+        pixels = replace(pixels, **{key: statistics[key] for key in automatic})
+    return replace(pixels, range=()) if pixels.are_photos else replace(pixels, **given)
+
+
+def warnings_about(source: Source, pixels: Pixels) -> list[str]:
+    """Return what a user should know about how the sample's images are read."""
+    remarks: Counter[str | None] = Counter()
+    for found in _sample(source, IMAGES_FOR_THE_KIND, skips_photos=pixels.are_photos):
+        try:
+            remarks[conversion.converted(found, pixels)[1]] += 1
+        except BadImage:
+            remarks[None] += 1
+    total = remarks.total()
+    said = [f"{count} of {total} sampled images {it}." for it, count in remarks.items() if it]
+    return said * (pixels.kind != "photos-1") + doubts_about(pixels)
+
+
+def doubts_about(pixels: Pixels) -> list[str]:
+    blacks = {black for black, _ in pixels.range}
+    return [
+        f"{value} counts as a value. If it means no data, pass data.nodata={value}."
+        for value in _USUAL_NODATA
+        if value in blacks and not pixels.clips
+    ]
+
+
+def _kind(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
+    """Most of the sample decides."""
+    nodata = source.nodata if data.nodata is None else data.nodata
+    rows = views.kind == "none"
+    plain = Pixels(kind="rows", channels=(), channel_axis=data.channel_axis, nodata=nodata)
+    seen: Counter[Pixels] = Counter()
+    problem = None
+    for found in _sample(source, IMAGES_FOR_THE_KIND, skips_photos=not rows):
+        try:
+            seen[_of_a_row(found, plain) if rows else _of_an_image(found, data, nodata)] += 1
+        except BadImage as bad:
+            problem = bad
+    if not seen:
+        raise NothingToMeasure(f"nearly all the images are bad, such as the first: {problem}.")
+    by_bands = Counter((each.kind, each.bands) for each in seen.elements())
+    pixels = max(seen, key=lambda each: (by_bands[each.kind, each.bands], seen[each]))
+    if rows and data.channels:
+        shape = list(pixels.shape)
+        shape[conversion.channel_axis(pixels)] = len(data.channels)
+        return replace(pixels, channels=data.channels, shape=tuple(shape))
+    return pixels
+
+
+def _of_a_row(found: Decoded, plain: Pixels) -> Pixels:
+    shape = conversion.converted(found, plain)[0].shape
+    bands = shape[conversion.channel_axis(plain)]
+    return replace(plain, dtype=found.values.dtype.name, shape=shape, bands=bands)
+
+
+def _of_an_image(found: Decoded, data: DataConfig, nodata: float | None) -> Pixels:
+    values, axis = conversion.bands_last(found, None, data.channel_axis), data.channel_axis
+    bands = values.shape[2]
+    bands -= found.has_alpha and bands - 1 not in data.channels
+    if values.dtype == np.uint8 and bands in (1, 3):
+        bands = 3
+        if not needs_values(data):
+            return Pixels(channel_axis=axis)
+    if found.is_array and found.values.ndim > 2 and axis == "auto":
+        axis = "first" if conversion.likely_axis(found.values.shape[-3:]) == "first" else "last"
+    return Pixels(
+        kind="values",
+        dtype=values.dtype.name,
+        bands=bands,
+        channel_axis=axis,
+        channels=data.channels or tuple(range(bands)),
+        nodata=nodata,
+    )
+
+
+def _sample(source: Source, count: int, *, skips_photos: bool = False) -> Iterator[Decoded]:
+    """With `skips_photos`, a plain photo is not decoded, and a stand-in shows its kind."""
+    order = shuffled(0, 0, len(source))
+    if source.chunks and source.chunks.lanes:
+        chunks = np.searchsorted(source.chunks.starts, order, "right")
+        order = order[np.isin(chunks, chunks[:MOST_CHUNKS])]
+    good, size, first_bad = 0, 0, ""
+    for index in order[:IMAGES_FOR_STATISTICS].tolist():
+        heartbeat.beat(f"{heartbeat.STARTING}: measuring the images", alone=True)
+        (content,) = source.fetch([index])
+        try:
+            if isinstance(content, BadImage):
+                raise content
+            is_skipped = skips_photos and isinstance(content, bytes) and decoding.is_plain(content)
+            found = _PHOTO if is_skipped else decoding.decode(content)
+        except BadImage as bad:
+            first_bad = first_bad or f"{source.name(index)}: {bad}"
+            continue
+        yield found
+        good, size = good + 1, size + (len(content) if is_skipped else found.values.nbytes)
+        if good == count or size > MOST_BYTES:
+            return
+    if not good:
+        raise NothingToMeasure(f"nearly all the images are bad, such as {first_bad}.")
+
+
+def _values(source: Source, pixels: Pixels) -> Values:
+    """Return values from all over the sample's images, as (channels, values)."""
+    channels = pixels.count
+    count = int(np.clip(MOST_VALUES // (IMAGES_FOR_STATISTICS * channels), 16, 4096))
+    # Steps of the golden ratio cover an image evenly, and fall in with no pattern that it has.
+    spread = np.arange(count) * (5**0.5 - 1) / 2 % 1
+    parts = []
+    for found in _sample(source, IMAGES_FOR_STATISTICS):
+        if found.values.dtype == np.uint8 and pixels.dtype != "uint8" and pixels.kind == "values":
+            continue  # Its values are on another scale.
+        try:
+            values, _ = conversion.converted(found, pixels)
+        except BadImage:
+            continue
+        flat = np.moveaxis(values, conversion.channel_axis(pixels), 0).reshape(channels, -1)
+        chosen = (spread * flat.shape[1]).astype(int) if flat.shape[1] > count else slice(None)
+        parts.append(flat[:, chosen].astype(np.float64))
+    return np.concatenate(parts, axis=1)
+
+
+def _range(channel: Values) -> tuple[float, float]:
+    known = channel[~np.isnan(channel)]
+    if not known.size:
+        return 0.0, 1.0
+    for tail in (TAIL_PERCENT, 0):
+        black, white = np.percentile(known, [tail, 100 - tail], method="nearest").tolist()
+        if black < white:
+            return black, white
+    return black, black + max(1.0, abs(black))
+
+
+def _statistics(values: Values, pixels: Pixels) -> dict[str, Any]:
+    means, stds = [], []
+    for channel, (black, white) in zip(values, pixels.range or [(0, 1)] * len(values), strict=True):
+        known = (channel[~np.isnan(channel)] - black) / (white - black)
+        known = known.clip(0, 1) if pixels.clips else known
+        means.append(float(known.mean()) if known.size else 0.0)
+        stds.append(float(known.std()) if known.size and np.ptp(known) else 1.0)
+    return {"mean": tuple(means), "std": tuple(stds)}
+
+
+def _for_each(key: str, given: tuple[Any, ...], channels: int) -> tuple[Any, ...]:
+    if len(given) not in (0, 1, channels):
+        raise InputError(
+            f"{key} has {len(given)} values, but must have one, or one for each of the "
+            f"{channels} channels."
+        )
+    return given * channels if len(given) == 1 else given

@@ -1,0 +1,55 @@
+"""Telling the user how their data is read, what is left out, and which settings can't apply."""
+
+import logging
+
+from pipelines.config import ViewsConfig
+from pipelines.reading import measuring
+from pipelines.reading.sources import Source
+from train import targets
+from train.data import Data
+
+log = logging.getLogger(__name__)
+
+
+def tell(data: Data) -> None:
+    views, pixels = data.recipe.views, data.recipe.views.pixels
+    if not pixels.are_photos:
+        taken = f", of which the model gets {pixels.count}" * (pixels.count != pixels.bands)
+        axis = {"auto": "", "first": " first", "last": " last"}[pixels.channel_axis]
+        where = f" Arrays have their bands{axis} (data.channel_axis)." * bool(axis)
+        log.info(f"The data is {pixels}{taken}.{where}")
+    if data.recipe.train.targets.names:
+        log.info(targets.in_a_sentence(data.recipe.train.targets))
+    tell_of("data.path", data.train, views)
+    if data.val is not None:
+        tell_of("data.val_path", data.val, views)
+    for sentence in dict.fromkeys(map(_without_effect, views.by_group().values())):
+        if sentence:
+            log.warning(sentence)
+    if data.train.chunks and data.train.chunks.lanes:
+        if data.recipe.data.shuffle == "global":
+            log.warning("data.shuffle=global reads a whole chunk of this store for each image.")
+        else:
+            log.info(f"Each batch draws on {data.plan().lanes} of the store's chunks.")
+
+
+def tell_of(key: str, source: Source, views: ViewsConfig) -> None:
+    for sentence in source.remarks.sentences():
+        log.info(f"{key}: {sentence}")
+    if not source.in_memory:
+        for sentence in measuring.warnings_about(source, views.pixels):
+            log.warning(f"{key}: {sentence}")
+
+
+def _without_effect(views: ViewsConfig) -> str | None:
+    if views.kind != "simclr" or views.channels == 3:
+        return None
+    is_jittered = any(views.color_jitter[2:]) and views.color_strength and views.color_probability
+    keys = ["the saturation and hue of views.color_jitter"] * bool(is_jittered)
+    keys += ["views.gray_probability"] * bool(views.gray_probability)
+    if not keys:
+        return None
+    return (
+        f"three channels are needed for {', and for '.join(keys)}. With {views.channels}, only "
+        "brightness and contrast vary."
+    )
