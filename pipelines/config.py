@@ -71,9 +71,10 @@ class DataConfig:
     channel_axis: ChannelAxis = "auto"
     """Whether an array has its bands before or after its height and width."""
 
-    range: Literal["auto"] | Pair | tuple[Pair, ...] | None = None
+    range: Literal["auto", "each"] | Pair | tuple[Pair, ...] | None = None
     """The values that mean black and white: a pair, or a pair for each channel. Values beyond them
-    are clipped. `auto` is measured, and clips nothing. Unset: `auto`, except for 8-bit photos."""
+    are clipped. `auto` is measured on the set, and `each` on every image alone. Those clip nothing.
+    Unset: `auto`, except for 8-bit photos."""
 
     nodata: float | None = None
     """A value that means no data, as NaN does. Unset: what each file declares."""
@@ -121,7 +122,7 @@ class DataConfig:
     @property
     def pairs(self) -> tuple[Pair, ...]:
         """The pairs that `range` gives: none, one, or one for each channel."""
-        given: Any = () if self.range in (None, "auto") else self.range
+        given: Any = () if self.range in (None, "auto", "each") else self.range
         return (given,) if given and not isinstance(given[0], tuple) else tuple(given)
 
     @property

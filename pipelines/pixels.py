@@ -32,6 +32,9 @@ class Pixels:
     range: tuple[tuple[float, float], ...] = ()
     """Black and white in each channel."""
 
+    per_image: bool = False
+    """Whether each image is first brought to its own range."""
+
     clips: bool = False
     """Whether values beyond the range become black or white."""
 

@@ -103,7 +103,7 @@ class Plan:
         lane = np.searchsorted(edges, places, "right") - 1
         first, width = edges[lane], np.diff(edges)[lane]
         at = first * steps + step % steps * width + places - first
-        return self._chunk_order(self.epoch(step)).take(at)
+        return np.asarray(self._chunk_order(self.epoch(step))[at])
 
     @cached_property
     def _chunk_order(self) -> Callable[[int], NDArray[np.int64]]:

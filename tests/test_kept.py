@@ -10,12 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from pipelines.datasets.index import Index
 from pipelines.reading import images
 from pipelines.reading.sources import open_source
+from pipelines.rendering import views
 from tests import forked
-from tests.driver import ROOT, hpc, losses, photo, status
+from tests.driver import EXACT, ROOT, STOP_AT_FOUR, hpc, losses, photo, photo_folder, status
 
 
 def for_each_sample_with(part):
@@ -47,3 +49,21 @@ def test_shards_and_their_index_open(kept):
         by_index = images.decode(content[index.offset[number] :][: index.size[number]])
         assert by_index == images.picture(source.read(number))
         np.testing.assert_allclose(by_index, photo(seed, 8, 9 + seed), atol=2)
+
+
+@pytest.mark.slow
+def test_a_run_that_has_measured_nothing_keeps_the_first_releases_pixels():
+    drawing = np.zeros((12, 12, 4), np.uint8)
+    drawing[4:8, :, 3] = 255
+    photo_folder("set", 4)
+    Image.fromarray(drawing).save("set/drawing.png")
+    Image.fromarray(np.arange(144, dtype="u2").reshape(12, 12) * 28).save("set/deep.png")
+    words = [*EXACT, "train.device=cpu", "data.path=set", "train.batch_size=2", "run.dir=run"]
+    forked.hpc("train", *words, "model.backbone=torch.nn:Flatten", prelude=STOP_AT_FOUR, expect=75)
+    Path("run/data/measured.json").unlink()
+    forked.hpc("train", "run")
+    forked.hpc("embed", "run", "set", "--out=seen.npz")
+    seen = (
+        np.load("seen.npz")["features"].reshape(-1, 3, 144)[-2:, 0] * views.STD[0] + views.MEAN[0]
+    )
+    np.testing.assert_allclose(seen, [(np.arange(144) * 28 / 257).round(), [0] * 144], atol=1e-3)

@@ -161,7 +161,11 @@ class TrainingRecipe(Recipe):
 
     def _goes_on_with_its_list(self) -> bool:
         """Such a run does not list its images again, so what that would find is of no account."""
-        learned = self.run.dir and files.read_json(RunFolder(self.run.dir).learning)
+        learned = (
+            self.run.dir
+            and self.has_checkpoint
+            and files.read_json(RunFolder(self.run.dir).learning)
+        )
         is_same = learned and learned["settings"].get("data.path") == str(self.data.path)
         has_val = self.kept_index("val") or not (self.data.val_path and self.eval.enabled)
         is_there = Path(self.data.path).exists() or patterns.is_pattern(Path(self.data.path))

@@ -1,8 +1,10 @@
 """Importing a user's own `module:name`, from the run's copy of `run.code` if it has one."""
 
 import importlib
+import inspect
 import pkgutil
 import sys
+from collections.abc import Mapping
 from functools import cache
 from importlib.machinery import PathFinder
 from types import ModuleType
@@ -29,6 +31,13 @@ def load(key: str, name: str, run: RunConfig) -> Any:
         advice = "\nPut its file in the working folder, and in run.code."
         raise InputError(text + advice * isinstance(error, ImportError)) from None
     return found
+
+
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # It is built in, or no function.
+        return {}
 
 
 @cache

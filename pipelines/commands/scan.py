@@ -103,7 +103,7 @@ def _try(content: Content, pixels: Pixels) -> tuple[int, _Good | str]:
     flat = np.ascontiguousarray(planes).reshape(len(planes), -1)
     missing = np.isnan(flat).mean(1) if flat.dtype.kind == "f" else np.zeros(len(flat))
     extremes = np.stack([np.fmin.reduce(flat, 1), np.fmax.reduce(flat, 1), missing])
-    return size, _Good((width, height), remark, extremes)
+    return size, _Good((width, height), measuring.remark_on(values, remark, pixels), extremes)
 
 
 def _channels(

@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 
 from hpc.errors import InputError
@@ -70,8 +70,7 @@ def folders(path: Path, split: Split = "train", listing: Listing | None = None) 
 def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
     listing = Listing.of(watch)
     listing(path)
-    lines = list(islice(filter(str.strip, lines_of(path)), 4 * _ROWS_FOR_NAMES))
-    if not lines:
+    if not (lines := _telling_lines(path)):
         return
     names = _find_names(path, lines, split, listing)
     if names.endings:
@@ -94,6 +93,20 @@ def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
             yield Entry(name if root == "." else os.path.join(root, name), label_of(row))  # noqa: PTH118
         elif row != heading:
             listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
+
+
+def _telling_lines(path: Path) -> list[str]:
+    """Return the first lines. If those are bare names, add a later one that shows the delimiter."""
+    lines = filter(str.strip, lines_of(path))
+    first = list(islice(lines, 4 * _ROWS_FOR_NAMES))
+    if not all(_is_bare(line) for line in first[1:_ROWS_FOR_NAMES]):
+        return first
+    later = filterfalse(_is_bare, chain(first[1:], islice(lines, _ROWS_FOR_FOLDERS)))
+    return [*first[: _ROWS_FOR_NAMES - 5], *islice(later, 5)]
+
+
+def _is_bare(line: str) -> bool:
+    return is_image(line.strip())
 
 
 def _is_entry(row: list[str], names: _Names, heading: list[str]) -> bool:

@@ -15,6 +15,9 @@ Content = bytes | Values | BadImage
 HUGE = 1e30
 """GDAL and netCDF fill a float image with values beyond this where it has no data."""
 
+TAIL_PERCENT = 0.1
+"""A measured range leaves this much of the values out at each end, such as hot pixels."""
+
 _TRANSPARENT = "are partly transparent, and are laid on a plain ground"
 _AS_A_BAND = "data.channels can take their alpha as a band"
 _STRETCHED = (
@@ -68,11 +71,28 @@ def converted(found: Decoded, pixels: Pixels) -> tuple[Values, str | None]:
         is_deep = values.dtype != np.uint8
         return (_eight_bits(values, found.nodata), _STRETCHED) if is_deep else (values, remark)
     values = values[..., pixels.channels]
-    if values.dtype == np.uint8 and pixels.dtype != "uint8" and pixels.range:
+    if (
+        values.dtype == np.uint8
+        and pixels.dtype != "uint8"
+        and pixels.range
+        and not pixels.per_image
+    ):
         black, white = np.array(pixels.range).T
         return black + values / 255 * (white - black), _EIGHT_BITS
     nodata = found.nodata if pixels.nodata is None else pixels.nodata
-    return _with_gaps(values, nodata, clear), remark
+    return _on_its_own_range(_with_gaps(values, nodata, clear), pixels), remark
+
+
+def range_of(channel: Values) -> tuple[float, float]:
+    """Return black and white for these values."""
+    known = channel[~np.isnan(channel)].astype(np.float64)
+    if not known.size:
+        return 0.0, 1.0
+    for tail in (TAIL_PERCENT, 0):
+        black, white = np.percentile(known, [tail, 100 - tail], method="nearest").tolist()
+        if black < white:
+            return black, white
+    return black, black + max(1.0, abs(black))
 
 
 def scaled(values: Values, pixels: Pixels) -> NDArray[np.float32]:
@@ -207,4 +227,13 @@ def _row(found: Decoded, pixels: Pixels) -> Values:
         values = values.take(pixels.channels, axis)
     if pixels.shape and (values.shape != pixels.shape or stored[axis] != pixels.bands):
         raise BadImage(f"it is shaped {stored}, and the run takes {pixels}")
-    return _with_gaps(values, found.nodata if pixels.nodata is None else pixels.nodata)
+    nodata = found.nodata if pixels.nodata is None else pixels.nodata
+    return _on_its_own_range(_with_gaps(values, nodata), pixels)
+
+
+def _on_its_own_range(values: Values, pixels: Pixels) -> Values:
+    if not pixels.per_image:
+        return values
+    channels = np.moveaxis(values, channel_axis(pixels), 0).reshape(pixels.count, -1)
+    black, white = along_channels(np.array([*map(range_of, channels)]).T, values, pixels)
+    return np.asarray((values - black) / (white - black), np.float32)

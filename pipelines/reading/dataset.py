@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import inspect
 import io
 import threading
 from collections.abc import Mapping, Sequence
@@ -31,7 +30,7 @@ def open_dataset(location: Location, split: Split, choices: Choices, run: RunCon
     name = str(choices.format)
     found = user_code.load("data.format", name, run)
     if callable(found):
-        taken = inspect.signature(found).parameters
+        taken = user_code.parameters_of(found)
         first = [each for each in taken.values() if each.name != "split"][:1]
         wants_path = first and (isinstance(location, Path) or first[0].default is first[0].empty)
         options = {"split": split} if "split" in taken else {}

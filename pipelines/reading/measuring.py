@@ -22,10 +22,14 @@ MOST_BYTES, MOST_CHUNKS = 2**30, 32
 """The sample ends early once it has read so much."""
 
 MOST_VALUES = 2**23
-TAIL_PERCENT = 0.1
-"""An automatic range leaves this much of the values out at each end, such as hot pixels."""
+FAINT = 0.05
+"""An image is faint if it spans less than this share of the range."""
 
 _USUAL_NODATA = (-32768, -32767, -9999, -999)
+_FAINT = (
+    f"span under {FAINT:.0%} of the range, and look blank. If the images are on different scales, "
+    "pass data.range=each"
+)
 _PHOTO = Decoded(np.zeros((1, 1, 3), np.uint8))
 
 
@@ -60,11 +64,14 @@ def measure(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
     if pixels.dtype == "uint8" and pixels.bands == 3 and pixels.kind != "rows" and not data.range:
         pixels = replace(pixels, range=((0.0, 255.0),) * count)
     finds_range = data.range == "auto" or (pixels.kind == "values" and not pixels.range)
-    if finds_range or automatic:
-        values = _values(source, pixels)
-        if finds_range:
-            pixels = replace(pixels, range=tuple(map(_range, values)))
-        statistics = _statistics(values, pixels)
+    images = _values(source, pixels) if finds_range or automatic else []
+    if data.range == "each" or (finds_range and _differ_in_scale(images, pixels)):
+        pixels = replace(pixels, per_image=True, range=((0.0, 1.0),) * count)
+        images = _values(source, pixels) if automatic else []
+    elif finds_range:
+        pixels = replace(pixels, range=tuple(map(conversion.range_of, np.hstack(images))))
+    if automatic:
+        statistics = _statistics(np.hstack(images), pixels)
         pixels = replace(pixels, **{key: statistics[key] for key in automatic})
     return replace(pixels, range=()) if pixels.are_photos else replace(pixels, **given)
 
@@ -74,15 +81,31 @@ def warnings_about(source: Source, pixels: Pixels) -> list[str]:
     remarks: Counter[str | None] = Counter()
     for found in _sample(source, IMAGES_FOR_THE_KIND, skips_photos=pixels.are_photos):
         try:
-            remarks[conversion.converted(found, pixels)[1]] += 1
+            remarks[remark_on(*conversion.converted(found, pixels), pixels)] += 1
         except BadImage:
             remarks[None] += 1
     total = remarks.total()
+    if remarks[_FAINT] < total / 4:  # Open sea or an empty well is blank, and rightly so.
+        del remarks[_FAINT]
     said = [f"{count} of {total} sampled images {it}." for it, count in remarks.items() if it]
     return said * (pixels.kind != "photos-1") + doubts_about(pixels)
 
 
+def remark_on(values: Values, remark: str | None, pixels: Pixels) -> str | None:
+    """Return the conversion's remark, or else one on an image that the range leaves faint."""
+    if remark or pixels.kind != "values":
+        return remark
+    step = max(1, min(values.shape[:2]) // 128)
+    shown = conversion.scaled(values[::step, ::step], pixels)
+    return _FAINT if np.ptp(shown, (0, 1)).max() < FAINT else None
+
+
 def doubts_about(pixels: Pixels) -> list[str]:
+    if pixels.per_image and '"each"' not in str(pixels.asked):
+        return [
+            "The images are on very different scales, so each is brought to its own range. If "
+            "their brightness is to be compared, pass data.range=[BLACK,WHITE]."
+        ]
     blacks = {black for black, _ in pixels.range}
     return [
         f"{value} counts as a value. If it means no data, pass data.nodata={value}."
@@ -166,8 +189,8 @@ def _sample(source: Source, count: int, *, skips_photos: bool = False) -> Iterat
         raise NothingToMeasure(f"nearly all the images are bad, such as {first_bad}.")
 
 
-def _values(source: Source, pixels: Pixels) -> Values:
-    """Return values from all over the sample's images, as (channels, values)."""
+def _values(source: Source, pixels: Pixels) -> list[Values]:
+    """Return values from all over each image of the sample, as (channels, values)."""
     channels = pixels.count
     count = int(np.clip(MOST_VALUES // (IMAGES_FOR_STATISTICS * channels), 16, 4096))
     # Steps of the golden ratio cover an image evenly, and fall in with no pattern that it has.
@@ -183,18 +206,19 @@ def _values(source: Source, pixels: Pixels) -> Values:
         flat = np.moveaxis(values, conversion.channel_axis(pixels), 0).reshape(channels, -1)
         chosen = (spread * flat.shape[1]).astype(int) if flat.shape[1] > count else slice(None)
         parts.append(flat[:, chosen].astype(np.float64))
-    return np.concatenate(parts, axis=1)
+    return parts
 
 
-def _range(channel: Values) -> tuple[float, float]:
-    known = channel[~np.isnan(channel)]
-    if not known.size:
-        return 0.0, 1.0
-    for tail in (TAIL_PERCENT, 0):
-        black, white = np.percentile(known, [tail, 100 - tail], method="nearest").tolist()
-        if black < white:
-            return black, white
-    return black, black + max(1.0, abs(black))
+def _differ_in_scale(images: list[Values], pixels: Pixels) -> bool:
+    """Whether a few images span so much more than the rest that those would be faint.
+
+    With several bands, a range for each image would lose how they compare, so that is never chosen.
+    """
+    if pixels.kind != "values" or pixels.count > 1:
+        return False
+    spans = [np.ptp(conversion.range_of(image[0])) for image in images]
+    whole = np.ptp(conversion.range_of(np.hstack(images)[0]))
+    return bool(np.median(spans) < FAINT * min(whole, max(spans)))
 
 
 def _statistics(values: Values, pixels: Pixels) -> dict[str, Any]:

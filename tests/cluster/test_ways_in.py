@@ -24,6 +24,7 @@ from tests.driver import (
     status,
     wait_until,
 )
+from tests.train import test_scientific_data as science
 
 pytestmark = pytest.mark.cluster
 ON_CPUS = [*EXACT, "train.device=cpu"]
@@ -270,3 +271,16 @@ def test_a_range_of_nodes_takes_all_that_are_free(cluster, gpus):
     words = ["cluster.nodes=1-8", f"cluster.gpus_per_node={gpus}", "cluster.sbatch.exclusive=true"]
     output = hpc("submit", "simclr.yaml", *words, "run.command=[printenv, WORLD_SIZE]", "--wait")
     assert f"\n{2 * gpus}\n" in output
+
+
+def test_rows_of_18_by_9_train_from_hdf5_with_a_users_model(cluster, image, pytestconfig):
+    if pytestconfig.getoption("--real-image"):
+        pytest.skip("the real image is built without h5py")
+    science.write_examples()
+    science.write_storms()
+    words = ["storms.yaml", "train.device=cpu", "train.steps=30", "log.report=false", *TWO_BY_TWO]
+    hpc("submit", *words, f"container.image={image}", "run.dir=run", "--wait")
+    trained = science.scores_of("run")
+    forked.hpc("evaluate", "run", "--predictions=p.npz", "--out=again.json", "cluster.nodes=1")
+    science.assert_yes_or_no_scores(trained, "p.npz")
+    assert trained["average_precision"] > 0.6

@@ -1,6 +1,5 @@
 """Encoders: networks from a batch of views to a vector of features for each."""
 
-import inspect
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -132,7 +131,7 @@ def _timm(config: ModelConfig, views: ViewsConfig) -> Backbone:
 
 def _users_own(name: str, views: ViewsConfig, run: RunConfig) -> Backbone:
     function = user_code.load("model.backbone", name, run)
-    taken = inspect.signature(function).parameters
+    taken = user_code.parameters_of(function)
     options: dict[str, Any] = {"channels": views.channels, "shape": views.shape}
     # With photos, an argument that has a default may mean something else, such as a layer's width.
     options = {

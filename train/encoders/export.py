@@ -86,7 +86,7 @@ def _preprocessing(config: ViewsConfig) -> dict[str, Any]:
         return steps | {"mean": mean, "std": std}
     return steps | {
         "channels": pixels.channels or list(range(pixels.bands)),
-        "range": pixels.range or [(0, 1)] * pixels.count,
+        "range": "each" if pixels.per_image else pixels.range or [(0, 1)] * pixels.count,
         "clip": pixels.clips,
         "nodata": pixels.nodata,
         "mean": pixels.mean or [0] * pixels.count,

@@ -37,7 +37,8 @@ def parts(path: Path, split: Split, listing: Listing) -> Iterator[Part]:
     levels, given = dict(_ome_levels(nodes)), listing.choices.images
     planes = [name for name, level in levels.items() if (name == given if given else level.is_full)]
     for name in planes:
-        listing.remarks.chose("images", given or "the full resolution", levels.keys() - {*planes})
+        others = (other for other in levels if other not in planes)
+        listing.remarks.chose("images", given or "the full resolution", others)
         yield _planes(path / name, found[name], levels[name].axes)
     if not planes:
         part = arrays.part_of(path, found, split, listing, images=path.name if is_array else None)

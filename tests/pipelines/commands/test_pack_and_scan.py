@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from hpc.errors import InputError
+from pipelines.pixels import PHOTOS
 from pipelines.reading import packing
 from pipelines.reading.sources import open_source
 from tests.driver import hpc, photo_folder
@@ -45,6 +46,7 @@ def test_an_interrupted_pack_is_not_trained_on_and_goes_on_to_the_same_shards(mo
         packing.Options(4, None, 0),
     )
     packing.pack(source, Path("whole"), layout)
+    monkeypatch.setattr(packing, "_kind_of", lambda *_: PHOTOS)  # It would read a sample.
     fetched, fetch = [], source.fetch
 
     def interrupted(indices):

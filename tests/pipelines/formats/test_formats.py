@@ -82,7 +82,7 @@ def test_a_list_may_have_no_labels_absolute_paths_and_missing_files():
         Path("in").absolute().is_relative_to(f)
         for f in formats.folders(Path("lists/all.txt").absolute())
     )
-    Path("lists/wrong.txt").write_text(f"{SECOND}\n")
+    Path("lists/wrong.txt").write_text("elsewhere/b.png\n")
     with pytest.raises(InputError, match=r"Relative paths in it start at .*lists"):
         listed("lists/wrong.txt")
 

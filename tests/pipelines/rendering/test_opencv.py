@@ -15,6 +15,7 @@ from hpc.errors import Problem
 from hpc.state import diagnosis
 from pipelines.reading import images
 from pipelines.rendering.opencv import per_image, resampling
+from pipelines.rendering.opencv.workers import _pool
 from tests.driver import ROOT, is_alive, photo, wait_until
 from tests.pipelines.test_loader import (
     MEAN_TOLERANCE,
@@ -90,6 +91,7 @@ def test_workers_outlive_a_request_to_stop_and_a_killed_one_restarts_the_run():
     with pytest.raises(Problem, match="ended with SIGKILL") as raised:
         batches(demo, range(3))
     assert diagnosis.diagnose(f"error: {raised.value}", 1).kind == "machine"
+    _pool.cache_clear()  # Later tests must not find a dead worker.
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def test_pieces_give_the_views_and_stand_ins_of_whole_batches(backend, kind, mon
         return [*one.training(plan, range(3), 1, 2), *one.centered(np.arange(24), 11)]
 
     whole = rendered()
-    monkeypatch.setattr(pieces, "images_in_a_piece", lambda _: 3)
+    monkeypatch.setattr(pieces, "images_in_a_piece", lambda *_: 3)
     for ours, theirs in zip(rendered(), whole, strict=True):
         assert torch.equal(ours.views, theirs.views)
         assert (list(ours.indices), ours.bad) == (list(theirs.indices), theirs.bad)
@@ -47,7 +47,7 @@ def test_the_files_read_ahead_do_not_grow_with_the_batch(backend, monkeypatch):
         read.extend(indices)
         return fetch(self, indices)
 
-    monkeypatch.setattr(pieces, "images_in_a_piece", lambda _: 2)
+    monkeypatch.setattr(pieces, "images_in_a_piece", lambda *_: 2)
     monkeypatch.setattr(FileSource, "fetch", fetch)
     plan = Plan(seed=0, images=100, batch_size=100)
     next(loader(folder, backend, size=8).training(plan, range(99), 0, 1))

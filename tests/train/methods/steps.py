@@ -7,6 +7,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpc.settings import recipe
+from train.data import Data
 from train.distributed import world
 from train.distributed.collectives import my_share, sum_over_ranks
 from train.learning.learner import Learner
@@ -32,7 +33,8 @@ def take(recipes, more, out):
     with world.join(first, *world.take_place(first), same={}) as ranks:
         for name, (file, *words) in recipes.items():
             torch.compiler.reset()
-            results[name] = _two_steps(recipe.load(file, [*words, *more]), ranks)
+            settings = Data.open(recipe.load(file, [*words, *more]), scoring=False).recipe
+            results[name] = _two_steps(settings, ranks)
         if ranks.rank == 0:
             torch.save(results, out)
 
@@ -43,9 +45,7 @@ def _two_steps(settings, ranks):
     graphs, waits = counters["stats"]["unique_graphs"], Waits()
     for _ in range(2):
         groups = {
-            name: torch.randn(count, each.per_image, each.size, each.size, 3, generator=random)[
-                mine
-            ]
+            name: torch.randn(count, each.per_image, *each.shape[::-1], generator=random)[mine]
             .flatten(0, 1)
             .permute(0, 3, 1, 2)
             for name, each in settings.views.by_group().items()
