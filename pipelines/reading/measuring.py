@@ -168,7 +168,7 @@ def _sample(source: Source, count: int, *, skips_photos: bool = False) -> Iterat
     order = shuffled(0, 0, len(source))
     if source.chunks and source.chunks.lanes:
         chunks = np.searchsorted(source.chunks.starts, order, "right")
-        order = order[np.isin(chunks, chunks[:MOST_CHUNKS])]
+        order = order[np.isin(chunks, chunks[: min(MOST_CHUNKS, 2 * source.chunks.lanes)])]
     good, size, first_bad = 0, 0, ""
     for index in order[:IMAGES_FOR_STATISTICS].tolist():
         heartbeat.beat(f"{heartbeat.STARTING}: measuring the images", alone=True)

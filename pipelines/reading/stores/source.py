@@ -5,7 +5,7 @@ import importlib
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,9 @@ LARGEST_CHUNK = 2**28
 """A larger chunk is read in parts, each of which costs as much as the whole."""
 
 FEW_LANES = 8
+
+_decompressors = ThreadPoolExecutor(4, "chunks")
+"""Each thread holds a chunk several times over while it reads one, so there are only a few."""
 
 
 def open_store(path: Path, kind: str, split: Split, choices: Choices) -> "StoreSource":
@@ -123,19 +126,13 @@ class StoreSource(Source):
     def _chunk(self, number: int) -> Any:
         assert self.chunks
         with self._lock:
-            is_new = number not in self._kept
-            rows = self._kept.setdefault(number, Future()) if is_new else self._kept[number]
-            self._kept.move_to_end(number)
+            rows = self._kept.pop(number, None)
+            if rows is None or (rows.done() and rows.exception()):
+                start, end = [*self.chunks.starts[number : number + 2].tolist(), len(self)][:2]
+                rows = _decompressors.submit(self._read, start, end)
+            self._kept[number] = rows
             if len(self._kept) > self._most_kept:
                 self._kept.popitem(last=False)
-        if is_new:
-            start, end = [*self.chunks.starts[number : number + 2].tolist(), len(self)][:2]
-            try:
-                rows.set_result(self._read(start, end))
-            except BaseException as error:
-                with self._lock:
-                    self._kept.pop(number, None)
-                rows.set_exception(error)
         return rows.result()
 
     def _read(self, start: int, end: int) -> Any:

@@ -59,9 +59,9 @@ def test_bands_are_picked_and_each_has_its_own_range():
     data = DataConfig(channels=(3, 0, 1), range=((0, 80), (0, 40), (0, 10)))
     (batch,) = deep_loader(images, data, size=8, mean=(0,), std=(1,)).centered(np.arange(12), 12)
     np.testing.assert_allclose(batch.views.mean((0, 2, 3)), [0.5, 0.25, 1])
-    with pytest.raises(InputError, match="data.channels has 4, but the images have 4 bands"):
+    with pytest.raises(InputError, match=r"data\.channels has 4, but the images have 4 bands"):
         deep_loader(images, DataConfig(channels=(4,)))
-    with pytest.raises(InputError, match="views.mean has 3 values"):
+    with pytest.raises(InputError, match=r"views\.mean has 3 values"):
         deep_loader(images, mean=(0, 0, 0))
 
 
