@@ -36,13 +36,14 @@ COMMANDS = {
     "shell": ("hpc.commands.shell", "Open a shell in a job's container and environment."),
     "image": ("hpc.commands.image", "Build the container image."),
     "run": ("hpc.commands.run", "Run one task of a job. srun starts this."),
+    "guard": ("hpc.commands.guard", "Beside srun, end it if it outlives its tasks."),
     "finish": ("hpc.commands.finish", "After srun, record the outcome and requeue if need be."),
     "train": ("train.commands.train", "Run the trainer itself, alone or under torchrun."),
     "checkup": ("train.commands.checkup", "Take the measurements of doctor, on one rank."),
 }
 """Each command's module, which has `add_arguments(parser)` and `main(args)`, and its summary."""
 
-STOPPABLE = ("run", "train", "finish")
+STOPPABLE = ("run", "train", "guard", "finish")
 """For these commands a signal means "save and stop", and does not kill the process."""
 
 

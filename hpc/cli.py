@@ -13,6 +13,7 @@ from hpc import __version__, catalog
 from hpc.errors import BAD_INPUT, DONE, FAILED, InputError, Problem, error_text, suggest
 from hpc.process import logs, stopping
 from hpc.process.polling import wait_until
+from hpc.storage import cache
 
 RANK_ZERO_FIRST_S = 5
 
@@ -27,17 +28,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except Problem as problem:
         if not _told_by_rank_zero():
-            print(error_text(problem), file=sys.stderr)
+            logs.say(error_text(problem))
         return problem.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return FAILED
     except OSError as error:
-        if error.filename is None:
+        if error.errno is None:
             raise
-        print(error_text(f"{error.filename}: {error.strerror}."), file=sys.stderr)
+        logs.say(error_text(_in_words(error)))
         return FAILED
+
+
+def _in_words(error: OSError) -> str:
+    text = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return text + cache.hint_for(error.filename)
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -55,6 +61,11 @@ def _dispatch(argv: list[str]) -> int:
 
     if name in catalog.STOPPABLE:
         stopping.listen()  # Do this before the imports, which can take seconds.
+        if sys.stderr is sys.__stderr__:
+            # Python exits with status 120 if its buffer holds text that a full disk won't take.
+            raw = io.FileIO(2, "w", closefd=False)
+            sys.stderr = io.TextIOWrapper(raw, errors="backslashreplace", write_through=True)
+            logs.to_stderr()
     try:
         return _run(catalog.COMMANDS[name], argv)
     except ModuleNotFoundError as error:

@@ -17,5 +17,6 @@
 # MASTER_ADDR, MASTER_PORT and NCCL_ variables need no setting: `hpc run` works them out.
 
 trap : TERM # Outlive a preemption or a cancel, to record it.
+python -m hpc guard "$@" & # It ends an srun that has lost touch with its tasks.
 srun --kill-on-bad-exit --wait=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run "$@"
 python -m hpc finish --exit-status $? "$@"

@@ -16,5 +16,6 @@
 # Load modules and activate your environment here.
 
 trap : TERM # Outlive a preemption or a cancel, to record it.
+python -m hpc guard "$@" & # It ends an srun that has lost touch with its tasks.
 srun --kill-on-bad-exit --wait=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m hpc run "$@"
 python -m hpc finish --exit-status $? "$@"

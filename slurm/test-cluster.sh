@@ -11,10 +11,13 @@
 #   test-cluster.sh on NODE COMMAND  run a command on a node, outside Slurm
 #   test-cluster.sh crash NODE       kill everything on a node
 #   test-cluster.sh boot NODE        start it again
+#   test-cluster.sh link STATE       make the link between the two nodes cut, slow or whole
+#   test-cluster.sh controller WHAT  stop or start Slurm's controller
 #
 # This machine is the login node. The controller and the two nodes each have their own network
 # and host name, on a bridge with no route out, and share the file system. Each node has four fake
 # GPUs: Slurm hands them out and CUDA can't use them, so train with train.device=cpu.
+# /var/tmp/simclr-hpc-NAME/small is a shared disk of 64 MB, for filling up.
 set -euo pipefail
 
 NAME=${TEST_CLUSTER_NAME:-node}             # the nodes are ${NAME}1 and ${NAME}2; 9 letters at most
@@ -62,6 +65,7 @@ up() {
     [[ ! -e /run/netns/$HEAD ]] || fail "the cluster is already up. End it with: $0 down"
     install_tools
     [[ -z $(ip route show "$NET.0/24") ]] || fail "$NET.0/24 is in use. Set TEST_CLUSTER_NET."
+    umount --lazy "$DISKS/small" 2>/dev/null || true
     rm -rf "$STATE" "$DISKS"
     mkdir -p "$STATE"/{log,spool,state,sys}
     trap down EXIT
@@ -94,6 +98,7 @@ down() {
     ip link delete "$NAME-br" 2>/dev/null || true
     # Podman leaves a process behind on the login node, which holds its namespaces.
     pkill --pidfile "$DISKS/login/libpod/tmp/pause.pid" --uid "$LOGIN" 2>/dev/null || true
+    umount --lazy "$DISKS/small" 2>/dev/null || true
     rm -rf "$DISKS"
 }
 
@@ -116,6 +121,8 @@ case ${1:-} in
     on) exec nsenter --net="/run/netns/${2:?which node?}" unshare --uts --mount "$0" inside-host "${@:2}" ;;
     crash) crash "${2:?which node?}" ;;
     boot) start_daemon "${2:?which node?}" slurmd -D ;;
+    link) set_link "${2:?cut, slow or whole?}" ;;
+    controller) set_controller "${2:?stop or start?}" ;;
     inside-host) inside_host "${@:2}" ;;
     inside-login) inside_login "${@:2}" ;;
     *) sed -n '2,/^set /s/^# \?//p' "$0" >&2; exit 2 ;;

@@ -20,7 +20,7 @@ from pipelines.datasets.index import Index
 from pipelines.formats import Split
 from pipelines.loader import Loader
 from pipelines.plan import BLOCK_SIZE, Plan, shuffled
-from pipelines.reading import measuring
+from pipelines.reading import measuring, staging
 from pipelines.reading.sources import FileSource, Source, Subset, open_source
 from pipelines.reading.staging import staged
 from pipelines.rendering.finishing import Transform
@@ -94,7 +94,13 @@ class Data:
         """
         if (folder := self.recipe.data.stage_folder()) is None:
             return self
-        train, val = staged(self.train, folder), self.val and staged(self.val, folder)
+
+        def copy_of(source: Source) -> Source:
+            own = staging.stamp_of(source, world.rank, world.size)
+            world.wait()
+            return staged(source, folder, sum(world.from_all(own)))
+
+        train, val = copy_of(self.train), self.val and copy_of(self.val)
         world.wait()
         return replace(self, train=train, val=val)
 
@@ -191,8 +197,11 @@ def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray
 
 
 def _kept_index(recipe: TrainingRecipe, location: Location, split: Split) -> Index | None:
-    index = Index.read(file) if (file := recipe.kept_index(split)) else None
-    return index if index and index.is_of(Path(location), recipe.data.choices) else None
+    if not (file := recipe.kept_index(split)):
+        return None
+    index = Index.read(file)
+    index.listed_ns = file.stat().st_mtime_ns
+    return index if index.is_of(Path(location), recipe.data.choices) else None
 
 
 def _check_labelled(recipe: TrainingRecipe, train: Source, val: Source | None) -> None:

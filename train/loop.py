@@ -1,12 +1,16 @@
 """The training loop."""
 
+import contextlib
 import logging
 import time
+from collections.abc import Iterator
 from functools import partial
+from typing import TypeVar
 
-from hpc.errors import DONE, STOPPED
+from hpc.errors import DONE, STOPPED, Problem
 from hpc.process import heartbeat, stopping
 from hpc.state import lifecycle
+from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import Attempt, RunFolder
 from train import measurements, view_backend
 from train.architectures import released
@@ -24,6 +28,15 @@ from train.monitoring.stragglers import Stragglers
 from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
+
+
+RANK_ZERO_FIRST_S = 30
+
+_T = TypeVar("_T")
+
+
+class _DataIsAway(StorageFailed):
+    """Raised on every rank at the same step."""
 
 
 class _Stop(Exception):
@@ -53,7 +66,12 @@ class Training:
         self.stragglers = Stragglers(self.learner.network, world, recipe.eval.batch_size)
         self.monitor = Monitor(recipe, folder, self.plan, world, self.learner, self.total_steps)
         self.saver = checkpoints.Saver(
-            recipe.checkpoint, folder, self.learner, world, self.plan.steps_per_epoch
+            recipe.checkpoint,
+            folder,
+            self.learner,
+            world,
+            self.plan.steps_per_epoch,
+            self._before_saving,
         )
 
     def run(self) -> int:
@@ -63,10 +81,13 @@ class Training:
         except _Stop:
             self._save_and_pause()
             return STOPPED
-        except TooManyBad:
-            self._save_and_pause()
+        except (TooManyBad, _DataIsAway) as problem:
+            if not (isinstance(problem, TooManyBad) and self.bad_files.are_mostly_missing):
+                self._save_and_pause()
             self.world.wait()  # The first rank to fail ends the rest, so let rank 0 save.
             raise
+        except checkpoints.Diverged as problem:
+            raise self._after_diverging(problem) from None
         self.monitor.flush()
         if self.monitor.journal:
             completion.wrap_up(self.folder, self.data, self.learner, self.monitor, self.world)
@@ -76,7 +97,8 @@ class Training:
         learner, world = self.learner, self.world
         steps = range(learner.step, self.total_steps)
         loader = self.data.loader(self.data.train, world.device, world.threads)
-        batches = self.monitor.timed(loader.training(self.plan, steps, world.rank, world.size))
+        timed = self.monitor.timed(loader.training(self.plan, steps, world.rank, world.size))
+        batches = self._while_all_go_on(timed)
         profiled = self.recipe.log.profile_steps if world.rank == 0 else 0
 
         self._stop_if_asked()
@@ -89,20 +111,47 @@ class Training:
             self.stragglers.note_step(batch.views, waited_s, may_wait=logged)
             if learner.step < self.total_steps:
                 self.saver.save_if_due()
-                self._stop_if_asked()
                 self._score_if_due()
+        self.bad_files.share(may_stop=False)
         self.saver.save_now()
+        self.world.wait()  # The save may have had to wait for the storage.
         self._score_if_due()
         self.bad_files.share()
 
-    def _stop_if_asked(self) -> None:
+    def _while_all_go_on(self, batches: Iterator[_T]) -> Iterator[_T]:
+        """The ranks agree once each has its batch, so one whose data is away can stop them all
+        between two steps, where they can save."""
+        while self.learner.step < self.total_steps:
+            try:
+                batch = next(batches)
+            except StorageFailed as problem:
+                self._stop_if_asked(str(problem))
+                raise
+            self._stop_if_asked()
+            yield batch
+
+    def _stop_if_asked(self, trouble: str | None = None) -> None:
         self.monitor.keep_status_fresh()
         asked = stopping.reason() is not None or self.monitor.cancelled
-        stop, news = self.world.any(asked, self.bad_files.has_news)
+        stop, news, failed = self.world.any(asked, self.bad_files.has_news, bool(trouble))
         if news:
             self.bad_files.share()
         if stop:
             raise _Stop
+        if failed:
+            raise _DataIsAway(next(filter(None, self.world.from_all(trouble))))
+
+    def _before_saving(self) -> None:
+        self.bad_files.check_that_none_is_back()
+        self.monitor.write_results()
+
+    def _after_diverging(self, problem: checkpoints.Diverged) -> Problem:
+        if self.world.rank != 0:
+            time.sleep(RANK_ZERO_FIRST_S)  # The first rank to fail ends the rest.
+            return problem
+        with contextlib.suppress(checkpoints.Diverged):
+            self.saver.finish_writing()
+        return Problem(f"{problem}\n{checkpoints.go_back_to_a_healthy_one(self.folder)}")
 
     def _save_and_pause(self) -> None:
         self.saver.save_now()
@@ -143,9 +192,13 @@ class Training:
             part = weights.load_into(self.learner.network.model, first)
             log.info(f"Starting from the weights {model.first_weights}{part}.")
         if world.rank == 0:
-            checkpoints.set_aside_later_ones(folder, self.learner.step)
-            self.data.keep_indexes(folder)
-            view_backend.record(folder, self.data.backend)
-            measurements.record(folder, self.recipe)
-            released.record(folder, self.recipe)
-            lifecycle.record_learning(folder, learning)
+            patiently(partial(self._record_start, learning), folder.path)
+
+    def _record_start(self, learning: dict[str, object]) -> None:
+        folder = self.folder
+        checkpoints.set_aside_later_ones(folder, self.learner.step)
+        self.data.keep_indexes(folder)
+        view_backend.record(folder, self.data.backend)
+        measurements.record(folder, self.recipe)
+        released.record(folder, self.recipe)
+        lifecycle.record_learning(folder, learning)

@@ -72,8 +72,8 @@ class TrainingRecipe(Recipe):
         return bool(self.run.dir and RunFolder(self.run.dir).saved_steps())
 
     def kept_index(self, split: str) -> Path | None:
-        """Return the run's own list of images. It has one from its first checkpoint on."""
-        file = self.run.dir and self.has_checkpoint and RunFolder(self.run.dir).index(split)
+        """Return the run's own list of images. It has one from its first step on."""
+        file = self.run.dir and RunFolder(self.run.dir).index(split)
         return file if file and file.exists() else None
 
     def input_paths(self) -> list[Path]:

@@ -42,8 +42,13 @@ def _cancel(folder: RunFolder, timeout_s: float) -> None:
         return
 
     # The ranks watch for this file, so it reaches them on any host, and no restart follows it.
-    folder.cancel_request.touch()
-    if status.state == "running":
+    is_heard = not ownership.former_place(folder, ownership.current(folder))
+    try:
+        folder.cancel_request.touch()
+    except OSError as error:
+        log.warning(f"the run can't be asked to save: {folder.path}: {error.strerror}.")
+        is_heard = False
+    if status.state == "running" and is_heard:
         print("Asked the run to save and stop.", flush=True)
         if not _ends_within(folder, timeout_s):
             log.warning(f"it has not stopped in {timeout_s:g} s. Ending it without a save.")
@@ -55,10 +60,15 @@ def _cancel(folder: RunFolder, timeout_s: float) -> None:
         if not _ends_within(folder, KILL_S):
             raise Problem(f"{owner} has not ended yet. It will not restart.")
 
-    if folder.status().state != "completed":
-        lifecycle.record_cancellation(folder, lifecycle.CANCELLED)
+    is_complete = folder.status().state == "completed"
+    if not is_complete:
+        with contextlib.suppress(OSError):  # Slurm knows of it, and `status` asks there.
+            lifecycle.record_cancellation(folder, lifecycle.CANCELLED)
     saved = folder.saved_steps()
-    print(folder.status().state.capitalize() + (f", saved at step {saved[-1]}." if saved else "."))
+    print(
+        ("Completed" if is_complete else "Cancelled")
+        + (f", saved at step {saved[-1]}." if saved else ".")
+    )
 
 
 def _end(owner: ownership.Owner) -> None:

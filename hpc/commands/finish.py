@@ -9,13 +9,17 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from dataclasses import replace
 
 from hpc.errors import DONE, FAILED, STOPPED, InputError
-from hpc.process import logs, stopping
-from hpc.scheduler import partitions, slurm
+from hpc.process import logs
+from hpc.scheduler import endings, partitions, slurm
+from hpc.scheduler.endings import Fate as Fate
+from hpc.scheduler.endings import slurm_verdict as slurm_verdict
 from hpc.settings import recipe
 from hpc.state import lifecycle, ownership
+from hpc.storage import patience
+from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import RunFolder, Status
 from hpc.tasks import follow_up, launch
 
@@ -36,33 +40,32 @@ def main(args: argparse.Namespace) -> int:
     if job_id is None:
         raise InputError("hpc finish belongs in a batch script, after srun.")
     _, folder = launch.locate(args, begun=True)
-    owner = ownership.current(folder)
+    owner = patiently(lambda: ownership.current(folder), folder.path)
     if owner is None or owner.job_id != job_id or not folder.config.exists():
         # This job never owned the run folder, and srun has already printed why.
         return int(args.exit_status or DONE)
     logs.to_stderr(timed=True)
     settings = recipe.load(str(folder.path))
-    job = _fields(job_id)
-    if (reason := _why_slurm_stops(job)) and folder.status().state == "stopped":
-        folder.update_status(reason=reason)
+    patience.set_limit(settings.watchdog.storage_s)
 
-    if not _was_cancelled(folder, job):
-        max_restarts = settings.cluster.max_restarts if settings.managed else None
-        lifecycle.end_attempt(folder, max_restarts=max_restarts, exit_status=args.exit_status)
-    status = folder.status()
+    max_restarts = settings.cluster.max_restarts if settings.managed else None
+    job = {} if folder.status().is_final else _fields(job_id)
+    status = patiently(lambda: _outcome(folder, job, max_restarts, args.exit_status), folder.path)
+    status = _record(folder, status, job_id, max_restarts)
     log.info(f"The run is {status.state}" + (f": {status.reason}" if status.reason else "."))
     if status.state != "pending":
         launch.forget(args)
-        if int(job.get("Restarts", 0)):
+        if "SLURM_RESTART_COUNT" in os.environ:
             # If we have requeued it in a grace period, Slurm would do so again when it ends.
-            with contextlib.suppress(slurm.SlurmError):
-                slurm.call("scontrol", "update", f"JobId={job_id}", "Requeue=0")
+            _update(job_id, "Requeue=0")
         return status.exit_status or DONE
     try:
-        _start_again(folder, status, job_id, settings.cluster.omit)
-    except slurm.SlurmError as error:
+        slurm.outlasting(lambda: _start_again(folder, status, job_id, settings.cluster.omit))
+    except (slurm.SlurmError, OSError) as error:
         reason = f"{status.reason}, and Slurm would not queue it again: {error}"
-        folder.update_status(state="stopped", reason=reason, exit_status=STOPPED)
+        _record(
+            folder, replace(status, state="stopped", reason=reason, exit_status=STOPPED), job_id
+        )
         log.warning(f"{reason}\n{lifecycle.how_to_go_on(folder)}")
         return FAILED
     return STOPPED
@@ -77,90 +80,64 @@ def _fields(job_id: str) -> dict[str, str]:
         return {"JobState": "RUNNING"}
 
 
-Fate = Literal["ours", "requeued", "cancelled"]
+def _outcome(
+    folder: RunFolder, job: Mapping[str, str], max_restarts: int | None, exit_status: int | None
+) -> Status:
+    status = lifecycle.outcome(
+        folder, max_restarts=max_restarts, exit_status=exit_status,
+        stop_reason=endings.why_slurm_stops(job),
+    )  # fmt: skip
+    # Requeueing would undo a cancel.
+    is_cancelled = job and status.state != "completed" and endings.fate(job) == "cancelled"
+    return lifecycle.as_cancelled(folder, status) if is_cancelled else status
 
 
-def slurm_verdict(job: Mapping[str, str], restarts: int, *, preemption_cancels: bool) -> Fate:
-    """Tell from `scontrol show job` what Slurm has already decided about a job that is ending.
-
-    A cancel, a requeue and the time limit all send SIGTERM and show as COMPLETING.
-    """
-    if int(job.get("Restarts", 0)) > restarts:
-        return "requeued"
-    if job["JobState"] in ("RUNNING", "TIMEOUT") or job.get("Reason") in ("TimeLimit", "NodeDown"):
-        return "ours"
-    preempted = _is_preempted(job) and preemption_cancels and job["JobState"] != "CANCELLED"
-    return "ours" if preempted else "cancelled"
-
-
-def _is_preempted(job: Mapping[str, str]) -> bool:
-    return job.get("PreemptTime", "None") != "None"
-
-
-def _why_slurm_stops(job: Mapping[str, str]) -> str | None:
-    """Return Slurm's reason for ending the job. The ranks could not tell it from the SIGTERM."""
-    if job.get("Reason") == "TimeLimit":
-        return stopping.TIME_LIMIT
-    return "it was preempted" if _is_preempted(job) else None
-
-
-def _fate(job: Mapping[str, str]) -> Fate:
-    cancels = _is_preempted(job) and not _preemption_requeues(job)
-    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    return slurm_verdict(job, restarts, preemption_cancels=cancels)
-
-
-def _preemption_requeues(job: Mapping[str, str]) -> bool:
-    """Return True only if that is certain. Otherwise a preemption could be taken for a cancel."""
+def _record(
+    folder: RunFolder, status: Status, job_id: str, max_restarts: int | None = None
+) -> Status:
+    """Write the outcome, and return it. A run goes on even if that can't be done."""
+    # Slurm fails a job whose log it can't open, so then a requeue would come too soon.
+    is_closed = folder.job_log.exists() and not os.access(folder.job_log, os.W_OK)
     try:
-        partition = job["Partition"].partition(",")[0]
-        said = slurm.call_with_retries("scontrol", "--all", "show", "partition", partition)
-        mode = "cluster"
-        if job.get("QOS", "(null)") != "(null)":  # A QOS's own mode wins over the partition's.
-            query = ["show", "qos", job["QOS"], "format=PreemptMode"]
-            mode = slurm.call("sacctmgr", "--noheader", "--parsable2", *query).strip()
-    except slurm.SlurmError:
-        return False
-    by_qos = mode in ("cluster", "requeue")
-    return job.get("Requeue") != "0" and "PreemptMode=REQUEUE" in said and by_qos
-
-
-def _is_requeued_on_exit(job: Mapping[str, str]) -> bool:
-    """Since 24.05, Slurm itself requeues a job that ends within a preemption's grace period.
-
-    If we did it first, Slurm would do so once more at the job's next end, or record that end as a
-    preemption.
-    """
-    in_grace = _is_preempted(job) and job["JobState"] == "RUNNING"
-    return in_grace and slurm.version() >= (24, 5) and _preemption_requeues(job)
-
-
-def _was_cancelled(folder: RunFolder, job: Mapping[str, str]) -> bool:
-    """Return whether the job was cancelled, and record it if so. Requeueing would undo a cancel."""
-    if _fate(job) != "cancelled" or folder.status().state == "completed":
-        return False
-    asked = folder.cancel_request.exists()
-    lifecycle.record_cancellation(folder, lifecycle.CANCELLED if asked else lifecycle.SCANCELLED)
-    return True
+        limit_s = None if is_closed else 0
+        return patiently(lambda: lifecycle.record(folder, status), folder.path, limit_s=limit_s)
+    except StorageFailed as error:
+        trouble = str(error)
+    log.warning(trouble)
+    unrecorded = int(os.environ.get("SLURM_RESTART_COUNT", 0)) - status.restarts
+    if status.state == "pending" and unrecorded >= (max_restarts or 0):
+        status = replace(status, state="failed", reason=trouble, exit_status=FAILED)
+    if status.state != "pending":  # `hpc status` finds it there, for as long as Slurm keeps it.
+        line = " ".join((status.reason or trouble).split())
+        _update(job_id, f"Comment={slurm.COMMENT_START}{line}")
+    return status
 
 
 def _start_again(folder: RunFolder, status: Status, job_id: str, omit: Sequence[str]) -> None:
-    job = _fields(job_id)  # Ask again, in case a cancel has just come.
-    if _was_cancelled(folder, job):
+    job = slurm.job_fields(job_id)  # Ask again, in case a cancel has just come.
+    fate = endings.fate(job)
+    if fate == "cancelled":
+        _record(folder, lifecycle.as_cancelled(folder, status), job_id)
         return
     exclude = _nodes_to_exclude(status, job)
-    if _fate(job) != "requeued" and (exclude or not _is_requeued_on_exit(job)):
+    if fate != "requeued" and (exclude or not endings.is_requeued_on_exit(job)):
         try:
-            slurm.call_with_retries("scontrol", "requeue", job_id)
+            slurm.call("scontrol", "requeue", job_id)
         except slurm.SlurmError as error:
+            if error.unanswered:
+                raise
             log.info(f"Slurm would not requeue the job ({error}), so a new one follows it.")
             follow_up.submit(folder, job_id, job, exclude, omit)
             return
     if exclude:
-        try:
-            slurm.call("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={exclude}")
-        except slurm.SlurmError as error:
-            log.warning(f"could not exclude {exclude}: {error}")
+        _update(job_id, f"ExcNodeList={exclude}")
+
+
+def _update(job_id: str, setting: str) -> None:
+    try:
+        slurm.call("scontrol", "update", f"JobId={job_id}", setting)
+    except slurm.SlurmError as error:
+        log.info(f"Slurm did not take {setting.partition('=')[0]}: {error}")
 
 
 def _nodes_to_exclude(status: Status, job: Mapping[str, str]) -> str | None:

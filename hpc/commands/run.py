@@ -9,6 +9,7 @@ import contextlib
 import logging
 import os
 import time
+from functools import partial
 
 from hpc import catalog
 from hpc.errors import DONE, FAILED, Problem
@@ -18,7 +19,8 @@ from hpc.scheduler import slurm
 from hpc.settings import recipe
 from hpc.settings.config import Recipe
 from hpc.state import lifecycle, ownership
-from hpc.storage import files
+from hpc.storage import files, patience
+from hpc.storage.patience import patiently
 from hpc.storage.runfolder import RunFolder, Status
 from hpc.tasks import launch, stacks
 from hpc.tasks.launch import Launch
@@ -48,6 +50,7 @@ def main(args: argparse.Namespace) -> int:
         if first:
             _release_the_others(start)
         raise
+    patience.set_limit(settings.watchdog.storage_s)
     if lifecycle.is_finished(settings, folder):
         log.info(f"{folder.path} is complete already.")
         return DONE
@@ -62,7 +65,10 @@ def main(args: argparse.Namespace) -> int:
             wanted = os.environ.get("MASTER_PORT", "")
             port = stack.enter_context(network.reserve_port(int(wanted) if wanted.isdigit() else 0))
             try:
-                status = _open_attempt(args, settings, folder, start, port.getsockname()[1])
+                opening = partial(
+                    _open_attempt, args, settings, folder, start, port.getsockname()[1]
+                )
+                status = patiently(opening, folder.path, urgent=True)
             except Problem:
                 _release_the_others(start)
                 raise
@@ -74,7 +80,7 @@ def main(args: argparse.Namespace) -> int:
         exit_status = Task(recipe.load(str(folder.path)), folder, start, status).run()
 
     if first and start.owner and not start.owner.batch:  # No batch script will run `hpc finish`.
-        lifecycle.end_attempt(folder, max_restarts=None)
+        patiently(lambda: lifecycle.end_attempt(folder, max_restarts=None), folder.path, limit_s=0)
     return exit_status
 
 
@@ -98,9 +104,12 @@ def _open_attempt(
     if not filled:
         lifecycle.prepare_folder(container.with_local_image(settings), folder, force=args.force)
         log.info(f"Run folder: {folder.path}")
-    elif folder.status().state == "running":  # Slurm restarted the job before `hpc finish` ran.
-        status = lifecycle.end_attempt(folder, max_restarts=settings.cluster.max_restarts)
-        if status.state != "pending":
+    elif folder.status().state == "running" and folder.status().launch != start.name:
+        # Slurm restarted the job before `hpc finish` ran, or that could write nothing.
+        status = lifecycle.outcome(folder, max_restarts=settings.cluster.max_restarts)
+        if status.state != "completed":  # The ranks will find that for themselves.
+            lifecycle.record(folder, status)
+        if status.state not in ("pending", "completed"):
             raise Problem(status.reason)
         log.warning(f"starting again after: {status.reason}")
 
@@ -130,7 +139,7 @@ def _await_attempt(settings: Recipe, folder: RunFolder, start: Launch) -> Status
     while time.monotonic() < deadline:
         files.refresh(folder.path.parent)
         files.refresh(folder.path)
-        if (status := folder.status()).launch == start.name:
+        if (status := patiently(folder.status, folder.path, urgent=True)).launch == start.name:
             return status
         if stopping.reason():
             deadline = min(deadline, time.monotonic() + STOP_PATIENCE_S)

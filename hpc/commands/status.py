@@ -1,10 +1,12 @@
 """`hpc status`: how one run is doing, or a list of runs."""
 
 import argparse
+import contextlib
 import json
 import os
 import time
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from hpc.errors import DONE, InputError
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     path: Path = args.run or lifecycle.RUNS
     if not (path / "status.json").exists() and not (args.follow or args.stacks):
-        found = [*path.glob("*/status.json"), *path.glob("*/*/status.json")]
+        found = list(_status_files(path, depth=2))
         if found or args.run is None:
             found.sort(key=lambda file: file.stat().st_mtime)
             _list([RunFolder(file.parent.absolute()) for file in found], as_json=args.json)
@@ -47,6 +49,16 @@ def main(args: argparse.Namespace) -> int:
     else:
         _show(folder, status)
     return DONE
+
+
+def _status_files(folder: Path, depth: int) -> Iterator[Path]:
+    """Another user's folder may be closed, wholly or in part."""
+    with contextlib.suppress(OSError):
+        for inside in sorted(folder.iterdir()):
+            if os.path.isfile(inside / "status.json"):  # noqa: PTH113
+                yield inside / "status.json"
+            elif depth > 1:
+                yield from _status_files(inside, depth - 1)
 
 
 def _record(folder: RunFolder, status: Status) -> dict[str, object]:
@@ -81,6 +93,10 @@ def _status_or_why_not(folder: RunFolder) -> Status:
         return live_status.current(folder)
     except InputError as error:
         return Status(state="failed", reason=str(error))
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            return replace(folder.status(), reason=f"as last written: {error.strerror}")
+        return Status(state="failed", reason=f"its status can't be read: {error.strerror}")
 
 
 def _progress(status: Status) -> str:

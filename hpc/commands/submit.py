@@ -24,7 +24,7 @@ from hpc.tasks import local_launcher
 
 log = logging.getLogger(__name__)
 
-MAX_SWEEP = 1000
+MAX_SWEEP = recipe.MAX_SWEEP
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     sweep = recipe.expand_sweep(args.sweep)
-    if len(sweep) > MAX_SWEEP:
-        raise InputError(f"--sweep makes {len(sweep)} runs, and the most is {MAX_SWEEP}.")
     if args.sweep and Path(args.recipe).is_dir():
         raise InputError("--sweep takes a recipe, and not a run folder.")
     recipes = [recipe.load(args.recipe, [*args.overrides, *overrides]) for overrides in sweep]

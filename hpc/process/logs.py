@@ -1,7 +1,9 @@
 """How our messages look: plain on a login node, and with the time in a rank's log."""
 
+import contextlib
 import logging
 import re
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -25,6 +27,7 @@ class _Formatter(logging.Formatter):
 
 def to_stderr(*, timed: bool = False, quiet: bool = False) -> None:
     """`quiet` leaves out all but warnings, for the ranks other than 0."""
+    logging.raiseExceptions = False  # A log on a full disk is no reason for a traceback.
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(timed))
     for name in (*catalog.PACKAGES, "__main__"):
@@ -39,6 +42,12 @@ def also_to(file: Path) -> None:
     handler.setFormatter(_Formatter(timed=True))
     for name in catalog.PACKAGES:
         logging.getLogger(name).addHandler(handler)
+
+
+def say(text: str) -> None:
+    """Print to stderr, which may be a file on a full disk."""
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:

@@ -118,6 +118,7 @@ def script(recipe: Recipe, layout: Layout, folders: Sequence[RunFolder]) -> str:
         f"run=${RUN_DIR_VARIABLE} status=0",
         'export PYTHONPATH="$run/code${PYTHONPATH:+:$PYTHONPATH}" SLURM_EXPORT_ENV=ALL',
         "trap : TERM  # Outlive a preemption or a cancel, to record it.",
+        f'{hpc} guard "$run" &',
         f"srun {shlex.join(as_words(_srun_options(cluster, layout)))} \\",
         f'    {hpc} run "$run" || status=$?',
     ]

@@ -6,15 +6,22 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from hpc.errors import InputError, Problem
 from hpc.settings.config import ClusterConfig
 from hpc.storage.files import read_or_empty
 
 ANSWER_S = 60
+BUSY_S, AWAY_S = 12, 1800
+"""How long any request waits for the controller, and how long one that a run depends on does."""
+
+COMMENT_START = "simclr-hpc: "
+"""A job whose run folder can't be written leaves its last words in its comment, after this."""
+
 CONFIG_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 FINAL_STATES = (
     *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL"),
@@ -22,6 +29,7 @@ FINAL_STATES = (
 )
 """In any other state a job may still run, including the states that later versions add."""
 
+_T = TypeVar("_T")
 _NOT_LOCALLY = "To train on this machine instead, pass cluster.launcher=local."
 
 
@@ -32,6 +40,7 @@ class SlurmError(Problem):
     def unanswered(self) -> bool:
         """Whether the controller was busy or away. It may still have done what was asked."""
         signs = r"timed out|Unable to contact|no answer|Zero Bytes|temporarily|RPC rate|backoff"
+        signs += r"|[Cc]onnect.* (refused|failure)"
         return bool(re.search(signs, str(self)))
 
 
@@ -69,14 +78,21 @@ def run(*command: str, env: Mapping[str, str] | None = None) -> subprocess.Compl
 
 def call_with_retries(*command: str) -> str:
     """Like `call`, but retry while the controller is too busy, as it is during many preemptions."""
-    for pause_s in (1, 2, 4, 8):
+    return outlasting(lambda: call(*command), BUSY_S)
+
+
+def outlasting(action: Callable[[], _T], limit_s: float = AWAY_S) -> _T:
+    """Repeat an action for as long as the controller does not answer."""
+    deadline = time.monotonic() + limit_s
+    pause_s = 1
+    while True:
         try:
-            return call(*command)
+            return action()
         except SlurmError as error:
-            if not error.unanswered:
+            if not error.unanswered or time.monotonic() > deadline:
                 raise
-            time.sleep(pause_s)
-    return call(*command)
+        time.sleep(pause_s)
+        pause_s = min(2 * pause_s, 8)
 
 
 def version() -> tuple[int, ...]:
@@ -129,6 +145,7 @@ def job_id(env: Mapping[str, str]) -> str | None:
 class Job:
     state: str
     reason: str
+    comment: str = ""
 
     @property
     def alive(self) -> bool:
@@ -155,8 +172,8 @@ def _own_cluster() -> str | None:
 
 def job(id: str, cluster: str | None = None) -> Job | None:
     """Return a job's state, or None once Slurm has forgotten it: minutes after its end."""
-    lines = _queue(id, *on_cluster(cluster), "--states=all", "--format=%T|%r")
-    return Job(*lines[0].split("|", 1)) if lines else None
+    lines = _queue(id, *on_cluster(cluster), "--states=all", "--format=%T|%r|%k")
+    return Job(*lines[0].split("|", 2)) if lines else None
 
 
 def step_is_alive(id: str, step: str, cluster: str | None = None) -> bool:

@@ -239,8 +239,12 @@ class WatchdogConfig:
     compile_s: float = 3600.0
     """How long the ranks may take to compile the model, at each start."""
 
+    storage_s: float = 600.0
+    """How long a job waits for storage that is full, read-only or away. A save that must succeed
+    waits longer if the work that it holds took longer."""
+
     def __post_init__(self) -> None:
-        check_positive(self, "startup_s", "stall_s", "compile_s")
+        check_positive(self, "startup_s", "stall_s", "compile_s", "storage_s")
 
 
 @dataclass(frozen=True, kw_only=True)

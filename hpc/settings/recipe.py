@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 SITE_VARIABLE = "SIMCLR_HPC_SITE"
 SITE_SECTIONS = ("cluster", "container", "nccl", "watchdog", "data")
 MAX_EXTENDS = 20
+MAX_SWEEP = 1000
 
 _DOLLAR = "\0"
 """Stands in for a literal $ while OmegaConf resolves the rest. No setting can hold it."""
@@ -48,6 +49,8 @@ def load(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """
     cls: type[Recipe] = catalog.load(catalog.RECIPE_CLASS)
     given = yaml_reader.from_overrides(overrides, cls)
+    if _is_a_runs_own(Path(name)) and "run.dir" not in given:
+        name = str(Path(name).parent)  # Its run.dir is the original's, if the run is a copy.
     if Path(name).is_dir() and RunFolder(Path(name)).config.exists():
         # The stored recipe holds its site's settings. Only a newly named site changes them.
         folder = RunFolder(Path(name).absolute())
@@ -57,6 +60,8 @@ def load(name: str, overrides: Sequence[str] = ()) -> Recipe:
         return _build(cls, stored | new_site | given)
 
     path = _find(name, Path(), "")
+    if not yaml_reader.from_file(path, cls):
+        raise InputError(f"{path} is empty. A recipe needs at least one key, such as extends.")
     merged = {"run.name": Entry(_escape(path.stem, str), name)} | _with_parents(path, cls) | given
     site = merged.get("cluster.site") or Entry(os.environ.get(SITE_VARIABLE), SITE_VARIABLE)
     return _build(cls, _site_layer(site, cls) | merged)
@@ -114,6 +119,8 @@ def _find(name: str, beside: Path, origin: str, but_not: Path | None = None) -> 
         if not origin:
             log.info(f"Using the bundled recipe {known.name}.")
         return known
+    if origin and RunFolder(path).config.is_file():
+        return RunFolder(path).config
     if path.is_dir():
         raise InputError(
             f"{origin}{path} is a folder, and not a run folder: it has no config.yaml.\n"
@@ -136,12 +143,22 @@ def _with_parents(path: Path, cls: type, children: tuple[Path, ...] = ()) -> Lay
     if not isinstance(parent.text, str):
         raise InputError(f"{parent.origin}: extends takes one recipe, not a list.")
     found = _find(os.path.expandvars(parent.text), path.parent, f"{parent.origin}: ", path)
-    return _with_parents(found, cls, (*children, path.resolve())) | layer
+    inherited = _with_parents(found, cls, (*children, path.resolve()))
+    if _is_a_runs_own(found):  # A variant of a run must not train over it.
+        inherited = {key: x for key, x in inherited.items() if key not in ("run.dir", "run.name")}
+    return inherited | layer
+
+
+def _is_a_runs_own(file: Path) -> bool:
+    folder = RunFolder(file.parent)
+    return file == folder.config and os.path.exists(folder.status_file)  # noqa: PTH110
 
 
 def own_sites() -> Path:
     """Return the folder of the user's own site profiles."""
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "simclr-hpc/sites"
+    return Path(
+        os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "simclr-hpc/sites"
+    )
 
 
 def _site_layer(site: Entry, cls: type) -> Layer:
@@ -246,5 +263,7 @@ def expand_sweep(sweeps: Iterable[str]) -> list[list[str]]:
             raise InputError(f"--sweep names {key} twice.")
         # A comma inside brackets or quotes belongs to the value.
         choices = re.findall(r"""(?:\[(?:\[[^\]]*\]|[^\]])*\]|"[^"]*"|'[^']*'|[^,])+""", values)
+        if (count := len(runs) * len(choices)) > MAX_SWEEP:
+            raise InputError(f"--sweep makes {count:,} runs or more, and the most is {MAX_SWEEP}.")
         runs = [[*run, f"{key}={choice.strip()}"] for run in runs for choice in choices]
     return runs

@@ -22,6 +22,9 @@ MAX_FILE_BYTES = 200_000
 MAX_NODES = 10_000
 """Aliases can make a small file expand without end."""
 
+CHARACTERS_A_NODE = 50
+"""A long value counts as several nodes."""
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -72,7 +75,7 @@ def _text_of(path: Path) -> str:
         text = file.read(MAX_FILE_BYTES).rstrip("\x1a")  # DOS tools end a file with Ctrl-Z.
     # Pasting from a web page brings no-break spaces, which YAML does not take for indentation.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=[:-])\xa0", lambda run: " " * len(run[0]), text)
-    return re.sub(r"(?m)[ \t\xa0]+$", "", text)
+    return "\n".join(line.rstrip(" \t\xa0") for line in text.split("\n"))
 
 
 _TEXT_TAG = "tag:yaml.org,2002:str"
@@ -183,6 +186,7 @@ class _Reader:
         if not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null)", node.tag):
             raise InputError(f"{origin}: {key} has the YAML tag {node.tag}. Put it in quotes.")
         text: str = node.value
+        self._count(len(text) // CHARACTERS_A_NODE, origin)
         if not node.style and text.startswith(("\u201c", "\u201d", "\u2018", "\u201e")):
             raise InputError(f'{origin}: {key} is in typographic quotes. Use " or none.')
         if re.search(r"[\x00-\x08\x0b-\x1f]", text):

@@ -23,7 +23,7 @@ KNOWN: list[tuple[str, Kind, str]] = [
      "Use more GPUs, or set train.chunk_size."),
     (r"shared memory segment", "repeats", "/dev/shm is full, or too small for NCCL."),
     (r"any NET plugin", "repeats", "NCCL_NET names a plug-in that can't be loaded here."),
-    (r"No space left on device|Disk quota exceeded", "repeats", "Free some space."),
+    (r"No space left on device|Disk quota exceeded", "shared", "Free some space."),
     (r"uncorrectable ECC|fallen off the bus|uncorrectable NVLink|unspecified launch failure"
      r"|busy or unavailable|CUDA (error: )?unknown error", "machine",
      "The GPU is faulty. Tell the admins."),
@@ -53,8 +53,8 @@ KNOWN: list[tuple[str, Kind, str]] = [
     (r"^FATAL: |^Error: (statfs|OCI runtime|runc|crun)|^enroot-\w+: ", "repeats",
      "Check container.image and container.binds."),
     (r"Stale file handle|Input/output error|Transport endpoint is not connected"
-     r"|transport endpoint shutdown|Remote I/O error|the storage failed", "shared",
-     "The storage failed."),
+     r"|transport endpoint shutdown|Remote I/O error|Read-only file system"
+     r"|the storage failed", "shared", "The storage failed."),
     (r"Connection (reset|closed) by (remote )?peer|remote process exited|ncclRemoteError"
      r"|Broken pipe|DistNetworkError|DistStoreError|Watchdog caught collective"
      r"|Timed out waiting \d+ms|Gloo connectFullMesh failed", "echo",
@@ -90,6 +90,10 @@ def own_error(output: str) -> str | None:
     return re.sub(r"\n {7}", "\n", errors[-1]) if errors else None
 
 
+def kind_of(message: str) -> Kind:
+    return next((kind for pattern, kind, _ in KNOWN if re.search(pattern, message)), "repeats")
+
+
 def diagnose(output: str, returncode: int, *, out_of_memory: bool = False) -> Cause:
     # Apptainer reports a signal as a shell does, and Python as a negative number.
     number = -returncode if returncode < 0 else returncode - 128
@@ -100,12 +104,7 @@ def diagnose(output: str, returncode: int, *, out_of_memory: bool = False) -> Ca
         return Cause(f"it was killed by {killer.name}.", "machine")
 
     if message := own_error("\n".join(output.splitlines()[-20:])):
-        kinds: list[Kind] = [kind for pattern, kind, _ in KNOWN if re.search(pattern, message)]
-        return Cause(
-            message,
-            kinds[0] if kinds else "repeats",
-            BAD_INPUT if returncode == BAD_INPUT else FAILED,
-        )
+        return Cause(message, kind_of(message), BAD_INPUT if returncode == BAD_INPUT else FAILED)
     # The program survived whatever it printed before its last traceback, so only that is searched.
     # Indented lines are source code, and are skipped.
     last_part = output.rpartition("Traceback (most recent call last)")[2]

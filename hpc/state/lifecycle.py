@@ -111,6 +111,9 @@ def prepare_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
     folder.cancel_request.unlink(missing_ok=True)
     postmortem.divide_job_log(folder)
     step = max(folder.saved_steps(), default=0)
+    if not step:  # With nothing learned yet, a new submission takes the data as it is now.
+        for kept in (folder.index("train"), folder.index("val"), folder.learning):
+            kept.unlink(missing_ok=True)
     folder.write_status(
         Status(
             step=step,
@@ -135,8 +138,7 @@ def begin_attempt(
 ) -> Status:
     on_disk = [int(path.name.partition("-")[2]) for path in folder.logs.glob("attempt-[0-9]*")]
     number = max([folder.status().attempt, *on_disk]) + 1
-    folder.attempt(number).path.mkdir(parents=True)
-    return folder.update_status(
+    status = folder.update_status(
         state="running",
         restarts=number - 1,
         job_id=job_id,
@@ -146,6 +148,8 @@ def begin_attempt(
         launch=launch,
         master=master,
     )
+    folder.attempt(number).path.mkdir(parents=True, exist_ok=True)
+    return status
 
 
 def next_status(
@@ -193,16 +197,48 @@ def end_attempt(
     status = folder.status()
     if status.is_final:
         return status
+    return record(folder, outcome(folder, max_restarts=max_restarts, exit_status=exit_status))
+
+
+def outcome(
+    folder: RunFolder, *, max_restarts: int | None, exit_status: int | None = None,
+    stop_reason: str | None = None,
+) -> Status:  # fmt: skip
+    """Decide what follows the newest attempt. It writes nothing, so a full disk can't hinder it."""
+    status = as_ended(folder, exit_status)
+    if status.is_final:
+        return status
     if folder.cancel_request.exists():
-        return record_cancellation(folder, CANCELLED)
-    failure = (
-        None if status.state == "stopped" else postmortem.failure_of(folder, status, exit_status)
-    )
+        return as_cancelled(folder, status)
+    failure = None
+    if status.state == "stopped":
+        status = replace(status, reason=stop_reason or status.reason)
+    else:
+        failure = postmortem.failure_of(folder, status, exit_status)
     saved_step = max(folder.saved_steps(), default=0)
-    postmortem.divide_job_log(folder)
-    return folder.write_status(
-        next_status(status, failure, saved_step=saved_step, max_restarts=max_restarts)
-    )
+    return next_status(status, failure, saved_step=saved_step, max_restarts=max_restarts)
+
+
+def as_ended(folder: RunFolder, exit_status: int | None = None) -> Status:
+    """Return the status, also if the ranks have ended in order and could not record that."""
+    status = folder.status()
+    attempt = folder.attempt(status.attempt)
+    if status.state != "running" or not status.launch or attempt.failure():
+        return status
+    agreed = STOPPED if exit_status == STOPPED else attempt.exit_status()
+    return status if agreed is None else _exited(status, agreed, None)
+
+
+def as_cancelled(folder: RunFolder, status: Status) -> Status:
+    reason = CANCELLED if folder.cancel_request.exists() else SCANCELLED
+    return replace(status, state="cancelled", reason=reason, exit_status=FAILED)
+
+
+def record(folder: RunFolder, status: Status) -> Status:
+    if status != folder.status():
+        folder.write_status(status)
+        postmortem.divide_job_log(folder)
+    return status
 
 
 def record_cancellation(folder: RunFolder, reason: str) -> Status:
@@ -211,12 +247,16 @@ def record_cancellation(folder: RunFolder, reason: str) -> Status:
 
 def record_exit(folder: RunFolder, exit_status: int, stop_reason: str | None) -> Status:
     """Record that every rank has completed, or has saved and stopped."""
-    if exit_status == DONE:
-        return folder.update_status(state="completed", reason=None, exit_status=DONE)
-    if folder.cancel_request.exists():
+    if exit_status != DONE and folder.cancel_request.exists():
         return record_cancellation(folder, CANCELLED)
+    return folder.write_status(_exited(folder.status(), exit_status, stop_reason))
+
+
+def _exited(status: Status, exit_status: int, stop_reason: str | None) -> Status:
+    if exit_status == DONE:
+        return replace(status, state="completed", reason=None, exit_status=DONE)
     reason = stop_reason or "a rank was asked to stop"
-    return folder.update_status(state="stopped", reason=reason, exit_status=STOPPED)
+    return replace(status, state="stopped", reason=reason, exit_status=STOPPED)
 
 
 def how_to_go_on(folder: RunFolder) -> str:

@@ -1,12 +1,14 @@
 """A run's current status: status.json, corrected by checking that its job or process is alive."""
 
+import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
 from typing import Any
 
-from hpc.errors import FAILED
+from hpc.errors import FAILED, STOPPED
 from hpc.scheduler import slurm
 from hpc.state import lifecycle, ownership, postmortem
 from hpc.storage import files
@@ -35,6 +37,9 @@ def read(folder: RunFolder) -> tuple[Status, bool]:
     if status.is_final:
         return status, alive
 
+    if place := ownership.former_place(folder, owner):
+        return _elsewhere(folder, status, place, owner if alive else None), alive
+
     if alive and job and job.state == "PENDING":
         waiting = "waiting in the queue" + (f" ({job.reason})" if job.reason != "None" else "")
         reason = f"{waiting}, after: {status.reason}" if status.reason else waiting
@@ -47,11 +52,15 @@ def read(folder: RunFolder) -> tuple[Status, bool]:
             status = replace(status, state=state, reason=str(failure))
         return status, alive
 
+    if (status := lifecycle.as_ended(folder)).is_final:
+        return status, alive
     if why := _why_cancelled(folder, status, job):
         return replace(status, state="cancelled", reason=why, exit_status=FAILED), alive
     if status.state == "stopped":
         return status, alive
     failure = postmortem.failure_of(folder, status)
+    if job and job.comment.startswith(slurm.COMMENT_START):
+        failure = replace(failure, cause=job.comment.removeprefix(slurm.COMMENT_START), rank=None)
     reason = str(failure) + (f"\nSlurm says: {job.state}." if job and job.state != "FAILED" else "")
     return replace(status, state="failed", reason=reason, exit_status=failure.exit_status), alive
 
@@ -84,6 +93,20 @@ def watch(folder: RunFolder) -> Iterator[Status]:
             time.sleep(LOOK_S)
 
 
+def _elsewhere(
+    folder: RunFolder, status: Status, place: Path, owner: ownership.Owner | None
+) -> Status:
+    """Return the status of a run that had not ended when its folder was moved or copied."""
+    if owner:
+        reason = f"{owner} looks for it at {place}. Move it back, or cancel it."
+        return replace(status, reason=reason)
+    if status.state == "stopped":
+        return status
+    how = "copied" if ownership.is_a_copy(folder, ownership.current(folder)) else "moved"
+    reason = f"it was {how} from {place} while it was {status.state}"
+    return replace(status, state="stopped", reason=reason, exit_status=STOPPED)
+
+
 def _why_cancelled(folder: RunFolder, status: Status, job: slurm.Job | None) -> str | None:
     if folder.cancel_request.exists():
         return lifecycle.CANCELLED
@@ -97,7 +120,9 @@ def _why_cancelled(folder: RunFolder, status: Status, job: slurm.Job | None) -> 
 
 def ranks(folder: RunFolder, status: Status) -> list[dict[str, Any]]:
     """Return each trainer's rank, host, pid and device in the newest attempt."""
-    return list((status.launch and files.read_json(folder.attempt(status.attempt).ranks)) or [])
+    with contextlib.suppress(PermissionError):
+        return list((status.launch and files.read_json(folder.attempt(status.attempt).ranks)) or [])
+    return []
 
 
 @dataclass(frozen=True)
@@ -109,7 +134,8 @@ class Pace:
 
 
 def pace(folder: RunFolder, status: Status) -> Pace | None:
-    lines = [line for line in folder.recent_metrics() if "loss" in line][-20:]
+    """A user's own program may write any lines there, and has a pace only if they are like ours."""
+    lines = [line for line in folder.recent_metrics() if _has_a_pace(line)][-20:]
     if not lines:
         return None
     step = max(status.step, lines[-1]["step"])
@@ -120,6 +146,11 @@ def pace(folder: RunFolder, status: Status) -> Pace | None:
         median(line["images_per_s"] for line in lines),
         None if left is None else left * median(line["step_s"] for line in lines),
     )
+
+
+def _has_a_pace(line: Any) -> bool:
+    keys = ("step", "loss", "images_per_s", "step_s")
+    return isinstance(line, dict) and all(isinstance(line.get(key), int | float) for key in keys)
 
 
 def headline_scores(scores: Mapping[str, Any]) -> dict[str, str]:

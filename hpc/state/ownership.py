@@ -60,13 +60,25 @@ def current(folder: RunFolder) -> Owner | None:
     return _newest_claim(folder)[1]
 
 
+def former_place(folder: RunFolder, owner: Owner | None) -> Path | None:
+    """Return where the folder was when it was claimed, if it has been moved or copied since."""
+    is_elsewhere = owner and owner.folder not in (None, str(folder.path.resolve()))
+    return Path(str(owner.folder)) if owner and is_elsewhere else None
+
+
+def is_a_copy(folder: RunFolder, owner: Owner | None) -> bool:
+    """A folder that was moved is still its job's, and a copy is not."""
+    place = former_place(folder, owner)
+    return place is not None and os.path.exists(_claims(RunFolder(place)))  # noqa: PTH110
+
+
 def is_alive(folder: RunFolder, owner: Owner | None) -> bool:
     return look_up(folder, owner)[0]
 
 
 def look_up(folder: RunFolder, owner: Owner | None) -> tuple[bool, slurm.Job | None]:
     """Return whether the owner is alive, and what Slurm says of its job. Slurm is asked once."""
-    if owner is None or owner.folder != str(folder.path.resolve()):
+    if owner is None or is_a_copy(folder, owner):
         return False, None
     if not owner.job_id:
         return _process_is_alive(folder, owner), None
@@ -75,11 +87,15 @@ def look_up(folder: RunFolder, owner: Owner | None) -> tuple[bool, slurm.Job | N
             return slurm.step_is_alive(owner.job_id, owner.step, owner.cluster), None
         job = slurm.job(owner.job_id, owner.cluster)
     except slurm.SlurmError:
+        if former_place(folder, owner):
+            return False, None
         # Between a stop and its requeue, and in the queue, a live job writes nothing.
         waits = slurm.is_configured() and owner.batch
         if waits and folder.status().state == "pending":
             return True, None
         return _written_lately(folder, SILENCE_S, "running", *["stopped"] * waits), None
+    if former_place(folder, owner):
+        return bool(job and job.alive), job
     return job.alive if job else _written_lately(folder, FORGOTTEN_S, "running"), job
 
 
@@ -87,7 +103,8 @@ def _process_is_alive(folder: RunFolder, owner: Owner) -> bool:
     if owner.host == socket.gethostname() and owner.pid and owner.started is not None:
         started = _started(owner.pid)
         return started is not None and abs(started - owner.started) < 1
-    return bool(owner.host) and _written_lately(folder, SILENCE_S, "pending", "running")
+    is_known = owner.host and not former_place(folder, owner)
+    return bool(is_known) and _written_lately(folder, SILENCE_S, "pending", "running")
 
 
 def claim(
@@ -108,8 +125,7 @@ def claim(
             time.sleep(0.5)
             continue
         try:
-            with (_claims(folder) / str(number + 1)).open("x") as file:
-                json.dump(asdict(owner), file)
+            files.create(_claims(folder) / str(number + 1), json.dumps(asdict(owner)))
         except FileExistsError:
             continue
         return

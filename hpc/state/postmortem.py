@@ -1,11 +1,14 @@
 """Working out why an attempt failed, from the logs and records that its ranks and its job left."""
 
+import contextlib
+import errno
+import os
 import re
 
 from hpc.errors import BAD_INPUT
 from hpc.process import logs
 from hpc.state import diagnosis
-from hpc.storage import files
+from hpc.storage import files, patience
 from hpc.storage.runfolder import Attempt, Failure, RunFolder, Status
 
 _DIVIDER = "-" * 80 + "\n"
@@ -26,7 +29,10 @@ def failure_of(folder: RunFolder, status: Status, exit_status: int | None = None
     if message := diagnosis.own_error(output):
         if exit_status == BAD_INPUT:
             return Failure(cause=message, exit_status=BAD_INPUT)
-        return Failure(cause=message, transient=bool(folder.saved_steps()))
+        is_passing = diagnosis.kind_of(message) == "shared" or folder.saved_steps()
+        return Failure(cause=message, transient=bool(is_passing))
+    if trouble := _why_unwritable(folder):
+        return Failure(cause=trouble, transient=True)
     if not status.launch and folder.script.exists() and not folder.job_log.exists():
         return Failure(cause="the job left no log.\nIs run.dir on storage that the nodes share?")
     cause = "the tasks ended with no message." if status.launch else "the tasks did not start."
@@ -42,6 +48,15 @@ def last_log_line(folder: RunFolder) -> str | None:
     lines = [line for line in lines if not (logs.TIMED_LINE.match(line) or routine.match(line))]
     lines = [line for line in lines if not line.startswith("srun: ")] or lines
     return lines[-1] if lines else None
+
+
+def _why_unwritable(folder: RunFolder) -> str | None:
+    """If nothing can be written, that is why there is no message."""
+    space = os.statvfs(folder.path)
+    if space.f_bavail and not space.f_flag & os.ST_RDONLY:
+        return None
+    trouble = f"{folder.path}: {os.strerror(errno.EROFS if space.f_bavail else errno.ENOSPC)}"
+    return f"the storage failed: {trouble}.\n{patience.advice(trouble)}"
 
 
 def _job_output(folder: RunFolder) -> str:
@@ -66,5 +81,5 @@ def _vanished(attempt: Attempt) -> Failure | None:
 def divide_job_log(folder: RunFolder) -> None:
     """Append a divider, so that one attempt's errors are not mistaken for the next one's."""
     if folder.job_log.exists():
-        with folder.job_log.open("a") as file:
+        with contextlib.suppress(OSError), folder.job_log.open("a") as file:
             file.write(_DIVIDER)

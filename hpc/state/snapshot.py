@@ -44,7 +44,12 @@ def take(recipe: Recipe, folder: RunFolder) -> None:
     copies |= {file: _place_of(file, home) for file in user_files(recipe)}
     for source, name in copies.items():
         (fresh / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, fresh / name)
+        try:
+            shutil.copy(source, fresh / name)
+        except OSError as error:
+            shutil.rmtree(fresh, ignore_errors=True)
+            error.filename = str(folder.path if os.access(source, os.R_OK) else source)
+            raise
     record = {
         "format_version": FORMAT_VERSION,
         "version": __version__,

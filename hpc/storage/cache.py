@@ -10,7 +10,16 @@ VARIABLE = "SIMCLR_HPC_CACHE"
 def folder() -> Path:
     if chosen := os.environ.get(VARIABLE):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "simclr-hpc"
+    # With no home, this is a folder that can't be made, and the error then has a hint.
+    home = os.path.expanduser("~/.cache").replace("~/", "/dev/null/no-home/", 1)
+    return Path(os.environ.get("XDG_CACHE_HOME") or home) / "simclr-hpc"
+
+
+def hint_for(name: object) -> str:
+    """Return advice for an error about a file, if that file is in the cache or leads to it."""
+    path, cache = Path(str(name)), folder()
+    is_ours = path.is_relative_to(cache) or path in cache.parents
+    return f"\nThat is the cache. Set {VARIABLE} to a folder that you can write." * is_ours
 
 
 def key(*parts: object) -> str:

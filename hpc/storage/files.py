@@ -29,11 +29,28 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            error.filename, error.filename2 = str(path), None
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
     if durable:
         with contextlib.suppress(OSError):  # Some network file systems can't sync a folder.
             sync(path.parent)
+
+
+def create(path: Path, text: str) -> None:
+    """Write a file that must not exist yet. If its text does not fit, it is removed again."""
+    file = path.open("x")
+    try:
+        with file:
+            file.write(text)
+    except OSError as error:
+        path.unlink()
+        error.filename = str(path)
+        raise
 
 
 def sync(path: Path) -> None:

@@ -111,18 +111,30 @@ class Attempt:
         files.refresh(self.path)
         try:
             return files.to_dataclass(Failure, json.loads(self._failure.read_bytes()))
-        except (FileNotFoundError, ValueError):  # ValueError: it is being written just now
+        except (OSError, ValueError):  # ValueError: it is being written just now
             return None
 
     def report(self, failure: Failure) -> bool:
         """Record a failure, unless one is recorded already. Return whether this was the first."""
-        self.path.mkdir(parents=True, exist_ok=True)
         try:
-            with self._failure.open("x") as file:
-                json.dump(asdict(failure), file, indent=2)
+            self.path.mkdir(exist_ok=True)
+            files.create(self._failure, json.dumps(asdict(failure), indent=2))
         except FileExistsError:
             return False
+        except OSError:  # The failure then goes to the job's log alone.
+            pass
         return True
+
+    def note_exit(self, rank: int, exit_status: int) -> None:
+        """Note that a rank has completed or stopped. An empty file fits on a full disk."""
+        (self.path / "exits").mkdir(exist_ok=True)
+        (self.path / "exits" / f"{rank}.{exit_status}").touch()
+
+    def exit_status(self, world_size: int | None = None) -> int | None:
+        """Return the highest, once every rank has completed or stopped."""
+        exits = [int(file.suffix[1:]) for file in self.path.glob("exits/*")]
+        ranks = world_size or len(list(self.path.glob("rank-*.log")))
+        return max(exits) if len(exits) == ranks > 0 else None
 
 
 @dataclass(frozen=True)
@@ -172,7 +184,11 @@ class RunFolder:
 
     def saved_steps(self) -> list[int]:
         """Return the steps that have a checkpoint, oldest first."""
-        names = (re.fullmatch(r"step-(\d+)\.pt", file.name) for file in self.checkpoints.glob("*"))
+        try:  # glob would take a file server's error for an empty folder.
+            found = files.names_in(self.checkpoints)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        names = (re.fullmatch(r"step-(\d+)\.pt", name) for name in found)
         return sorted(int(name[1]) for name in names if name)
 
     def require_checkpoint(self, step: int | None = None) -> None:

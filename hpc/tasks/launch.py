@@ -20,7 +20,8 @@ from hpc.settings import recipe
 from hpc.settings.config import OWN_COMMAND, Recipe
 from hpc.state import lifecycle
 from hpc.state.ownership import Owner
-from hpc.storage.runfolder import RunFolder
+from hpc.storage.patience import patiently
+from hpc.storage.runfolder import RUN_DIR_VARIABLE, RunFolder
 
 LOCAL_VARIABLE = "SIMCLR_HPC_TASK_LAUNCH"
 """The local launcher sets this to a name that is unique to this start of the ranks."""
@@ -98,7 +99,7 @@ def from_environment(env: Mapping[str, str]) -> Launch:
     name = ".".join(env.get(part, "0") for part in parts)
     return Launch(
         place=place,
-        name=name if place.world_size > 1 else secrets.token_hex(4),
+        name=name if place.world_size > 1 else f"{name}.{secrets.token_hex(4)}",
         owner=owner,
         hosts=hosts_of_ranks(env, place.world_size),
     )
@@ -117,6 +118,8 @@ def locate(args: argparse.Namespace, *, begun: bool) -> tuple[Recipe, RunFolder]
     Once the job has `begun` a run, the recipe's file is not read again: it may have been edited.
     """
     known = os.environ.get(FOLLOW_UP_VARIABLE)
+    if args.recipe == os.environ.get(RUN_DIR_VARIABLE):  # It was there when it was submitted.
+        patiently(RunFolder(Path(args.recipe)).config.stat, f"the run folder {args.recipe}")
     if not known and begun and _pointer(args).exists():
         known = str(_pointer(args).readlink())
     if known and not args.evaluate:

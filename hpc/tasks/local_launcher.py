@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from hpc.errors import DONE, STOPPED
@@ -18,7 +19,9 @@ from hpc.scheduler.ranks import Place
 from hpc.settings.config import Recipe
 from hpc.state import lifecycle, ownership
 from hpc.state.follow import Display
-from hpc.storage.runfolder import RunFolder
+from hpc.storage import patience
+from hpc.storage.patience import patiently
+from hpc.storage.runfolder import RunFolder, Status
 from hpc.tasks import launch
 
 GRACE_S = 2
@@ -32,23 +35,26 @@ def run_each(runs: Sequence[tuple[Recipe, RunFolder]], ranks: Layout) -> list[in
 
 
 def _run(recipe: Recipe, folder: RunFolder, ranks: Layout) -> int:
+    patience.set_limit(recipe.watchdog.storage_s)
     with Display(folder, relay_all=not recipe.runs_own_code) as display:
         status = folder.status()
         while status.state == "pending":
             if stopping.received():
                 status = lifecycle.record_exit(folder, STOPPED, stopping.reason())
                 break
-            exit_status = _attempt(folder, ranks, display)
-            # Without Slurm nothing can requeue the run, so a request to stop ends it.
-            restarts = recipe.managed and folder.status().state != "stopped"
-            status = lifecycle.end_attempt(
-                folder,
-                max_restarts=recipe.cluster.max_restarts if restarts else None,
-                exit_status=exit_status,
-            )
+            ending = partial(_end_attempt, recipe, folder, _attempt(folder, ranks, display))
+            status = patiently(ending, folder.path, urgent=True)
             display.update(status)
-    ownership.release(folder)  # This process may live on, for the rest of a sweep.
+    with contextlib.suppress(OSError):
+        ownership.release(folder)  # This process may live on, for the rest of a sweep.
     return display.conclude(status)
+
+
+def _end_attempt(recipe: Recipe, folder: RunFolder, exit_status: int) -> Status:
+    # Without Slurm nothing can requeue the run, so a request to stop ends it.
+    restarts = recipe.managed and lifecycle.as_ended(folder).state != "stopped"
+    max_restarts = recipe.cluster.max_restarts if restarts else None
+    return lifecycle.end_attempt(folder, max_restarts=max_restarts, exit_status=exit_status)
 
 
 def _attempt(folder: RunFolder, ranks: Layout, display: Display) -> int:
@@ -61,7 +67,8 @@ def _attempt(folder: RunFolder, ranks: Layout, display: Display) -> int:
         ),
     }
     size = ranks.world_size
-    with folder.job_log.open("ab") as output, contextlib.ExitStack() as stack:
+    output = patiently(lambda: folder.job_log.open("ab"), folder.job_log)
+    with output, contextlib.ExitStack() as stack:
         tasks = []
         for rank in range(size):
             place = Place(rank=rank, world_size=size, local_rank=rank, tasks_on_node=size)
@@ -79,10 +86,12 @@ def _attempt(folder: RunFolder, ranks: Layout, display: Display) -> int:
 def _wait(tasks: Sequence[subprocess.Popen[bytes]], folder: RunFolder, display: Display) -> int:
     """Wait until all tasks have ended, or soon after one fails. Return that one's status."""
     first_bad, deadline, told = DONE, float("inf"), False
+    status = Status()
     while True:
         exits = [task.poll() for task in tasks]
-        status = folder.status()
-        display.update(status)
+        with contextlib.suppress(OSError):
+            status = folder.status()
+            display.update(status)
         if not first_bad and (bad := [code for code in exits if code not in (None, DONE, STOPPED)]):
             first_bad, deadline = bad[0], time.monotonic() + GRACE_S
         if None not in exits or time.monotonic() > deadline:

@@ -40,7 +40,8 @@ def ask(
 ) -> dict[int, Report]:
     """Return the reports of the ranks that answer in time."""
     folder = attempt.path / "stacks" / name
-    folder.mkdir(parents=True, exist_ok=True)
+    for each in (folder.parent, folder):
+        each.mkdir(exist_ok=True)
 
     def all_have_answered() -> bool:
         meanwhile()

@@ -14,6 +14,9 @@ from hpc.tasks.stacks import Report
 STARTUP_MARGIN_S = 12
 """This extra time lets the ranks' own handshake time out first, because its error says more."""
 
+_MOVING = "moving"
+"""A supervisor touches this file while its rank makes progress."""
+
 
 class Watchdog:
     """Detects that no rank is making progress. A rank that waits for a busy one has not stalled."""
@@ -27,7 +30,7 @@ class Watchdog:
     ) -> None:
         self._config = config
         self._file = heartbeat_file
-        self._shared = attempt.path / "moving"  # touched for any rank that moves
+        self._shared = attempt.path / _MOVING
         self._clock = clock
         self._own_stamp = self._shared_stamp = 0
         self._moved_at = self._looked_at = self._told_at = clock()
@@ -53,7 +56,8 @@ class Watchdog:
         if own != self._own_stamp or self._in_debugger():
             self._own_stamp, self._moved_at, self._untold = own, now, True
         if self._untold and now - self._told_at >= min(10, self._config.stall_s / 4):
-            self._shared.touch()
+            with contextlib.suppress(OSError):  # A stall must be noticed without the storage too.
+                self._shared.touch()
             self._told_at, self._untold = now, False
         # A rank that has just moved has no need to ask the file server about the others.
         shared = self._shared_stamp if self._moved_at == now else _stamp(self._shared)
@@ -71,13 +75,18 @@ class Watchdog:
         return beat.phase == heartbeat.DEBUGGING
 
 
+def last_sign(attempt: Attempt) -> int:
+    """Return a value that changes for as long as any rank moves."""
+    return _stamp(attempt.path / _MOVING)
+
+
 def _stamp(file: Path) -> int:
     """Return the file's modification time. It is only compared for changes, so clocks need not
     agree."""
     try:
         with file.open("rb"):  # Opening makes NFS ask the server.
             return file.stat().st_mtime_ns
-    except FileNotFoundError:
+    except OSError:
         return 0
 
 

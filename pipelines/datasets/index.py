@@ -17,7 +17,7 @@ import unicodedata
 from array import array
 from collections.abc import Iterable
 from dataclasses import asdict
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,8 +36,9 @@ from pipelines.formats.listing import Listing, Remarks
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-"""Version 2 adds the choices and the remarks to the header."""
+"""Version 2 adds the choices, the remarks and the absent folders to the header."""
 
+MOST_FOLDERS = 50_000
 OLD_KEPT_S = 14 * 86400
 _LENGTH = struct.Struct("<Q")
 
@@ -56,6 +57,11 @@ class Index:
         self.location: str = header["location"]
         self._choices: list[Any] = header.get("choices", _as_json(NO_CHOICES))
         self.remarks = Remarks(**header.get("remarks", {}))
+        self.listed_ns = time.time_ns()
+        """A file that is written after this has changed under whoever uses the index."""
+
+        absent = header.get("absent")
+        self._absent = None if absent is None else set(absent)
         self.base: str = header["base"]
         self.fingerprint: str = header["fingerprint"]
         self.edition: str = header["edition"]
@@ -83,6 +89,12 @@ class Index:
 
     def is_of(self, path: Path, choices: Choices) -> bool:
         return (self.location, self._choices) == (str(path), _as_json(choices))
+
+    def had_folder(self, folder: Path) -> bool | None:
+        """Return whether an image's folder was there at the listing, or None if that is unknown."""
+        if self._absent is None:
+            return True if self.location == self.base else None
+        return os.path.normpath(folder) not in self._absent
 
     def copy_to(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
@@ -164,6 +176,7 @@ def _write(
     labels: dict[str, int] = {}
     shards: dict[str, int] = {}
     digest, position = hashlib.sha256(), 0
+    parents: set[str] = set()
     listing = Listing(choices, lambda each: watched.append(_watch(each)))
     for entry in islice(formats.entries(path, split, listing), most):
         name = os.fsencode(entry.name)
@@ -176,6 +189,8 @@ def _write(
             columns["shard"].append(shards.setdefault(entry.shard, len(shards)))
             columns["offset"].append(entry.offset)
             columns["size"].append(entry.size)
+        elif len(parents) <= MOST_FOLDERS:
+            parents.add(entry.name.rpartition("/")[0])
         if len(columns["starts"]) % 1000 == 0:
             heartbeat.beat(f"{heartbeat.STARTING}: listing the images", alone=True)
     digest.update(columns["size"])
@@ -190,6 +205,7 @@ def _write(
         "location": str(path),
         "choices": _as_json(choices),
         "remarks": asdict(listing.remarks),
+        "absent": _absent(base, parents) if len(parents) <= MOST_FOLDERS else None,
         "base": str(base),
         "fingerprint": digest.hexdigest()[:16],
         "edition": hashlib.sha256(arrays["watched"].data).hexdigest()[:16],
@@ -203,6 +219,12 @@ def _write(
         position += file.write(values.data)
     text = json.dumps(header).encode()
     file.write(text + _LENGTH.pack(len(text)))
+
+
+def _absent(base: Path, folders: Iterable[str]) -> list[str]:
+    """A list may name folders that never were. Any other that goes missing is only away."""
+    paths = (os.path.normpath(base / each) for each in folders)
+    return sorted(filterfalse(os.path.isdir, paths))
 
 
 def in_order(labels: Iterable[str]) -> tuple[list[str], NDArray[np.int32]]:

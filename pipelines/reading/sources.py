@@ -1,6 +1,5 @@
 """Opening a source, and the sources that are files or published sets."""
 
-import contextlib
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -15,17 +14,18 @@ from pipelines.datasets import arrays, index, inputs, published
 from pipelines.datasets.index import Index
 from pipelines.formats import Split
 from pipelines.reading import storage
+from pipelines.reading.changes import Changes
 from pipelines.reading.conversion import Content as Content
 from pipelines.reading.conversion import sample_of as sample_of
 from pipelines.reading.dataset import open_dataset
 from pipelines.reading.images import BadImage
 from pipelines.reading.interface import Source as Source
+from pipelines.reading.outages import WITNESSES as WITNESSES
+from pipelines.reading.outages import Outages
 from pipelines.reading.stores.source import open_store
 
-MAX_GAP = 2**16
-"""Images in a shard that lie no further apart than this are fetched in one read."""
-
-WITNESSES = 16
+MAX_GAP, LARGEST_IN_A_SPAN = 2**16, 2**24
+"""Small images in a shard that lie no further apart than this gap are fetched in one read."""
 
 
 def open_source(
@@ -72,6 +72,7 @@ class FileSource(Source):
         self.index = index
         self.classes, self.labels, self.sharded = index.classes, index.labels, bool(index.shards)
         self.remarks = index.remarks
+        self.changes, self._outages = Changes(index), Outages(index, self.name)
 
     def name(self, index: int) -> str:
         folder = self._shard(index)[0] if self.sharded else self.index.base
@@ -89,6 +90,10 @@ class FileSource(Source):
         contents: list[Content] = []
         offset, size = self.index.offset, self.index.size
         for span in self._spans(indices):
+            if size[span[0]] > storage.MAX_FILE_BYTES:
+                contents.append(BadImage(f"it has over {storage.MAX_FILE_BYTES:,} bytes"))
+                continue
+            self.changes.check_shard(int(self.index.shard[span[0]]), self._shard(span[0])[0])
             start, end = int(offset[span[0]]), int(offset[span[-1]] + size[span[-1]])
             part = storage.read_part(*self._shard(span[0]), start, end - start)
             contents += [part[offset[i] - start : offset[i] - start + size[i]] for i in span]
@@ -100,7 +105,8 @@ class FileSource(Source):
         for each in indices:
             last = span[-1] if span else each
             gap = offset[each] - offset[last] - size[last]
-            if span and not (shard[each] == shard[last] and 0 <= gap <= MAX_GAP):
+            is_near = shard[each] == shard[last] and 0 <= gap <= MAX_GAP
+            if span and not (is_near and max(size[each], size[last]) <= LARGEST_IN_A_SPAN):
                 yield span
                 span = []
             span.append(each)
@@ -113,29 +119,11 @@ class FileSource(Source):
 
     def _file(self, path: str) -> Content:
         try:
-            return storage.read_file(path, lambda: self._is_mounted(Path(path)))
+            return storage.read_file(
+                path, lambda: self._outages.is_gone(Path(path)), self.changes.note
+            )
         except BadImage as bad:
             return bad.with_traceback(None)
-
-    def _is_mounted(self, missing: Path) -> bool:
-        """Return whether a missing file's storage is still mounted.
-
-        It is not if the file was under a broken link or an empty mount point, or if other files are
-        missing too.
-        """
-        if any(os.path.islink(up) and not os.path.exists(up) for up in missing.parents):  # noqa: PTH110, PTH114
-            return False
-        nearest = next(up for up in missing.parents if os.path.isdir(up))  # noqa: PTH112
-        if nearest != missing.parent and _is_empty(nearest):
-            return False
-        others = np.linspace(0, len(self) - 1, WITNESSES).astype(int).tolist()
-        return any(os.access(self.name(other), os.R_OK) for other in others)
-
-
-def _is_empty(folder: Path) -> bool:
-    with contextlib.suppress(OSError), os.scandir(folder) as scan:
-        return next(scan, None) is None
-    return False
 
 
 class Subset(Source):

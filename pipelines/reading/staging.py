@@ -16,6 +16,7 @@ from hpc.errors import InputError
 from hpc.process import heartbeat
 from hpc.storage import cache, files
 from hpc.storage.single_writer import find_or_make
+from pipelines.plan import share
 from pipelines.reading import decoding
 from pipelines.reading.sources import Content, FileSource, Source, Subset
 from pipelines.reading.storage import READERS, in_parallel, read_part
@@ -26,23 +27,38 @@ SPARE_BYTES = 100_000_000
 _PHASE = f"{heartbeat.STARTING}: copying the images to this node"
 
 
-def staged(source: Source, folder: Path) -> Source:
+def staged(source: Source, folder: Path, stamp: int | None = None) -> Source:
+    """`stamp` is the sum of `stamp_of` over the ranks. A copy with another stamp is out of date."""
     if isinstance(source, Subset):
-        return Subset(staged(source.whole, folder), source.chosen)
+        return Subset(staged(source.whole, folder, stamp), source.chosen)
     if source.in_memory:
         return source
     if source.edition() is None:
         log.warning("data.stage_dir has no effect, since your own data.format reads the images.")
         return source
-    return Staged(source, folder)
+    return Staged(source, folder, stamp_of(source) if stamp is None else stamp)
+
+
+def stamp_of(source: Source, rank: int = 0, world_size: int = 1) -> int:
+    """Return a number that changes when any loose file in this rank's share is written."""
+    whole = source.whole if isinstance(source, Subset) else source
+    if not isinstance(whole, FileSource) or whole.sharded:
+        return 0  # The edition covers it.
+    mine = range(len(whole))[share(len(whole), rank, world_size)]
+
+    def stamps(run: range) -> list[int]:
+        heartbeat.beat(f"{heartbeat.STARTING}: looking for changed images", alone=True)
+        return [found.st_ctime_ns for at in run if (found := _stat(whole.name(mine[at])))]
+
+    return sum(in_parallel(stamps, len(mine), READERS))
 
 
 class Staged(Source):
-    def __init__(self, origin: Source, folder: Path) -> None:
+    def __init__(self, origin: Source, folder: Path, stamp: int = 0) -> None:
         self._origin = origin
         self.take_after(origin)
         key = cache.key(os.getuid(), origin.edition(), origin.fingerprint())
-        path = folder / f"simclr-hpc-{key}"
+        path = folder / f"simclr-hpc-{key}-{cache.key(stamp)[:8]}"
         try:
             find_or_make(path, lambda: path if path.exists() else None, lambda: _copy(origin, path))
         except OSError as error:
@@ -71,6 +87,8 @@ class Staged(Source):
 
 
 def _copy(source: Source, path: Path) -> Path:
+    for older in path.parent.glob(f"{path.name.rpartition('-')[0]}-*"):
+        log.info(f"Some images have changed since they were copied to {older}.")
     needed, free = _bytes_in(source), shutil.disk_usage(path.parent).free
     if needed + SPARE_BYTES > free:
         raise InputError(
@@ -100,7 +118,7 @@ def _bytes_in(source: Source) -> int:
 
     def sizes(indices: range) -> list[int]:
         heartbeat.beat(_PHASE, alone=True)
-        return [_size(source.name(index)) for index in indices]
+        return [found.st_size for at in indices if (found := _stat(source.name(at)))]
 
     if isinstance(source, FileSource):
         each = source.index.size if source.sharded else in_parallel(sizes, len(source), READERS)
@@ -109,8 +127,8 @@ def _bytes_in(source: Source) -> int:
     return sum(map(len, map(_as_bytes, first))) * len(source) // len(first)
 
 
-def _size(name: str) -> int:
+def _stat(name: str) -> os.stat_result | None:
     try:
-        return Path(name).stat().st_size
+        return Path(name).stat()
     except OSError:
-        return 0
+        return None

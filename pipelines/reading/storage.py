@@ -3,7 +3,6 @@
 import errno
 import os
 import resource
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,10 +11,11 @@ from functools import lru_cache
 from itertools import islice
 from typing import TypeVar
 
-from hpc.errors import InputError, Problem
+from hpc.errors import Problem
+from hpc.storage import patience
 from pipelines.reading.images import BadImage
 
-RETRY_AFTER_S = (0.1, 0.4, 1.5, 4.0, 10.0)
+RETRY_AFTER_S = patience.FIRST_PAUSES_S
 MAX_FILE_BYTES = 2**30
 
 _OF_THE_FILE = (
@@ -32,7 +32,10 @@ _RUN_LENGTH = 16
 _T = TypeVar("_T")
 
 
-def read_file(path: str, is_mounted: Callable[[], bool]) -> bytes:
+def read_file(
+    path: str, is_mounted: Callable[[], bool],
+    note: Callable[[str, os.stat_result], None] = lambda path, found: None,
+) -> bytes:  # fmt: skip
     """`is_mounted` says whether the storage is still there, when the file seems not to be."""
 
     def attempt() -> bytes:
@@ -40,7 +43,8 @@ def read_file(path: str, is_mounted: Callable[[], bool]) -> bytes:
             # Without O_NONBLOCK, a pipe with an image's name would block for ever.
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                size = os.fstat(descriptor).st_size
+                note(path, found := os.fstat(descriptor))
+                size = found.st_size
                 if size > MAX_FILE_BYTES:
                     raise BadImage(f"it has over {MAX_FILE_BYTES:,} bytes")
                 return _read(descriptor, 0, size)
@@ -95,19 +99,7 @@ def retried(
     is_lasting: Callable[[OSError], bool] = lambda error: error.errno is None,
 ) -> _T:  # fmt: skip
     """Libraries raise an OSError with no number for a damaged file, which no retry can mend."""
-    for pause_s in (0, *RETRY_AFTER_S):
-        if pause_s:
-            time.sleep(pause_s)
-        try:
-            return attempt()
-        except OSError as error:
-            if is_lasting(error):
-                raise
-            cause = error.strerror
-    raise Problem(
-        f"the storage failed: {path}: {cause}.\n"
-        "Check that it is mounted on this node, and bound into the container."
-    )
+    return patience.patiently(attempt, path, is_lasting=is_lasting, pauses_s=RETRY_AFTER_S)
 
 
 def _read(descriptor: int, offset: int, size: int) -> bytes:
@@ -126,7 +118,7 @@ class _OpenFile:
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
         if os.fstat(self.descriptor).st_size != size:
-            raise InputError(f"{path} has changed since it was indexed. Put the old one back.")
+            raise Problem(f"{path} has changed since it was indexed. Put the old one back.")
 
 
 _kept_open = lru_cache(maxsize=KEPT_OPEN)(_OpenFile)

@@ -10,6 +10,8 @@ add_hosts() {
     add_host "${NODES[0]}" 11
     add_host "${NODES[1]}" 12
     install -d -o "$LOGIN" -m 700 "$DISKS"/{login,"$HEAD","${NODES[0]}","${NODES[1]}"}
+    mkdir "$DISKS/small"
+    mount -t tmpfs -o size=64m,mode=1777 tmpfs "$DISKS/small"
     mknod -m 666 "$DISKS/fuse" c 10 229
     mkdir -p "/run/user/$(id -u "$LOGIN")" /dev/mqueue # Podman needs both.
     # These are the folders that the user must be able to reach.
@@ -110,4 +112,29 @@ crash() {
         ps -H -o pid= -p "$pids" | tac | xargs kill -KILL 2>/dev/null || true
         sleep 0.05
     done
+}
+
+# set_link cut|slow|whole: a cut link drops packets without a word, since they go to a wrong address.
+set_link() {
+    local at
+    for at in 0 1; do
+        ip -n "${NODES[at]}" neighbour delete "$NET.$((12 - at))" dev eth0 2>/dev/null || true
+        tc -n "${NODES[at]}" qdisc delete dev eth0 root 2>/dev/null || true
+        case $1 in
+            cut) ip -n "${NODES[at]}" neighbour replace "$NET.$((12 - at))" lladdr 02:00:00:00:00:99 dev eth0 ;;
+            slow) tc -n "${NODES[at]}" qdisc add dev eth0 root tbf rate 1mbit burst 32k latency 1s ;;
+        esac
+    done
+}
+
+set_controller() {
+    local pid
+    if [[ $1 == start ]]; then
+        start_daemon "$HEAD" slurmctld -D
+        wait_for 60 scontrol show partition
+    else
+        pid=$(<"$STATE/slurmctld.pid")
+        kill "$pid"
+        wait_for 60 test ! -e "/proc/$pid/exe"
+    fi
 }

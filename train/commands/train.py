@@ -1,6 +1,7 @@
 """`hpc train`: one rank of the trainer, under a supervisor, under torchrun, or alone."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import logging
 import os
@@ -15,10 +16,11 @@ from hpc.process import heartbeat, logs, stopping
 from hpc.scheduler.ranks import Place
 from hpc.settings import recipe
 from hpc.state import diagnosis, lifecycle, ownership
-from hpc.storage import files
+from hpc.storage import files, patience
 from hpc.storage.runfolder import Attempt, RunFolder
 from hpc.tasks import launch
 from hpc.tasks.task import ECHO_DELAY_S
+from pipelines.formats import patterns
 from train import view_backend
 from train.commands import arguments
 from train.data import Data
@@ -49,6 +51,9 @@ def main(args: argparse.Namespace) -> int:
 
     with process.exit_on_failure(run_state.fail) if run_state else process.exit_on_failure():
         settings.check_packages()
+        patience.set_limit(settings.watchdog.storage_s)
+        if settings.run.dir and RunFolder(settings.run.dir).learning.exists():
+            _wait_for_the_data(settings)
         bound = device.bind(settings, place)
         data = Data.open(settings, scoring=settings.eval.enabled, device=bound.device)
         same = settings.shared_settings() | data.identity()
@@ -72,6 +77,13 @@ def main(args: argparse.Namespace) -> int:
     return process.exit_quickly(exit_status)
 
 
+def _wait_for_the_data(settings: TrainingRecipe) -> None:
+    """The run has trained before, so a path that is missing now is away, and is no mistake."""
+    for path in (settings.data.path, settings.data.val_path if settings.eval.enabled else None):
+        if isinstance(path, Path) and not patterns.is_pattern(path):
+            patience.patiently(path.stat, path)
+
+
 def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
     settings = data.recipe
     precision = device.choose_precision(settings.train.precision, ranks.bound)
@@ -88,7 +100,8 @@ def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
         data_notes.tell(data)
         packages = {each.name: each.version for each in importlib.metadata.distributions()}
         versions = {"python": platform.python_version(), **dict(sorted(packages.items()))}
-        files.write_json(attempt.path / "versions.json", versions, durable=False)
+        with contextlib.suppress(OSError):
+            files.write_json(attempt.path / "versions.json", versions, durable=False)
 
 
 class _OwnRunState:

@@ -1,6 +1,7 @@
 """Starting and ending a rank's process: loading the recipe, and exiting without a hang."""
 
 import contextlib
+import errno
 import os
 import sys
 import traceback
@@ -8,7 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hpc.errors import FAILED, Problem, error_text
+from hpc.process import logs
 from hpc.settings import recipe
+from hpc.storage import patience
 from hpc.storage.runfolder import Attempt
 from hpc.tasks import launch
 from train import measurements
@@ -43,11 +46,22 @@ def exit_on_failure(
         yield
     except Exception as error:
         output, status = traceback.format_exc(), FAILED
-        if isinstance(error, Problem):
+        if isinstance(error, OSError) and _is_of_the_storage(error):
+            trouble = f"{error.filename or 'a write'}: {error.strerror}"
+            output = error_text(f"the storage failed: {trouble}.\n{patience.advice(trouble)}")
+        elif isinstance(error, Problem):
             output, status = error_text(error), error.exit_status
         try:
             sys.stdout.flush()
-            print(output, file=sys.stderr, flush=True)
+            logs.say(output)
             note(output, status)
         finally:
             os._exit(status)
+
+
+def _is_of_the_storage(error: OSError) -> bool:
+    """A file that a user's own code misses is a mistake, and its traceback helps to find it."""
+    attempt = supervised_attempt()
+    is_the_runs = attempt and Path(str(error.filename)).is_relative_to(attempt.run)
+    faults = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE, errno.ENOTCONN)
+    return bool(is_the_runs) or error.errno in faults

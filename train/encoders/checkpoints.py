@@ -1,12 +1,15 @@
 """Checkpoints. Only rank 0 touches the files: it saves in the background, and broadcasts on
 loading."""
 
+import contextlib
 import io
 import logging
 import pickle
 import time
 import zipfile
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -15,7 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hpc.errors import Problem
 from hpc.process import heartbeat
-from hpc.storage import files
+from hpc.storage import files, patience
+from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import RunFolder
 from pipelines.plan import PLAN_VERSION
 from train.config import CheckpointConfig
@@ -26,6 +30,13 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 """Version 1 has the optimiser's state by position, and version 2 by name."""
 
+RETRY_S = 60
+"""After a save has failed, the next is due this soon."""
+
+LARGEST_HEALTHY_WEIGHT = 1e4
+_SUSPECT = ".suspect"
+"""An empty file with this ending marks a checkpoint that has a larger weight."""
+
 
 class Stateful(Protocol):
     step: int
@@ -33,81 +44,128 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
 
+class Diverged(Problem):
+    """The loss or the weights are not finite."""
+
+
 class Saver:
     def __init__(
         self, config: CheckpointConfig, folder: RunFolder, learner: Stateful, world: World,
-        steps_per_epoch: int,
+        steps_per_epoch: int, before_writing: Callable[[], None] = lambda: None,
     ) -> None:  # fmt: skip
+        """`before_writing` puts on disk what must be there first, or refuses the save."""
         self._config = config
         self._folder = folder
         self._learner = learner
+        self._before_writing = before_writing
         self._writes = world.rank == 0
         self._keep_every = (config.keep_every_epochs or 0) * steps_per_epoch
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        self._begun_step = self._written_step = learner.step
-        self._begun_at = time.monotonic()
+        self._written_step, self._written_at = learner.step, time.monotonic()
+        self._due_at = self._written_at + 60 * config.every_minutes
+        self._is_failing = False
         if self._writes:
-            folder.checkpoints.mkdir(exist_ok=True)
-            for leftover in folder.checkpoints.glob(f".*{files.PARTIAL}"):
-                leftover.unlink()
+            patiently(self._clear_up, folder.checkpoints)
 
     def save_if_due(self) -> None:
         step = self._learner.step
-        by_clock = time.monotonic() - self._begun_at >= 60 * self._config.every_minutes
         by_step = any(n and step % n == 0 for n in (self._config.every_steps, self._keep_every))
-        if self._writing and (self._writing.done() or by_step or by_clock):
-            self._collect()
-        if self._writes and (by_step or by_clock):
-            self._begin()
+        is_due = by_step or time.monotonic() >= self._due_at
+        if self._writing and (self._writing.done() or is_due):
+            self.finish_writing()
+        if self._writes and is_due:
+            self._due_at = time.monotonic() + 60 * self._config.every_minutes
+            self._writing = self._writer.submit(self._write, self._copy_of_state())
 
     def save_now(self) -> None:
-        """Return once this step is on disk."""
-        self._collect()
+        """Return once this step is on disk. Waiting is worth as much time as the work took."""
+        self.finish_writing()
         if self._writes and self._written_step != self._learner.step:
-            self._begin()
-            self._collect(must_succeed=True)
+            limit_s = max(patience.limit_s(), time.monotonic() - self._written_at)
+            what = f"step {self._learner.step} could not be saved in {self._folder.checkpoints}"
+            write = partial(self._write, self._copy_of_state())
+            patiently(write, what, limit_s=limit_s, urgent=True)
 
-    def _begin(self) -> None:
-        state = self._learner.state_dict()
-        state = tree_map_only(torch.Tensor, lambda each: each.detach().to("cpu", copy=True), state)
-        self._begun_step, self._begun_at = self._learner.step, time.monotonic()
-        self._writing = self._writer.submit(self._write, state)
-
-    def _collect(self, *, must_succeed: bool = False) -> None:
+    def finish_writing(self) -> None:
         writing, self._writing = self._writing, None
         try:
             if writing:
                 writing.result()
-                self._written_step = self._begun_step
         except OSError as error:
-            text = (
-                f"step {self._begun_step} could not be saved in {self._folder.checkpoints}: "
-                f"{error.strerror}. The earlier checkpoints are intact."
-            )
-            if must_succeed:
-                raise Problem(text) from None
-            log.warning(f"{text} Training goes on.")
+            self._due_at = min(self._due_at, time.monotonic() + RETRY_S)
+            if not self._is_failing:
+                log.warning(
+                    f"a checkpoint could not be saved in {self._folder.checkpoints}: "
+                    f"{error.strerror}. The earlier checkpoints are intact. Training goes on."
+                )
+            self._is_failing = True
+
+    def _clear_up(self) -> None:
+        self._folder.checkpoints.mkdir(exist_ok=True)
+        for leftover in self._folder.checkpoints.glob(f".*{files.PARTIAL}"):
+            leftover.unlink()
+
+    def _copy_of_state(self) -> dict[str, Any]:
+        state = self._learner.state_dict()
+        copy: dict[str, Any] = tree_map_only(
+            torch.Tensor, lambda each: each.detach().to("cpu", copy=True), state
+        )
+        return copy
 
     def _write(self, state: dict[str, Any]) -> None:
         tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
         if not all(tensor.isfinite().all() for tensor in tensors):
-            raise Problem(
-                f"the weights are not finite at step {state['step']}, so they were not saved.\n"
-                "Lower optim.lr, or use a higher train.precision."
+            raise Diverged(
+                f"the weights are not finite at step {state['step']}, so they were not saved."
             )
+        # No checkpoint may be ahead of the metrics after a crash, or steps would be missing there.
+        self._before_writing()
+        files.sync(self._folder.metrics)
         content = io.BytesIO()
         torch.save(
             {"format_version": FORMAT_VERSION, "plan_version": PLAN_VERSION} | state, content
         )
-        # No checkpoint may be ahead of the metrics after a crash, or steps would be missing there.
-        files.sync(self._folder.metrics)
-        with files.replacing(self._folder.checkpoint(state["step"])) as file:
+        path = self._folder.checkpoint(state["step"])
+        if _has_exploded(state.get("model", {})):
+            path.with_suffix(_SUSPECT).touch()
+        else:
+            path.with_suffix(_SUSPECT).unlink(missing_ok=True)
+        with files.replacing(path) as file:
             _write_in_pieces(file, content.getbuffer())
+        if self._is_failing:
+            log.info(f"Saving works again, at step {state['step']}.")
+        self._written_step, self._written_at = state["step"], time.monotonic()
+        self._is_failing = False
+        with contextlib.suppress(OSError):
+            self._prune()
 
+    def _prune(self) -> None:
+        healthy = _healthy_steps(self._folder)[-1:]
         for step in self._folder.saved_steps()[: -self._config.keep]:
-            if not (self._keep_every and step % self._keep_every == 0):
+            if step not in healthy and not (self._keep_every and step % self._keep_every == 0):
                 self._folder.checkpoint(step).unlink()
+                self._folder.checkpoint(step).with_suffix(_SUSPECT).unlink(missing_ok=True)
+
+
+def go_back_to_a_healthy_one(folder: RunFolder) -> str:
+    """Set aside the checkpoints that were already diverging. Return what to do next."""
+    last = max(_healthy_steps(folder), default=0)
+    for path in (folder.checkpoint(step) for step in folder.saved_steps() if step > last):
+        path.replace(path.with_suffix(".diverged"))
+        path.with_suffix(_SUSPECT).unlink()
+    advice = "Lower optim.lr, or use a higher train.precision."
+    return advice + f" With --force, the run goes on from step {last}." * bool(last)
+
+
+def _has_exploded(model: dict[str, torch.Tensor]) -> bool:
+    weights = (x for name, x in model.items() if x.is_floating_point() and "running_" not in name)
+    return any(x.numel() and x.abs().max() > LARGEST_HEALTHY_WEIGHT for x in weights)
+
+
+def _healthy_steps(folder: RunFolder) -> list[int]:
+    suspect = {path.stem for path in folder.checkpoints.glob(f"*{_SUSPECT}")}
+    return [step for step in folder.saved_steps() if folder.checkpoint(step).stem not in suspect]
 
 
 def _write_in_pieces(file: IO[bytes], content: memoryview, piece: int = 2**24) -> None:
@@ -119,7 +177,8 @@ def _write_in_pieces(file: IO[bytes], content: memoryview, piece: int = 2**24) -
 
 def load(folder: RunFolder, world: World, step: int | None = None) -> dict[str, Any] | None:
     """Return, on every rank, that step's checkpoint or the newest whole one, if there is any."""
-    content = world.from_rank_zero(_read(folder, step) if world.rank == 0 else None)
+    reading = partial(patiently, partial(_read, folder, step), folder.checkpoints)
+    content = world.from_rank_zero(reading() if world.rank == 0 else None)
     return None if content is None else _parse(content)
 
 
@@ -131,9 +190,10 @@ def read(folder: RunFolder, step: int | None = None) -> dict[str, Any]:
 
 def set_aside_later_ones(folder: RunFolder, step: int) -> None:
     """Rename the checkpoints after `step`. They are damaged, and must not count as newer."""
-    for later in folder.saved_steps():
-        if later > step:
-            folder.checkpoint(later).replace(folder.checkpoint(later).with_suffix(".damaged"))
+    for path in (folder.checkpoint(later) for later in folder.saved_steps() if later > step):
+        if _is_whole(path.read_bytes(), path):
+            raise StorageFailed(f"the storage failed: {path} could not be read a moment ago.")
+        path.replace(path.with_suffix(".damaged"))
 
 
 def _read(folder: RunFolder, wanted: int | None) -> bytes | None:
@@ -143,9 +203,17 @@ def _read(folder: RunFolder, wanted: int | None) -> bytes | None:
         content = path.read_bytes()
         if _is_whole(content, path):
             return content
+        if wanted is not None:
+            others = [each for each in saved if each != step]
+            raise Problem(
+                f"{path} is damaged." + f" The run also has steps {others}." * bool(others)
+            )
         log.warning(f"{path} is damaged, and is skipped.")
     if saved:
-        raise Problem(f"all files in {folder.checkpoints} are damaged. Remove them to start over.")
+        raise Problem(
+            f"all files in {folder.checkpoints} are damaged.\n"
+            "Restore one from a backup, or start over in a new run.dir."
+        )
     return None
 
 

@@ -1,7 +1,7 @@
 """Scoring a model on the validation images, each of which counts exactly once."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ from train.evaluation.features import Features
 log = logging.getLogger(__name__)
 
 TITLES = ACCURACIES
+MOST_PROBABILITIES = 2**26
+"""With more images times classes, only each image's predicted class is kept."""
 
 
 @dataclass
@@ -102,29 +104,47 @@ def _judge(network: Network, data: Data, bank: Features, queries: Features) -> S
         log.warning(f"no training image is of {', '.join(strangers[:5])}, so those count as wrong.")
 
     scores = Scores(details={"classes": classes})
-    answers = {}
+    answers: dict[str, Iterable[torch.Tensor]] = {}
     if len(bank.indices):
         known = torch.tensor(bank_labels[bank.indices])
         teacher = probes.Bank(bank.rows, known, len(taught), network.device)
-        answers["knn"] = probes.knn(teacher, queries.rows)
-        answers["linear"], scores.summary["linear_lr"] = probes.linear(teacher, queries.rows)
+        answers["knn"] = probes.knn_in_pieces(teacher, queries.rows)
+        if len(known.unique()) * bank.rows.shape[1] <= probes.MOST_WEIGHTS:
+            answers["linear"], rate = probes.linear_in_pieces(teacher, queries.rows)
+            scores.summary["linear_lr"] = rate
+        else:
+            log.warning(f"{len(known.unique()):,} classes are too many for the linear probe.")
     if supervised:
-        answers["classifier"] = _outputs(network, queries.rows).softmax(1)
+        pieces = queries.rows.split(probes.rows_at_once(len(classes)))
+        answers["classifier"] = (_outputs(network, rows).softmax(1) for rows in pieces)
 
     truth = labels[queries.indices]
     scores.predictions = {"classes": np.array(classes), "labels": truth}
-    for name, answer in answers.items():
-        probabilities = np.pad(answer.numpy(), [(0, 0), (0, len(classes) - answer.shape[1])])
-        summary, scores.details[name] = metrics.classification(probabilities, truth)
+    for name, own in answers.items():
+        found, whole = _collected(own, truth, len(classes))
+        summary, scores.details[name] = metrics.of_answers(found, truth, len(classes))
         scores.summary |= {_key(name, figure): value for figure, value in summary.items()}
-        scores.details[name]["examples"] = metrics.examples(probabilities, truth, queries.indices)
-        scores.predictions[name] = probabilities
+        scores.details[name]["examples"] = metrics.examples(found, truth, queries.indices)
+        scores.predictions[f"{name}_class"] = found.predicted
+        if whole is not None:
+            scores.predictions[name] = whole
     scores.summary.pop("knn_loss", None)  # It is infinite wherever the true class gets no vote.
-    if supervised:
-        given = scores.predictions["classifier"]
+    if (given := scores.predictions.get("classifier")) is not None:
         each = [target_metrics.average_precision(given[:, n], truth == n) for n in np.unique(truth)]
         scores.summary["average_precision"] = float(np.mean(each))
     return scores
+
+
+def _collected(
+    pieces: Iterable[torch.Tensor], truth: NDArray[np.int64], classes: int
+) -> tuple[metrics.Answers, NDArray[Any] | None]:
+    """Return the answers, and all the probabilities unless they are too many to keep."""
+    found, kept, done = [], [], 0
+    for piece in pieces:
+        probabilities = np.pad(piece.numpy(), [(0, 0), (0, classes - piece.shape[1])])
+        found.append(metrics.Answers.of(probabilities, truth[done : (done := done + len(piece))]))
+        kept += [probabilities] * (len(truth) * classes <= MOST_PROBABILITIES)
+    return metrics.Answers.joined(found), np.concatenate(kept) if kept else None
 
 
 def _judge_targets(network: Network, data: Data, bank: Features, queries: Features) -> Scores:

@@ -4,7 +4,7 @@ import logging
 
 from pipelines.config import ViewsConfig
 from pipelines.reading import measuring
-from pipelines.reading.sources import Source
+from pipelines.reading.sources import FileSource, Source, Subset
 from train import targets
 from train.data import Data
 
@@ -20,6 +20,9 @@ def tell(data: Data) -> None:
         log.info(f"The data is {pixels}{taken}.{where}")
     if data.recipe.train.targets.names:
         log.info(targets.in_a_sentence(data.recipe.train.targets))
+    whole = data.train.whole if isinstance(data.train, Subset) else data.train
+    if isinstance(whole, FileSource) and not whole.sharded and "train" not in data.new_indexes:
+        whole.changes.look_for_any(whole.name)
     tell_of("data.path", data.train, views)
     if data.val is not None:
         tell_of("data.val_path", data.val, views)

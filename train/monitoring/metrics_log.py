@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+import threading
 from typing import Any
 
-from hpc.storage import files
+from hpc.storage import history
 from hpc.storage.runfolder import RunFolder
 from train.recipe import TrainingRecipe
 from train.trackers import Followers
@@ -15,18 +16,21 @@ class MetricsLog:
         """Drop the lines after `step`, where the run resumes, so that no step is logged twice."""
         self._file = folder.metrics
         self._unwritten = b""
-        self.kept = [line for line in files.read_lines(self._file) if step and line["step"] <= step]
-        files.write_lines(self._file, self.kept)
+        self._writing = threading.RLock()
+        history.cut_after(self._file, step)
+        self.scores = history.scores(self._file)
         self.trackers = Followers(recipe, folder)
 
     def append(self, line: dict[str, Any]) -> None:
         """On a full disk the lines wait in memory, so that training can go on."""
-        self._unwritten += json.dumps(line).encode() + b"\n"
-        with contextlib.suppress(OSError):
+        with self._writing, contextlib.suppress(OSError):
+            self._unwritten += json.dumps(line).encode() + b"\n"
             self.flush()
 
     def flush(self) -> None:
-        if self._unwritten:
-            with self._file.open("ab", buffering=0) as file:
-                while self._unwritten:
-                    self._unwritten = self._unwritten[file.write(self._unwritten) :]
+        """The thread that saves calls this too."""
+        with self._writing:
+            if self._unwritten:
+                with self._file.open("ab", buffering=0) as file:
+                    while self._unwritten:
+                        self._unwritten = self._unwritten[file.write(self._unwritten) :]

@@ -1,23 +1,26 @@
 """Recording a run's progress in metrics.jsonl, status.json and the log."""
 
+import contextlib
 import logging
 import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import psutil
 import torch
 
-from hpc.errors import Problem
 from hpc.process import heartbeat, logs
 from hpc.storage import files
+from hpc.storage.patience import patiently
 from hpc.storage.runfolder import RunFolder
 from pipelines.loader import Batch
 from pipelines.plan import Plan
 from train.distributed.collectives import sum_over_ranks
 from train.distributed.world import World
+from train.encoders.checkpoints import Diverged
 from train.evaluation import health
 from train.evaluation.scoring import Scores
 from train.learning import profiling
@@ -45,16 +48,18 @@ class Monitor:
         self._world = world
         self._learner = learner
         self._total = total
-        self.journal = MetricsLog(recipe, folder, learner.step) if world.rank == 0 else None
-        kept = self.journal.kept if self.journal else []
+        opened = partial(MetricsLog, recipe, folder, learner.step)
+        self.journal = patiently(opened, folder.metrics) if world.rank == 0 else None
+        kept = self.journal.scores if self.journal else []
         self.scores: dict[int, dict[str, Any]] = world.from_rank_zero(
-            {line["step"]: line for line in kept if "images" in line}
+            {line["step"]: line for line in kept}
         )
         """The evaluations so far, by step."""
 
         self.cancelled = False
         """Whether `hpc cancel` has been called. Under torchrun, nothing else would notice."""
 
+        self._unwritten_scores: dict[str, Any] | None = None
         self._logged_step = learner.step
         self._waited_s = 0.0
         self._recent: list[tuple[int, float]] = []
@@ -102,29 +107,37 @@ class Monitor:
         self._logged_at += took_s
         self.scores[step] = {"step": step, **scores.summary, "eval_s": round(took_s, 2)}
         if self.journal:
-            files.write_json(self._folder.scores, scores.record(step))
+            self._unwritten_scores = scores.record(step)
             self.journal.append(self.scores[step])
+            with contextlib.suppress(OSError):
+                self.write_results()
 
-    def flush(self) -> None:
+    def write_results(self) -> None:
+        """Write the scores and the metrics that a full disk has held up."""
+        if scores := self._unwritten_scores:
+            files.write_json(self._folder.scores, scores)
+            if scores is self._unwritten_scores:  # The thread that saves calls this too.
+                self._unwritten_scores = None
         if self.journal:
             self.journal.flush()
+
+    def flush(self) -> None:
+        patiently(self.write_results, self._folder.path, urgent=True)
         self._status_writer.submit(self._write_status, self._learner.step).result()
 
     def _write_status(self, step: int) -> None:
         self._status_at = time.monotonic()
         if self._world.rank == 0:
-            self.cancelled = self._folder.cancel_request.exists()
-            self._folder.update_status(step=step, total_steps=self._total)
+            with contextlib.suppress(OSError):  # It is written again in a second.
+                self.cancelled = self._folder.cancel_request.exists()
+                self._folder.update_status(step=step, total_steps=self._total)
 
     def _measure(self, step: int, figures: Metrics, lr: float) -> dict[str, Any]:
         figures = {"loss": figures["loss"]} | figures
         parts = torch.stack([figure.double() for figure in figures.values()])
         loss, *others = sum_over_ranks(parts).tolist()
         if not math.isfinite(loss):
-            raise Problem(
-                f"the loss is {loss} at step {step}.\n"
-                "Lower optim.lr, or use a higher train.precision."
-            )
+            raise Diverged(f"the loss is {loss} at step {step}.")
         line = {"step": step, "epoch": self._plan.epoch(step - 1) + 1, "loss": loss, "lr": lr}
         line |= {name: round(x, 5) for name, x in zip(list(figures)[1:], others, strict=True)}
         crossed = step // health.EVERY_STEPS > self._logged_step // health.EVERY_STEPS

@@ -12,7 +12,7 @@ from PIL import Image
 
 from hpc.process import logs
 from hpc.state.live_status import headline_scores
-from hpc.storage import files
+from hpc.storage import files, history
 from hpc.storage.runfolder import RunFolder
 from pipelines import pictures
 from pipelines.pixels import Pixels
@@ -45,7 +45,7 @@ def write(
     out: Path, folder: RunFolder, data: Data | None, network: Network | None, threads: int
 ) -> dict[str, str]:
     """Write the report, and return its charts as SVG, by name."""
-    lines, scores = files.read_lines(folder.metrics), files.read_json(folder.scores) or {}
+    lines, scores = history.sample(folder.metrics)[0], files.read_json(folder.scores) or {}
     details = scores.get("details", {})
     best = next((name for name in ("classifier", "linear") if name in details), "")
     drawn = charts.curves(lines)

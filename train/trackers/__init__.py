@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from hpc.process import heartbeat
-from hpc.storage import files
+from hpc.storage import files, history
 from hpc.storage.runfolder import FORMAT_VERSION, RunFolder
 from train.recipe import TrainingRecipe
 
@@ -87,14 +87,14 @@ class Followers:
 
     def _feed(self, tracker: Tracker, run: Run) -> None:
         offset, closing = 0, False
+        if getattr(tracker, "STARTS_OVER", False):  # A long run's past is thinned out for it.
+            lines, offset = history.sample(run.folder.metrics)
+            tracker.send(lines)
         while not closing:
             closing = self._closing.wait(SEND_EVERY_S)
-            with run.folder.metrics.open("rb") as file:
-                file.seek(offset)
-                whole_lines = file.read().rpartition(b"\n")[0]
-            if whole_lines:
-                tracker.send(files.json_lines(whole_lines.decode()))
-                offset += len(whole_lines) + 1
+            while (piece := history.piece_at(run.folder.metrics, offset))[1] > offset:
+                lines, offset = piece
+                tracker.send(lines)
         tracker.close(self._results)
 
 

@@ -12,6 +12,8 @@ from train.trackers import Line, Run, scalars
 
 
 class Tracker:
+    STARTS_OVER = True
+
     def __init__(self, run: Run) -> None:
         folder = run.folder.path / "tensorboard"
         folder.mkdir(exist_ok=True)

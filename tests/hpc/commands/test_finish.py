@@ -1,7 +1,7 @@
 import pytest
 
 from hpc.commands import finish
-from hpc.scheduler import slurm
+from hpc.scheduler import endings, slurm
 
 
 @pytest.mark.parametrize(
@@ -36,4 +36,4 @@ def test_the_qos_decides_how_a_job_is_preempted_and_no_answer_loses_no_run(
 
     monkeypatch.setattr(slurm, "call", call)
     job = {"JobState": "COMPLETING", "PreemptTime": "2026-01-01", "Partition": "a", "QOS": "low"}
-    assert finish._fate(job) == fate
+    assert endings.fate(job) == fate

@@ -25,6 +25,7 @@ export SUBMITIT_EXECUTOR=slurm
 run=$SIMCLR_HPC_RUN_DIR status=0
 export PYTHONPATH="$run/code${PYTHONPATH:+:$PYTHONPATH}" SLURM_EXPORT_ENV=ALL
 trap : TERM  # Outlive a preemption or a cancel, to record it.
+python3 -P -m hpc guard "$run" &
 srun --kill-on-bad-exit --wait=0 --unbuffered --ntasks-per-node=4 --cpus-per-task=4 \
     python3 -P -m hpc run "$run" || status=$?
 

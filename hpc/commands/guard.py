@@ -1,0 +1,87 @@
+"""`hpc guard`: a deadline for srun. A batch script starts it in the background, before srun.
+
+srun waits for word of each task's end. If a link is cut or a supervisor is frozen, that word never
+comes, and the job would hold its nodes until its time limit.
+"""
+
+import argparse
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Hashable
+
+import psutil
+
+from hpc.errors import DONE, Problem
+from hpc.process import logs
+from hpc.scheduler import slurm
+from hpc.settings.config import Recipe
+from hpc.storage.runfolder import RunFolder
+from hpc.tasks import launch, watchdog
+
+log = logging.getLogger(__name__)
+
+LOOK_S = 2.0
+AFTER_THE_END_S = 30.0
+"""How long srun gets once the attempt has ended."""
+
+MARGIN_S = 60.0
+"""This lets the supervisors' own limits come first, because their errors say more."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    launch.add_arguments(parser)
+    parser.add_argument("--force", action="store_true", help='ignored, so scripts can pass "$@"')
+
+
+def main(args: argparse.Namespace) -> int:
+    logs.to_stderr(timed=True, quiet=True)
+    script = psutil.Process().parent()
+    try:
+        settings, folder = launch.locate(args, begun="SLURM_RESTART_COUNT" in os.environ)
+    except (Problem, OSError):  # The tasks meet the same, and say so.
+        return DONE
+    # A first look may show an earlier attempt, which has long ended.
+    seen: Hashable = None
+    changed_at, limit_s, why = time.monotonic(), _limit_s(settings), "no rank has made progress"
+    while script and script.is_running():
+        with contextlib.suppress(OSError, Problem):
+            has_ended, now = _look(folder)
+            if now != seen:
+                seen, changed_at = now, time.monotonic()
+                limit_s = AFTER_THE_END_S if has_ended else _limit_s(settings)
+                why = "the ranks have ended" if has_ended else "no rank has made progress"
+        if time.monotonic() - changed_at > limit_s:
+            _end_srun(script, f"srun is still waiting after {limit_s:g} s, though {why}.")
+            break
+        time.sleep(LOOK_S)
+    return DONE
+
+
+def _look(folder: RunFolder) -> tuple[bool, Hashable]:
+    """Return whether this job's attempt has ended, and a value that changes while it moves."""
+    status = folder.status()
+    start = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_RESTART_COUNT', '0')}."
+    if status.job_id != slurm.job_id(os.environ) or not (status.launch or "").startswith(start):
+        return False, None
+    attempt = folder.attempt(status.attempt)
+    if status.state != "running" or attempt.failure():
+        return True, status.attempt
+    return False, (status.attempt, watchdog.last_sign(attempt))
+
+
+def _limit_s(settings: Recipe) -> float:
+    """A user's own program need show no progress, unless it is managed."""
+    limits = settings.watchdog
+    longest_s = max(limits.startup_s + limits.storage_s, limits.stall_s, limits.compile_s)
+    return longest_s + MARGIN_S if settings.managed else float("inf")
+
+
+def _end_srun(script: psutil.Process, why: str) -> None:
+    with contextlib.suppress(psutil.Error):
+        for child in script.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if child.name() == "srun" and child.parent().name() != "srun":  # type: ignore[union-attr]
+                    log.warning(f"{why} Ending it.")
+                    child.kill()
