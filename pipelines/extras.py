@@ -8,6 +8,7 @@ from hpc.errors import MissingPackage
 PACKAGES = {
     "HDF5": "h5py hdf5plugin",
     "HEIC": "pillow-heif",
+    "JPEG 2000": "imagecodecs",
     "Parquet": "pyarrow",
     "TIFF": "tifffile imagecodecs",
     "Zarr": "zarr",

@@ -94,10 +94,10 @@ def test_a_source_and_a_profile_each_take_one_file_and_one_line():
         assert text.count(old) == 1
         Path("code", name).write_text(text.replace(old, new))
     files = sorted(photo_folder("photos", 16).iterdir())
-    Path("set.jsonl").write_text("".join(json.dumps({"file": str(f)}) + "\n" for f in files))
+    Path("set.manifest").write_text("".join(json.dumps({"file": str(f)}) + "\n" for f in files))
 
     env = {"PYTHONPATH": str(Path("code").absolute())}
     words = [*EXACT, "cluster.launcher=local", "train.device=cpu", "nccl.profile=lossless"]
-    listed = ["data.path=set.jsonl", "train.batch_size=15", "cluster.tasks_per_node=1"]
+    listed = ["data.path=set.manifest", "train.batch_size=15", "cluster.tasks_per_node=1"]
     assert "on 16 images" in hpc("submit", *words, *listed, env=env)
     assert "\n106\n" in hpc("submit", *words, "run.command=[printenv, NCCL_IB_TC]", env=env)

@@ -21,6 +21,7 @@ from train.recipe import TrainingRecipe
 Table = NDArray[np.float64]
 
 MOST_FRACTIONAL_CLASSES = 20
+_BETWEEN_TAGS = r"[;|,]"
 _YES = ("1", "true", "yes", "y", "positive", "pos")
 
 
@@ -47,7 +48,10 @@ def table(labels: Sequence[str], targets: Targets) -> Table:
         return np.array([[_same(label, targets.names[0])] for label in labels], np.float64)
     rows = [_numbers(label) for label in labels]
     if targets.kind == "multilabel" and not _are_flags(rows):
-        tags = [{*_tags(label)} for label in labels]
+        # An array in which each image has just one tag was read as numbered classes.
+        tags = [
+            {*_tags(label, spaced=label not in targets.names), f"label {label}"} for label in labels
+        ]
         return np.array([[name in own for name in targets.names] for own in tags], np.float64)
     for label, row in zip(labels, rows, strict=True):
         if row is None or len(row) != len(targets.names) or not np.isfinite(row).all():
@@ -90,7 +94,8 @@ def _names(
         return (yes[0] if len(yes) == 1 else labels[1 - int(counts[::-1].argmin())],)
     rows = [_numbers(label) for label in labels]
     if kind == "multilabel" and not _are_flags(rows):
-        return tuple(sorted({tag for label in labels for tag in _tags(label)}))
+        spaced = not any(re.search(_BETWEEN_TAGS, label) for label in labels)
+        return tuple(sorted({tag for label in labels for tag in _tags(label, spaced=spaced)}))
     count = len(rows[0] or [0])
     numbered = [f"label {number}" for number in range(count)] if count > 1 else ["the label"]
     return tuple(columns if len(columns) == count else numbered)
@@ -120,6 +125,8 @@ def _weights(
 
 def _list(label: str) -> list[object] | None:
     with contextlib.suppress(ValueError):
+        if re.fullmatch(r"\[[-+\d.e\s]+\]", label):  # NumPy prints a row with no commas.
+            return [*label[1:-1].split()]
         if label.startswith("["):
             return list(json.loads(label.replace("'", '"') if '"' not in label else label))
     return None
@@ -133,10 +140,12 @@ def _numbers(label: str) -> list[float] | None:
     return None
 
 
-def _tags(label: str) -> list[str]:
+def _tags(label: str, *, spaced: bool) -> list[str]:
     if (given := _list(label)) is not None:
         return list(map(str, given))
-    return [tag.strip() for tag in re.split(r"[;|,]", label) if tag.strip()]
+    if spaced and not re.search(_BETWEEN_TAGS, label):
+        return label.split()
+    return [tag.strip() for tag in re.split(_BETWEEN_TAGS, label) if tag.strip()]
 
 
 def _are_flags(rows: Sequence[list[float] | None]) -> bool:

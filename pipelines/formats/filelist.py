@@ -18,7 +18,7 @@ from pipelines.formats.label_columns import NO_LABEL as NO_LABEL
 from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Listing
 from pipelines.formats.rows import lines_of, rows_in
 
-SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", "")
+SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", "")
 LABEL_HEADINGS = LABEL_NAMES
 KEYS = ("root", "images", "labels")
 
@@ -119,7 +119,7 @@ def _is_entry(row: list[str], names: _Names, heading: list[str]) -> bool:
 def _heading(rows: list[list[str]], names: _Names) -> tuple[list[str], int]:
     """Return the heading, if there is one, and the number of the first row after it."""
     start = next((at for at, row in enumerate(rows) if names.are_in(row)), 0)
-    above = [at for at in range(start) if names.of(rows[at])]
+    above = [at for at in range(start) if names.of(rows[at]) or sum(map(bool, rows[at])) > 1]
     usual = [at for at in above if {*map(label_columns.plain, rows[at])} & {*LABEL_NAMES}]
     # Names with no extension look like a heading when their files are missing.
     widest = sorted(above, key=lambda at: -len(rows[at]))[:1]

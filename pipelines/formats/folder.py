@@ -13,7 +13,7 @@ from pipelines.formats.listing import Listing
 LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")
 KEYS = ("images",)
 
-_TABLES = (".csv", ".tsv", ".json")
+_TABLES = (".csv", ".tsv", ".json", ".jsonl")
 _SAMPLED = 1000
 
 
@@ -29,9 +29,9 @@ def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
     listing = Listing.of(watch)
     names = _walk(path, "", listing, frozenset())
     first = list(islice(names, _SAMPLED))
-    # Arrays that lie among pictures are usually masks or features, and pictures among arrays are
-    # usually previews.
-    arrays = 2 * sum(map(_is_array, first)) > len(first)
+    # Arrays that lie among pictures are usually masks or features, and a few pictures among
+    # arrays are usually previews.
+    arrays = sum(map(_is_array, first)) > 0.9 * len(first)
     ending = listing.choices.images
     for name in chain(first, names):
         if ending and not name.lower().endswith(ending.lower()):

@@ -11,7 +11,8 @@ from pipelines.formats.listing import LABEL_NAMES, Listing, in_words, not_found,
 NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null")
 """Of these, "NA" is a class if the other labels are names and not numbers."""
 
-_COUNTERS = ("", "id", "index", "idx", "unnamed_0")
+_COUNTERS = ("", "id", "index", "idx", "unnamed_0", "image_id")
+_SPLITS = ("split", "fold", "set", "subset")
 _PROSE = ("caption", "captions", "text", "description", "prompt", "sentence")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -42,7 +43,7 @@ def choose(
         at
         for at in range(width)
         if at != images and cells[at] and not is_image(cells[at][0])
-        if at >= len(names) or names[at] not in _COUNTERS
+        if at >= len(names) or not _is_bookkeeping(names[at], cells[at])
     ]
     # Beside an x, y is a coordinate.
     usual = [name for name in LABEL_NAMES if name in names and (name != "y" or "x" not in names)]
@@ -54,8 +55,8 @@ def choose(
     if len(likely) == 1:
         listing.remarks.chose("labels", titles[likely[0]], (titles[at] for at in others))
         return likely
-    if others:
-        choices = in_words(titles[at] for at in others)
+    if rest := others or [at for at in range(len(heading)) if at != images and cells[at]]:
+        choices = in_words(titles[at] for at in rest)
         listing.remarks.note(f"No column was taken for labels. data.labels can choose {choices}.")
     # A list with no heading may have its first label far down.
     return [] if others or heading or width > 2 or images else [1]
@@ -86,14 +87,20 @@ def reader(
 
 
 def plain(heading: str) -> str:
-    return "_".join(words_of(heading))
+    return "_".join(words_of(heading.lower()))
+
+
+def _is_bookkeeping(name: str, cells: Sequence[str]) -> bool:
+    """Such a column numbers the rows, or divides them into splits."""
+    return name in _SPLITS or (name in _COUNTERS and len({*cells}) == len(cells))
 
 
 def _is_prose(name: Sequence[str], cells: Sequence[str]) -> bool:
     """Captions are long, and hardly any two are alike."""
     words = sum(len(cell.split()) for cell in cells) / len(cells)
     is_varied = len(cells) > 4 and len(set(cells)) > 0.8 * len(cells)
-    return any(each in _PROSE for each in name) or (words >= 3 and is_varied)
+    is_named = any(each in _PROSE for each in name)
+    return (is_named and words > 1) or (words >= 3 and is_varied)
 
 
 def _plain_number(label: str) -> str:

@@ -79,7 +79,16 @@ def in_words(names: Iterable[str]) -> str:
 
 
 def words_of(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", name.lower())
+    """Split x_train, trainX and Xtrain alike."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\b[XYxy])(?=train|val|test)", " ", name)
+    return re.findall(r"[^\W_]+", spaced.lower())
+
+
+def partner_of(name: str) -> str | None:
+    """Return in lower case the name of the images for a file of labels: x.h5 for Y.h5."""
+    pairs = {"y": "x", "labels": "images", "label": "image", "targets": "inputs"}
+    swapped = re.sub(r"[a-z]+", lambda word: pairs.get(word[0], word[0]), name.lower())
+    return swapped if swapped != name.lower() else None
 
 
 def for_split(name: str, split: str) -> list[str]:

@@ -1,9 +1,12 @@
 """The rows of a table in a text file."""
 
 import csv
+import io
+import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 from hpc.errors import InputError
@@ -15,6 +18,28 @@ MOST_LINES_IN_A_ROW = 200
 
 
 def lines_of(path: Path) -> Iterator[str]:
+    return _as_table(path) if path.suffix.lower() == ".jsonl" else _lines(path)
+
+
+def _as_table(path: Path) -> Iterator[str]:
+    """Turn lines of JSON into lines with tabs, under the keys of the first thousand."""
+
+    def line(values: Iterable[object]) -> str:
+        cells = (each if isinstance(each, str | None) else json.dumps(each) for each in values)
+        csv.writer(text := io.StringIO(), delimiter="\t", lineterminator="\n").writerow(cells)
+        return text.getvalue()
+
+    try:
+        records = map(json.loads, filter(str.strip, _lines(path)))
+        first = list(islice(records, 1000))
+        keys = dict.fromkeys(key for record in first for key in record)
+        yield line(keys)
+        yield from (line(map(record.get, keys)) for record in chain(first, records))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} must have a JSON object on each line: {error}.") from None
+
+
+def _lines(path: Path) -> Iterator[str]:
     with files.open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
             if "\0" in line or len(line) > LONGEST_LINE:

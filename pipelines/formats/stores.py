@@ -11,7 +11,7 @@ from pathlib import Path
 from hpc.errors import InputError
 from pipelines.formats import Split, is_image, patterns
 from pipelines.formats.folder import is_litter
-from pipelines.formats.listing import Listing, of_split
+from pipelines.formats.listing import Listing, in_words, of_split, partner_of
 
 KINDS = {
     "npy": (".npy", ".npz"),
@@ -24,18 +24,22 @@ _SAMPLED = 1000
 
 
 def kind_of(path: Path) -> str | None:
-    """A folder is a store if more of its first files are stores than are images."""
+    """A folder is a store if it has stores and hardly an image, or a few arrays with labels."""
     if not path.is_dir() or _is_zarr(path):
         return _kind_of_one(path) if path.exists() or patterns.is_pattern(path) else None
     first = list(islice(_walk(path, depth=3), _SAMPLED))
+    names = {file.name.lower() for file in first}
+    if len(first) < 50 and any(n.endswith(".npy") and partner_of(n) in names for n in names):
+        return "npy"
     others = [file for file in first if is_image(file.name) or file.suffix == ".tar"]
     kinds = [kind for file in first if not is_image(file.name) and (kind := _kind_of_one(file))]
-    return max(sorted(set(kinds)), key=kinds.count) if len(kinds) > len(others) else None
+    is_store = kinds and len(others) <= 1 + len(kinds) // 10
+    return max(sorted(set(kinds)), key=kinds.count) if is_store else None
 
 
 def files_of(path: Path, kind: str, split: Split, listing: Listing) -> list[Path]:
     if patterns.is_pattern(path):
-        return patterns.expand(path)
+        return _without_labels(patterns.expand(path))
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if not path.is_dir() or _is_zarr(path):
@@ -48,7 +52,15 @@ def files_of(path: Path, kind: str, split: Split, listing: Listing) -> list[Path
         listing.remarks.leave_out(reason, name)
     if not taken:
         raise InputError(f"{path} holds no {' or '.join(KINDS[kind])} files.")
-    return [path / name for name in taken]
+    if len(folders := sorted({os.path.dirname(name) for name in taken})) > 1:  # noqa: PTH120
+        listing.remarks.note(f"The files in {in_words(folders)} are read as one set.")
+    return _without_labels([path / name for name in taken])
+
+
+def _without_labels(files: list[Path]) -> list[Path]:
+    """A file of labels is opened by the file of images that it goes with."""
+    every = {file.parent / file.name.lower() for file in files}
+    return [file for file in files if file.parent / str(partner_of(file.name)) not in every]
 
 
 def _kind_of_one(path: Path) -> str | None:

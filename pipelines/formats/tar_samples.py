@@ -1,6 +1,7 @@
 """Grouping the members of one tar file into samples, each with an image and maybe a label."""
 
 import json
+import math
 import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 from hpc.errors import InputError
 from pipelines.formats import EXTENSIONS, is_image
 from pipelines.formats.folder import is_litter, kind_of
-from pipelines.formats.listing import LABEL_NAMES, Listing, not_found
+from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Listing, not_found
 
 Sample = dict[str, tarfile.TarInfo]
 """A sample's members by their field, which is the end of their name: `jpg`, `seg.png`, `cls`."""
@@ -90,9 +91,18 @@ def _image_field(sample: Sample, listing: Listing) -> str | None:
         return given if given in sample else next(ending, None)
     return min(
         (field for field in sample if is_image(f".{field}")),
-        key=lambda field: (field.count("."), EXTENSIONS.index(kind_of(f"a.{field}")), field),
+        key=lambda field: (
+            field.count("."),
+            not _is_main(field),
+            EXTENSIONS.index(kind_of(f"a.{field}")),
+            field,
+        ),
         default=None,
     )
+
+
+def _is_main(field: str) -> bool:
+    return field.partition(".")[0] in ("rgb", "color", *IMAGE_NAMES)
 
 
 class _Labels:
@@ -137,6 +147,8 @@ class _Labels:
             record: Mapping[str, Any] = value if isinstance(value, dict) else {}
             values = [record.get(key) for key in self._keys]
             value = None if None in values else values if values[1:] else values[0]
+        if isinstance(value, float):
+            value = None if math.isnan(value) else int(value) if value.is_integer() else value
         return value if value is None or isinstance(value, str) else json.dumps(value)
 
     def _json(self, member: tarfile.TarInfo) -> Any:

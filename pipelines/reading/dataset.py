@@ -18,12 +18,12 @@ from hpc.state import user_code
 from pipelines.config import Choices, Location
 from pipelines.datasets.index import in_order
 from pipelines.formats import Split
-from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Remarks, not_found
+from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Remarks, in_words, not_found
 from pipelines.reading import decoding, storage
 from pipelines.reading.conversion import Content
 from pipelines.reading.images import BadImage
 from pipelines.reading.interface import Source
-from pipelines.reading.stores.part import labels_of_texts, text_of
+from pipelines.reading.stores.part import labels_of_values, text_of
 
 
 def open_dataset(location: Location, split: Split, choices: Choices, run: RunConfig) -> Source:
@@ -55,14 +55,21 @@ class DatasetSource(Source):
         is_safe = getattr(dataset, "thread_safe", False)
         self._turn = contextlib.nullcontext() if is_safe else threading.Lock()
         self.remarks = Remarks()
-        # An error here is in the user's code, and its traceback helps them.
-        (image, label), (again, _) = self._item(0), self._item(0)
+        first = self._first_good()
+        (image, label), (again, _) = self._item(first), self._item(first)
         if np.asarray(image).tobytes() != np.asarray(again).tobytes():
             self.remarks.note(
                 f"{title} gives another item each time, so the run can't be repeated exactly. "
                 "Move its random changes to views.transform."
             )
-        texts, numbers = labels_of_texts(self._labels(has_any=label is not None))
+        has_labels = label is not None or isinstance(dataset[first], tuple | list)
+        names = getattr(dataset, "classes", None)
+        values = (
+            self._labels() if has_labels and choices.labels != ("none",) else [None] * len(dataset)
+        )
+        texts, numbers = labels_of_values(
+            values, self.remarks, [*map(str, () if names is None else names)]
+        )
         self.classes, places = in_order(texts)
         self.labels = places[numbers]
 
@@ -87,12 +94,22 @@ class DatasetSource(Source):
         with self._turn:
             item = self._dataset[index]
         if isinstance(item, Mapping):
-            (key,) = self._keys("images", item, [self._choices.images], IMAGE_NAMES) or [*item][:1]
+            shaped = [key for key in item if not (np.isscalar(item[key]) or item[key] is None)]
+            key = [
+                *self._keys("images", item, [self._choices.images], IMAGE_NAMES),
+                *shaped,
+                *item,
+            ][0]
             labels = [
                 item[key] for key in self._keys("labels", item, self._choices.labels, LABEL_NAMES)
             ]
+            self.remarks.chose("images", str(key), map(str, shaped))
+            if not labels and (others := [str(name) for name in item if name != key]):
+                self.remarks.note(
+                    f"No labels were taken. data.labels can choose {in_words(others)}."
+                )
             item = item[key], labels if labels[1:] else next(iter(labels), None)
-        image, label = (*item, None)[:2] if isinstance(item, tuple) else (item, None)
+        image, label = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
         return content_of(image), label
 
     def _keys(
@@ -104,27 +121,33 @@ class DatasetSource(Source):
             return named
         return [name for name in usual if name in item][:1]
 
-    def _labels(self, *, has_any: bool) -> list[str | None]:
+    def _first_good(self) -> int:
+        """If none is, the error is likely in the user's code, and its traceback helps them."""
+        for index in range(min(len(self._dataset), 16)):
+            with contextlib.suppress(Exception):
+                self._item(index)
+                return index
+        return 0
+
+    def _labels(self) -> list[Any]:
         count = len(self._dataset)
-        if not has_any or self._choices.labels == ("none",):
-            return [None] * count
         given = getattr(self._dataset, "targets", getattr(self._dataset, "labels", ()))
-        texts = [text_of(label) for label in given] if hasattr(given, "__len__") else []
+        values = list(given) if hasattr(given, "__len__") else []
         # The items may hold other labels than the list, as they do under a target_transform.
         checked = {0, count // 2, count - 1}
-        if len(texts) != count or any(texts[at] != self._label(at) for at in checked):
-            self.remarks.note("Every item was read for its label. A list `targets` saves that.")
-            texts = [self._label(index) for index in range(count)]
-        names = getattr(self._dataset, "classes", None)
-        named = {
-            str(number): str(name) for number, name in enumerate(() if names is None else names)
-        }
-        return [named.get(text or "", text) for text in texts]
+        if len(values) == count and all(
+            text_of(values[n]) == text_of(self._label(n)) for n in checked
+        ):
+            return values
+        self.remarks.note("Every item was read for its label. A list `targets` saves that.")
+        return [self._label(index) for index in range(count)]
 
-    def _label(self, index: int) -> str | None:
+    def _label(self, index: int) -> Any:
         heartbeat.beat(f"{heartbeat.STARTING}: reading the labels", alone=True)
-        with contextlib.suppress(Exception):  # It is named as bad when it is fetched.
-            return text_of(self._item(index)[1])
+        with contextlib.suppress(
+            OSError, ValueError, LookupError
+        ):  # Fetching it will name it as bad.
+            return storage.retried(lambda: self._item(index)[1], self.name(index), _is_lasting)
         return None
 
 
@@ -136,7 +159,9 @@ def content_of(image: Any) -> Any:
         return decoding.unread_file(image) or _lossless(image)
     if isinstance(image, bytes):
         return image
-    return np.array(image.detach().cpu().numpy() if hasattr(image, "detach") else image)
+    if hasattr(image, "detach"):  # NumPy has no bfloat16.
+        image = (image.float() if "bfloat" in str(image.dtype) else image).detach().cpu().numpy()
+    return np.array(image)
 
 
 def _lossless(image: Image.Image) -> Any:

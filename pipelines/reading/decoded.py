@@ -36,3 +36,11 @@ def upright(values: Values, orientation: int) -> Values:
     turned = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     axes = [0] * (orientation in (3, 4, 7, 8)) + [1] * (orientation in (2, 3, 6, 7))
     return np.flip(turned, tuple(axes))
+
+
+def is_a_mask(band: Values) -> bool:
+    """Libraries mark any fourth band as alpha. A true one is mostly clear or opaque."""
+    if band.dtype.kind != "u":
+        return False
+    opaque = band == np.iinfo(band.dtype).max
+    return bool(opaque.any() and (opaque | (band == 0)).mean() > 0.5)

@@ -13,7 +13,7 @@ from PIL import Image, ImageFile
 
 from hpc.errors import MissingPackage
 from pipelines import extras
-from pipelines.reading import images, png, tiff
+from pipelines.reading import images, jpeg2000, png, tiff
 from pipelines.reading.decoded import Decoded, Values, check_bytes, upright
 from pipelines.reading.images import BadImage
 
@@ -88,6 +88,8 @@ def _file(content: bytes) -> Decoded:
         return from_pil(_heic(content))
     if content.startswith(tiff.STARTS) and (found := tiff.decode(content)):
         return found
+    if content.startswith(jpeg2000.STARTS) and (found := jpeg2000.decode(content)):
+        return found
     if content.startswith(png.START):
         content = png.without_bulk(content)
     with images.opened(content) as image:
@@ -121,9 +123,6 @@ def _heic(content: bytes) -> Image.Image:
 
 def _is_deep(content: bytes, image: Image.Image) -> bool:
     """PIL cuts these files down to 8 bits, or changes their scale."""
-    if image.format == "JPEG2000":
-        start = content.find(b"\xff\x4f\xff\x51")  # The first band's bits follow the sizes.
-        return content[start + 42] & 0x7F >= 8
     if image.format == "PPM":
         return bool((largest := _PNM_LARGEST.match(content[:4096])) and int(largest[1]) > 255)
     return image.format == "PNG" and png.depth_and_color(content)[0] == 16

@@ -28,9 +28,6 @@ class Source(ABC):
     in_memory = False
     sharded = False
     chunks: Chunks | None = None
-    nodata: float | None = None
-    """The value that means no data, if the source declares one for all its images."""
-
     remarks = Remarks()
     classes: Sequence[str]
     labels: NDArray[Any]
@@ -67,5 +64,5 @@ class Source(ABC):
     def take_after(self, other: "Source") -> None:
         """Copy what describes the images, for a source that passes on another's."""
         self.encoded, self.in_memory, self.sharded = other.encoded, other.in_memory, other.sharded
-        self.chunks, self.nodata, self.remarks = other.chunks, other.nodata, other.remarks
+        self.chunks, self.remarks = other.chunks, other.remarks
         self.classes, self.labels = other.classes, other.labels

@@ -116,14 +116,13 @@ def doubts_about(pixels: Pixels) -> list[str]:
 
 def _kind(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
     """Most of the sample decides."""
-    nodata = source.nodata if data.nodata is None else data.nodata
     rows = views.kind == "none"
-    plain = Pixels(kind="rows", channels=(), channel_axis=data.channel_axis, nodata=nodata)
+    plain = Pixels(kind="rows", channels=(), channel_axis=data.channel_axis, nodata=data.nodata)
     seen: Counter[Pixels] = Counter()
     problem = None
     for found in _sample(source, IMAGES_FOR_THE_KIND, skips_photos=not rows):
         try:
-            seen[_of_a_row(found, plain) if rows else _of_an_image(found, data, nodata)] += 1
+            seen[_of_a_row(found, plain) if rows else _of_an_image(found, data)] += 1
         except BadImage as bad:
             problem = bad
     if not seen:
@@ -143,7 +142,7 @@ def _of_a_row(found: Decoded, plain: Pixels) -> Pixels:
     return replace(plain, dtype=found.values.dtype.name, shape=shape, bands=bands)
 
 
-def _of_an_image(found: Decoded, data: DataConfig, nodata: float | None) -> Pixels:
+def _of_an_image(found: Decoded, data: DataConfig) -> Pixels:
     values, axis = conversion.bands_last(found, None, data.channel_axis), data.channel_axis
     bands = values.shape[2]
     bands -= found.has_alpha and bands - 1 not in data.channels
@@ -159,7 +158,7 @@ def _of_an_image(found: Decoded, data: DataConfig, nodata: float | None) -> Pixe
         bands=bands,
         channel_axis=axis,
         channels=data.channels or tuple(range(bands)),
-        nodata=nodata,
+        nodata=data.nodata,
     )
 
 

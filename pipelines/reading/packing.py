@@ -84,12 +84,9 @@ def pack(
 def _kind_of(source: Source, data: DataConfig) -> Pixels:
     """Rows that are no images are packed as they are."""
     try:
-        pixels = measuring.measure(source, replace(data, channels=(), range=None), ViewsConfig())
+        return measuring.measure(source, replace(data, channels=(), range=None), ViewsConfig())
     except measuring.NothingToMeasure:
         return Pixels(kind="rows", channels=())
-    if source.nodata is not None:
-        log.warning(f"the shards don't say what means no data. Pass data.nodata={source.nodata:g}.")
-    return pixels
 
 
 class _Packer:

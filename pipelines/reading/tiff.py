@@ -10,12 +10,13 @@ import numpy as np
 from PIL import Image
 
 from pipelines import extras
-from pipelines.reading.decoded import Decoded, check_bytes, upright
+from pipelines.reading.decoded import Decoded, check_bytes, is_a_mask, upright
 from pipelines.reading.images import BadImage, check_size
 
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE = range(4)
+_LERC = 34887
 _PREMULTIPLIED, _ALPHA = 1, 2
 _BITS, _ORIENTATION, _SAMPLES, _SAMPLE_FORMAT, _GDAL_NODATA = 258, 274, 277, 339, 42113
 
@@ -32,14 +33,17 @@ def decode(content: bytes) -> Decoded | None:
     with tifffile.TiffFile(io.BytesIO(content)) as file:
         if not file.series:
             raise BadImage("it is a TIFF with no image")
-        page = file.series[0].keyframe
+        largest = max(file.series, key=lambda series: series.nbytes)  # The rest are previews.
+        page = largest.keyframe
         deep = page.bitspersample > 8
-        if page.photometric not in (_BLACK_IS_ZERO, _RGB, *[_WHITE_IS_ZERO] * deep):
+        # In a stack or a deep image, a palette only says how a viewer is to colour the values.
+        others = [_WHITE_IS_ZERO] * deep + [_PALETTE] * (deep or largest.ndim > 2)
+        if page.photometric not in (_BLACK_IS_ZERO, _RGB, *others):
             return None
         if page.bitspersample < 8 or (not deep and page.extrasamples[:1] == (_PREMULTIPLIED,)):
             return None
         try:
-            return _decoded(file, page)
+            return _decoded(file, largest)
         except (ValueError, ImportError, NotImplementedError) as error:
             if "imagecodecs" not in str(error):
                 raise
@@ -47,9 +51,9 @@ def decode(content: bytes) -> Decoded | None:
             return None
 
 
-def _decoded(file: Any, page: Any) -> Decoded:
-    first = file.series[0]
-    # Pages that were written one at a time are a series each. Smaller ones are previews.
+def _decoded(file: Any, first: Any) -> Decoded:
+    page = first.keyframe
+    # Pages that were written one at a time are a series each.
     alike = [each for each in file.series if (each.shape, each.dtype) == (first.shape, first.dtype)]
     check_size(page.imagelength, page.imagewidth)
     check_bytes(len(alike) * math.prod(first.shape) * first.dtype.itemsize)
@@ -65,19 +69,19 @@ def _decoded(file: Any, page: Any) -> Decoded:
         values, remark = values[..., :samples], "have several pages, of which the first is taken"
     elif values.shape[2] > samples:
         remark = "have several pages, which are taken as bands"
-    # Libraries mark any fourth band as alpha. A true one is mostly clear or opaque.
     has_alpha = tuple(page.extrasamples) == (_ALPHA,) and values.shape[2] == samples
-    has_alpha = has_alpha and values.dtype.kind == "u" and _is_a_mask(values[..., -1])
+    has_alpha = has_alpha and is_a_mask(values[..., -1])
     nodata = None
     with contextlib.suppress(TypeError, ValueError):
         nodata = float(page.tags.valueof(_GDAL_NODATA))
+    masks = [each for each in file.pages[:3] if each.keyframe.is_mask]  # GDAL's, for no data
+    if masks and masks[0].shape == values.shape[:2] and values.dtype != np.uint8:
+        exact = np.promote_types(values.dtype, np.float32)
+        values = np.where(masks[0].asarray()[..., None], values.astype(exact), np.nan)
+    elif page.compression == _LERC and values.dtype.kind == "f":
+        remark = "are compressed with LERC, whose gaps read as 0. data.nodata=0 leaves them out"
     values = upright(values, int(page.tags.valueof(_ORIENTATION, 1)))
     return Decoded(values, has_alpha=has_alpha, nodata=nodata, remark=remark)
-
-
-def _is_a_mask(band: Any) -> bool:
-    opaque = band == np.iinfo(band.dtype).max
-    return bool(opaque.any() and (opaque | (band == 0)).mean() > 0.5)
 
 
 def _check_that_pil_can(content: bytes) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from hpc.errors import FAILED, Problem, error_text
 from hpc.process import logs
 from hpc.settings import recipe
+from hpc.state import diagnosis
 from hpc.storage import patience
 from hpc.storage.runfolder import Attempt
 from hpc.tasks import launch
@@ -51,6 +52,10 @@ def exit_on_failure(
             output = error_text(f"the storage failed: {trouble}.\n{patience.advice(trouble)}")
         elif isinstance(error, Problem):
             output, status = error_text(error), error.exit_status
+        elif diagnosis.kind_of(cause := diagnosis.diagnose(output, status).text) != "repeats":
+            output = error_text(
+                cause
+            )  # It is a fault of a machine or the network, and not of code.
         try:
             sys.stdout.flush()
             logs.say(output)

@@ -26,6 +26,8 @@ def tell(data: Data) -> None:
     tell_of("data.path", data.train, views)
     if data.val is not None:
         tell_of("data.val_path", data.val, views)
+        if not whole.in_memory and _first_and_last(data.val) == _first_and_last(whole):
+            log.warning("data.val_path gives the training images, so the scores are too good.")
     for sentence in dict.fromkeys(map(_without_effect, views.by_group().values())):
         if sentence:
             log.warning(sentence)
@@ -42,6 +44,10 @@ def tell_of(key: str, source: Source, views: ViewsConfig) -> None:
     if not source.in_memory:
         for sentence in measuring.warnings_about(source, views.pixels):
             log.warning(f"{key}: {sentence}")
+
+
+def _first_and_last(source: Source) -> tuple[str, str]:
+    return source.name(0), source.name(len(source) - 1)
 
 
 def _without_effect(views: ViewsConfig) -> str | None:

@@ -1,6 +1,7 @@
 """Choosing the images and the labels among named arrays: those of NumPy, HDF5 or Zarr."""
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from pipelines.formats.listing import (
     of_split,
     words_of,
 )
+from pipelines.reading.stores.packed import unpacked
 from pipelines.reading.stores.part import Labels, Part, labels_from, labels_of_texts, text_of
 
 Arrays = Mapping[str, Any]
@@ -35,14 +37,13 @@ def part_of(
     pictures = [name for name, each in arrays.items() if len(each.shape) in (2, 3)]
     is_one_each = len(pictures) > max(MANY_ARRAYS, len(arrays) / 2)
     if is_one_each and not (images or listing.choices.images):
-        return _one_image_each(path, arrays, pictures, listing)
+        return _one_image_each(path, arrays, pictures, split, listing)
     name = images or _images(path, arrays, split, listing)
-    array = arrays[name]
+    array = unpacked(arrays[name])
     if not array.shape:
         raise InputError(f"{path} holds a single value, or a pickled object, and no images.")
     rows, encoded = array.shape[0], _holds_files(array)
     length = array.chunks[0] if array.chunks else 1
-    fill = np.ravel(getattr(array, "attrs", {}).get("_FillValue", []))
 
     def read(start: int, end: int) -> Any:
         return [bytes(row) for row in array[start:end]] if encoded else array[start:end]
@@ -55,7 +56,7 @@ def part_of(
         chunk_starts=range(0, rows, length) if length > 1 else (),
         encoded=encoded,
         labels=_labels(path, arrays, name, split, listing) if listing.wants_labels else None,
-        nodata=float(fill[0]) if fill.size and fill.dtype.kind in "uif" else None,
+        shape=tuple(array.shape),
     )
 
 
@@ -87,14 +88,14 @@ def _labels(
     names = [_named("labels", each, path, arrays, split) for each in listing.choices.labels]
     names = names or _likely_labels(arrays, images, listing)
     for name in names:
-        if arrays[name].shape[:1] != (rows,) or math.prod(arrays[name].shape[1:]) > 100_000:
+        if not _has_rows(arrays[name], rows) or math.prod(arrays[name].shape) > 100_000 * rows:
             raise InputError(
                 f"data.labels is {name}, which is shaped {arrays[name].shape}. {path} needs a "
                 f"label or a row of numbers for each of its {rows:,} images."
             )
     if not names:
         return None
-    columns = [np.asarray(arrays[name][:]) for name in names]
+    columns = [np.asarray(unpacked(arrays[name])[:]).reshape(rows, -1) for name in names]
     titles: Any = next((arrays[name][:] for name in _CLASS_NAMES if name in arrays), [])
     values = np.column_stack(columns) if columns[1:] else columns[0]
     return labels_from(values, listing.remarks, [str(text_of(title)) for title in titles])
@@ -109,7 +110,8 @@ def _likely_labels(arrays: Arrays, images: str, listing: Listing) -> list[str]:
     possible = [
         name
         for name, each in arrays.items()
-        if name != images and each.shape[:1] == arrays[images].shape[:1] and len(each.shape) <= 2
+        if name != images and _has_rows(each, arrays[images].shape[0])
+        if sum(length > 1 for length in each.shape) <= 2
     ]
     # Beside a list of x, y is a coordinate.
     is_map = "x" in arrays and len(arrays["x"].shape) == 1
@@ -124,12 +126,20 @@ def _likely_labels(arrays: Arrays, images: str, listing: Listing) -> list[str]:
     return likely[:1]
 
 
-def _one_image_each(path: Path, arrays: Arrays, names: list[str], listing: Listing) -> Part:
+def _one_image_each(
+    path: Path, arrays: Arrays, names: list[str], split: Split, listing: Listing
+) -> Part:
     """Such a file is like a folder: an image's class is the top group that it is in."""
     for name in sorted(arrays.keys() - {*names}):
         listing.remarks.leave_out("arrays that are not shaped like an image", name)
     listing.remarks.note("Each array is one image. data.images can choose one that holds many.")
-    groups = [name.partition("/")[0] if "/" in name else None for name in names]
+    own = {*of_split(names, split)}
+    for name in (name for name in names if name not in own):
+        listing.remarks.leave_out("arrays of another split", name)
+    names = [name for name in names if name in own]
+    shared = os.path.commonpath(names)
+    inside = [name.removeprefix(shared).lstrip("/") for name in names]
+    groups = [name.partition("/")[0] if "/" in name else None for name in inside]
     return Part(
         name=str(path),
         rows=len(names),
@@ -145,6 +155,11 @@ def _named(key: str, given: str, path: Path, arrays: Arrays, split: Split) -> st
             if spelling in arrays:
                 return spelling
     raise not_found(key, given, path, arrays)
+
+
+def _has_rows(array: Any, rows: int) -> bool:
+    """MATLAB's users store a list of labels as one row."""
+    return bool(array.shape[:1] == (rows,) or array.shape == (1, rows))
 
 
 def _says(name: str, words: tuple[str, ...]) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Listing, in_word
 from pipelines.reading import storage
 from pipelines.reading.conversion import Content
 from pipelines.reading.images import BadImage
-from pipelines.reading.stores.part import Labels, Part, labels_from, labels_of_texts, text_of
+from pipelines.reading.stores.part import Labels, Part, labels_of_texts, labels_of_values, text_of
 
 ROWS_AT_A_TIME = 64
 
@@ -83,6 +84,11 @@ def _labels(path: Path, file: Any, images: str, listing: Listing) -> Labels | No
     usual = [name for word in LABEL_NAMES for name in others if name.lower() == word]
     usual = [name for name in usual if name != "y" or "x" not in others]
     columns = list(listing.choices.labels) or [*usual, *named][:1]
+    # Hive's layout has a column's value in the name of a folder.
+    in_path = dict(part.split("=", 1) for part in path.parts[:-1] if "=" in part)
+    wanted = columns[:1] or LABEL_NAMES
+    if value := next((in_path[n] for n in wanted if n in in_path.keys() - {*schema.names}), None):
+        return labels_of_texts([unquote(value)] * file.metadata.num_rows)
     if missing := [name for name in columns if name not in schema.names]:
         raise not_found("labels", missing[0], path, schema.names)
     if not columns:
@@ -94,14 +100,16 @@ def _labels(path: Path, file: Any, images: str, listing: Listing) -> Labels | No
         return None
     if not listing.choices.labels:
         listing.remarks.chose("labels", columns[0], others)
-    table = file.read(columns)
-    values = [table[name].to_numpy() for name in columns]
-    if values[0].dtype == object and not values[1:]:
-        return labels_of_texts([text_of(value) for value in values[0]])
-    stacked = np.column_stack(values).astype(np.float64) if values[1:] else values[0]
-    return labels_from(
-        stacked, listing.remarks, named.get(columns[0], ()) if len(values) == 1 else ()
-    )
+    table, about = file.read(columns), features.get(columns[0], {})
+    cells = [table[name].to_pylist() for name in columns]
+    if cells[1:]:
+        rows = [None if None in row else list(row) for row in zip(*cells, strict=True)]
+        return labels_of_values(rows, listing.remarks)
+    inner = about[0] if isinstance(about, list) else about.get("feature", {})
+    if tags := inner.get("names"):
+        named_tags = (None if own is None else [tags[n] for n in own] for own in cells[0])
+        return labels_of_texts([*map(text_of, named_tags)])
+    return labels_of_values(cells[0], listing.remarks, named.get(columns[0], ()))
 
 
 def _content(cell: Any, root: Path) -> Content:

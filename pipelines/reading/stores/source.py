@@ -4,8 +4,9 @@ import hashlib
 import importlib
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from pipelines.reading import storage
 from pipelines.reading.conversion import Content
 from pipelines.reading.images import BadImage
 from pipelines.reading.interface import Chunks, Source
-from pipelines.reading.stores.part import Labels, Part
+from pipelines.reading.stores.part import Labels, Part, labels_of_texts
 
 KEPT_BYTES = 2**29
 """How much of a store a rank keeps in memory. Up to this size, it is shuffled as a folder is."""
@@ -31,6 +32,7 @@ LARGEST_CHUNK = 2**28
 """A larger chunk is read in parts, each of which costs as much as the whole."""
 
 FEW_LANES = 8
+MOST_BANDS = 512
 
 _decompressors = ThreadPoolExecutor(4, "chunks")
 """Each thread holds a chunk several times over while it reads one, so there are only a few."""
@@ -49,6 +51,12 @@ def open_store(path: Path, kind: str, split: Split, choices: Choices) -> "StoreS
             raise
         except Exception as error:  # Each library has its own.
             raise InputError(f"{file} can't be read as {kind}: {_first_line(error)}.") from None
+        if file == files[0] and files[1:] and not choices.format and _is_one_image(parts, path):
+            listing.remarks.note(
+                f"Each file is one image. data.format={kind} reads rows from each."
+            )
+            parts = [_one_image_each(path, files, partial(module.parts, split=split), choices)]
+            break
     if not parts:
         raise InputError(f"{path} holds no images.")
     if choices.root and kind != "parquet" and split == "train":
@@ -56,11 +64,36 @@ def open_store(path: Path, kind: str, split: Split, choices: Choices) -> "StoreS
     return StoreSource(files, parts, listing)
 
 
+def _is_one_image(parts: Sequence[Part], top: Path) -> bool:
+    """A square array is, and so is one with few planes that lies in a class's folder."""
+    if len(parts) != 1 or parts[0].labels or len(shape := parts[0].shape) not in (2, 3):
+        return False
+    is_in_a_class = top.is_dir() and len(Path(parts[0].name).relative_to(top).parts) > 2
+    return shape[0] == shape[1] or (is_in_a_class and shape[0] <= MOST_BANDS)
+
+
+def _one_image_each(
+    top: Path, files: Sequence[Path], parts_of: Callable[..., Iterator[Part]], choices: Choices
+) -> Part:
+    def whole(file: Path) -> Any:
+        (part,) = parts_of(file, listing=Listing(choices))
+        return part.read(0, part.rows)
+
+    inside = [file.relative_to(top).parts[:-1] if top.is_dir() else () for file in files]
+    return Part(
+        name=str(top),
+        rows=len(files),
+        row_bytes=0,
+        read=lambda start, end: [whole(file) for file in files[start:end]],
+        labels=labels_of_texts([next(iter(folders), None) for folders in inside]),
+    )
+
+
 class StoreSource(Source):
     def __init__(self, files: Sequence[Path], parts: Sequence[Part], listing: Listing) -> None:
         self._files, self._parts, self.remarks = files, parts, listing.remarks
         self._starts = np.cumsum([0, *(part.rows for part in parts)])
-        self.encoded, self.nodata = parts[0].encoded, parts[0].nodata
+        self.encoded = parts[0].encoded
         own = [part.labels or Labels([], np.full(part.rows, -1)) for part in parts]
         self.classes, places = in_order(text for each in own for text in each.texts)
         firsts = np.cumsum([0, *(len(each.texts) for each in own)])

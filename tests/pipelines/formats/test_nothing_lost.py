@@ -168,3 +168,11 @@ def test_shards_are_found_beside_a_picture_but_not_beside_what_they_held():
     Path("twice.tar").write_bytes(2 * Path("set/0.tar").read_bytes())
     with pytest.raises(InputError, match="goes on after its end"):
         read("twice.tar")
+
+
+def test_pandas_row_numbers_are_no_names_and_lines_of_json_are_a_table():
+    touch(*(f"images/{number}.png" for number in range(6)))
+    Path("a.csv").write_text(",id,label\n0,4,ant\n1,5,bee\n")
+    records = [{"file_name": "4.png", "label": "ant"}, {"label": "bee", "file_name": "5.png"}]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert read("a.csv")[0] == read("a.jsonl")[0] == {"images/4.png": "ant", "images/5.png": "bee"}

@@ -109,9 +109,10 @@ def test_deep_images_keep_every_band_and_bit(dtype, bands):
     file, array = new("first.npy")
     np.save(file, np.asfortranarray(np.moveaxis(array, -1, 0)).astype(f">{dtype}"))
     if dtype == "u2":
-        for ending, encode in (("png", imagecodecs.png_encode), ("jp2", imagecodecs.jpeg2k_encode)):
-            file, array = new(f"a.{ending}")
-            file.write_bytes(encode(np.squeeze(array)))
+        file, array = new("a.png")
+        file.write_bytes(imagecodecs.png_encode(np.squeeze(array)))
+        file, array = new("bands.jp2")  # GDAL marks its bands as grey.
+        file.write_bytes(imagecodecs.jpeg2k_encode(np.squeeze(array), colorspace=2, mct=False))
         file, array = new("a.pnm")
         start = f"P{5 + bands // 3}\n# made by hand\n{SIDE} {SIDE}\n65535\n"
         file.write_bytes(start.encode() + array.astype(">u2").tobytes())

@@ -189,3 +189,32 @@ def test_a_store_too_large_to_keep_is_mixed_and_read_about_once_an_epoch(monkeyp
         assert len(found._kept) <= 16
     assert 100 <= reads.total() <= 125
     assert {*plan.batch(0) // 40} != {*plan.batch(125) // 40}
+
+
+def test_labels_reach_their_rows_however_tools_store_them():
+    cells = pa.FixedShapeTensorArray.from_numpy_ndarray(IMAGES[:3])
+    write_parquet(
+        "a.parquet", {"x": cells, "label": pa.array(["a", "b", None]).dictionary_encode()}
+    )
+    write_parquet("b.parquet", {"x": cells, "label": [None, -1, 1]}, ["a", "b"])
+    write_parquet("hive/label=a%20b/0.parquet", {"x": cells})
+    np.savez("c.npz", trainX=IMAGES[:3], trainY=[[1, 2, 2]], testX=IMAGES, class_names=["a", "b"])
+    Path("apart").mkdir()
+    for name, values in (("x", IMAGES[:3]), ("y", np.reshape([4, 5, 4], (3, 1, 1, 1)))):
+        with h5py.File(f"apart/train_{name}.h5", "w") as file:
+            file[name] = values
+    for number, name in enumerate(("each/a/0.npz", "each/a/1.npz", "each/b/0.npz")):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        np.savez(name, IMAGES[number])
+    expected = {"a.parquet": ["a", "b", None], "b.parquet": [None, None, "b"], "hive": ["a b"] * 3}
+    expected |= {"c.npz": ["a", "b", "b"], "apart": ["4", "5", "4"], "each": ["a", "a", "b"]}
+    for path, labels in expected.items():
+        assert labels_of(opened(path)) == labels, path
+        np.testing.assert_array_equal(opened(path).fetch(range(3)), IMAGES[:3])
+
+
+def test_netcdfs_scale_offset_and_fill_value_are_applied():
+    with h5py.File("a.nc", "w") as file:
+        file["x"] = np.array([[[-9999, 0], [100, 200]]], "i2")
+        file["x"].attrs.update({"scale_factor": 0.25, "add_offset": 273, "_FillValue": -9999})
+    np.testing.assert_array_equal(opened("a.nc").fetch([0]), [[[np.nan, 273], [298, 323]]])
