@@ -20,7 +20,8 @@ from hpc.storage import files
 
 METHODS = ("simclr.yaml", "byol.yaml")
 SETTINGS = [
-    "train.device=cpu", "train.batch_size=8", "eval.enabled=false", "log={report: false, trackers: []}",
+    "train.device=cpu", "train.batch_size=8", "eval.enabled=false",
+    "log={report: false, trackers: []}",
     "data.path=images", "views.size=8", "views.transform=brake:brake", "run.code=brake.py",
     "model={widths: [4, 8], strides: [2, 2]}", "checkpoint.every_steps=2", "cluster.max_restarts=9",
     f"watchdog={{stall_s: {STALL_S}, startup_s: 40}}",
@@ -99,7 +100,7 @@ def bring_on(run: Subject, blows: list[Blow]) -> Counter[str]:
         )
         attempt = attempt if blow.moment == "requeue" else run.status().attempt
         print(
-            f"{number:3} {' and '.join(blow.kinds)}, in a {blow.moment}, at step {run.saved_step()}",
+            f"{number:3} {' and '.join(blow.kinds)}, in a {blow.moment}, step {run.saved_step()}",
             flush=True,
         )
         strike(run, blow, dice)
@@ -122,8 +123,7 @@ def compare(run: Subject, unbroken: Subject, steps: int) -> None:
 def part(scratch: Path, seed: int, count: int, *, on_slurm: bool) -> Counter[str]:
     steps, method = (40 if on_slurm else 10) * count + 40, METHODS[seed % len(METHODS)]
     words = [method, *SETTINGS, f"train.steps={steps}"]
-    for name in "abc":
-        images.jpegs(scratch / "images" / name, 40, 16, 16)
+    images.jpegs(scratch / "images", 99, 16, 16, classes=3)
     (scratch / "brake.py").write_text(BRAKE)
     (scratch / "braked").touch()
     with contextlib.ExitStack() as runs:

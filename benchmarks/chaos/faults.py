@@ -133,7 +133,9 @@ FAULTS = {
     "data away": Fault(data_away, False, BRIEF, 31, 2),
     "cut link": Fault(_on_the_cluster("link cut", "link whole"), False, (1, 3 * STALL_S), 0, 2),
     "slow link": Fault(_on_the_cluster("link slow", "link whole"), False, (2, 5), 0, 2),
-    "stopped controller": Fault(_on_the_cluster("controller stop", "controller start"), False, (2, 8), 0, 2),
+    "stopped controller": Fault(
+        _on_the_cluster("controller stop", "controller start"), False, (2, 8), 0, 2
+    ),
     "lost node": Fault(_on_the_cluster("crash {}", "boot {}"), True, (1, 20), 0, 2),
     "preemption": Fault(preemption, True, (0, 0), 0, 2),
 }  # fmt: skip

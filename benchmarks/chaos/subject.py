@@ -100,6 +100,7 @@ class Subject:
 
     def _submit(self) -> None:
         variables = ["OMP_NUM_THREADS=1", f"SIMCLR_HPC_CACHE={self.scratch}/cache"]
+        variables.append(f"PYTHONPATH={catalog.ROOT}")
         command = [SCRIPT, "login", "env", *variables, sys.executable, "-m", "hpc.submit"]
         with self.output.open("a") as output:
             self.launcher = psutil.Popen(

@@ -93,6 +93,7 @@ def _open_attempt(
         requeued and folder.status_file.exists() and folder.status().job_id == start.job_id
     )
     if not filled:
+        recipe.refuse_empty(args.recipe, args.overrides)
         container.check(settings.container)
         if not settings.run.command:
             settings.check_inputs(start.place.world_size)

@@ -51,6 +51,7 @@ def main(args: argparse.Namespace) -> int:
     if args.sweep and Path(args.recipe).is_dir():
         raise InputError("--sweep takes a recipe, and not a run folder.")
     recipes = [recipe.load(args.recipe, [*args.overrides, *overrides]) for overrides in sweep]
+    recipe.refuse_empty(args.recipe, [*args.overrides, *sweep[0]])
     names = [lifecycle.folder_name(*overrides) for overrides in sweep]
     if len(set(names)) < len(names):
         names = [f"{index}-{name}" for index, name in enumerate(names)]

@@ -60,11 +60,17 @@ def load(name: str, overrides: Sequence[str] = ()) -> Recipe:
         return _build(cls, stored | new_site | given)
 
     path = _find(name, Path(), "")
-    if not yaml_reader.from_file(path, cls):
-        raise InputError(f"{path} is empty. A recipe needs at least one key, such as extends.")
     merged = {"run.name": Entry(_escape(path.stem, str), name)} | _with_parents(path, cls) | given
     site = merged.get("cluster.site") or Entry(os.environ.get(SITE_VARIABLE), SITE_VARIABLE)
     return _build(cls, _site_layer(site, cls) | merged)
+
+
+def refuse_empty(name: str, overrides: Sequence[str]) -> None:
+    """A file that was not saved would start hours of training on the demo set."""
+    cls = catalog.load(catalog.RECIPE_CLASS)
+    says_what = {"data.path", "run.command"} & yaml_reader.from_overrides(overrides, cls).keys()
+    if Path(name).is_file() and not (says_what or yaml_reader.from_file(Path(name), cls)):
+        raise InputError(f"{name} is empty. A recipe needs at least one key, such as extends.")
 
 
 def dump(recipe: Recipe) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import logging
 import os
+import urllib.error
 import urllib.request
 from collections.abc import Collection
 from functools import partial
@@ -38,6 +39,8 @@ def fetch(url: str, path: Path, md5s: Collection[str]) -> Path:
     try:
         return find_or_make(path, find, lambda: _download(url, path, md5s))
     except (OSError, http.client.HTTPException, ValueError) as error:
+        if getattr(error, "filename", None) and not isinstance(error, urllib.error.URLError):
+            raise  # It is the cache that fails, and not the network.
         raise InputError(
             f"{url} could not be fetched here: {getattr(error, 'reason', error)}.\n"
             f"Fetch it on a machine with internet, and save it as {path}"

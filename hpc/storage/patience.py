@@ -1,5 +1,6 @@
 """Waiting for storage that is full, read-only or away. Every retry of a read or a write is here."""
 
+import errno
 import itertools
 import logging
 import time
@@ -54,6 +55,8 @@ def patiently(
             if is_lasting(error):
                 raise
             trouble = f"{what}: {error.strerror or error}"
+            if error.errno == errno.EFBIG:  # No wait lifts a limit on a file's size.
+                raise Problem(f"{trouble}.\nSee `ulimit -f`.") from None
         waited_s = time.monotonic() - began
         must_end = stopping.is_overdue() if urgent else stopping.reason()
         if must_end or (tries >= len(first) and waited_s >= limit_s):

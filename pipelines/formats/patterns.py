@@ -20,9 +20,11 @@ def is_pattern(path: Path) -> bool:
 def expand(path: Path) -> list[Path]:
     top = base(path)
     try:
-        patterns = list(islice(braceexpand(str(path.relative_to(top))), MOST_FILES))
+        patterns = list(islice(braceexpand(str(path.relative_to(top))), MOST_FILES + 1))
     except ValueError:
         raise InputError(f"{path} does not exist, and its braces don't pair up.") from None
+    if len(patterns) > MOST_FILES:
+        raise InputError(f"{path} stands for over {MOST_FILES:,} files.")
     found = []
     for pattern in patterns:
         matches = sorted(glob.glob(pattern, root_dir=top, recursive=True))  # noqa: PTH207

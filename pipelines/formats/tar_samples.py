@@ -156,11 +156,13 @@ class _Labels:
             return json.loads(self._text(member) or "null")
         except (json.JSONDecodeError, RecursionError):
             raise InputError(
-                f"{member.name} in {self._tar.name!s} is not JSON of up to 1 MiB.\n"
+                f"{member.name} in {self._tar.name!s} is not JSON.\n"
                 "To go without labels, pass data.labels=none."
             ) from None
 
     def _text(self, member: tarfile.TarInfo) -> str:
         assert self._tar.fileobj
+        if member.size > LARGEST_LABEL:
+            raise InputError(f"{member.name} in {self._tar.name!s} has over 1 MiB, so is no label.")
         self._tar.fileobj.seek(member.offset_data)
-        return self._tar.fileobj.read(min(member.size, LARGEST_LABEL)).decode("utf-8-sig")
+        return self._tar.fileobj.read(member.size).decode("utf-8-sig")

@@ -44,6 +44,7 @@ def main(args: argparse.Namespace) -> int:
     place = world.find_place()
     logs.to_stderr(timed=True, quiet=place.rank != 0)
     settings = process.load_recipe(args.recipe, args.overrides)
+    recipe.refuse_empty(args.recipe, args.overrides)
     attempt = process.supervised_attempt()
     run_state = None if attempt else _OwnRunState(place)
     if run_state and place.rank == 0:

@@ -1,7 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 
 from hpc.commands import finish
 from hpc.scheduler import endings, slurm
+from hpc.state import ownership
+from hpc.storage import patience
+from tests.hpc.test_limits import new_run
 
 
 @pytest.mark.parametrize(
@@ -37,3 +42,24 @@ def test_the_qos_decides_how_a_job_is_preempted_and_no_answer_loses_no_run(
     monkeypatch.setattr(slurm, "call", call)
     job = {"JobState": "COMPLETING", "PreemptTime": "2026-01-01", "Partition": "a", "QOS": "low"}
     assert endings.fate(job) == fate
+
+
+def test_a_requeue_outlasts_a_controller_that_is_away_for_ten_minutes(monkeypatch):
+    folder = new_run("run", state="stopped", job_id="7")
+    ownership.hand_over(folder, "7")
+    clock, requeued = SimpleNamespace(now=0), []
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+
+    def call(*words):
+        if clock.now < 600:
+            raise slurm.SlurmError("Unable to contact slurm controller (connect failure)")
+        requeued.extend(words[2:] * (words[1] == "requeue"))
+        return "JobState=RUNNING Restarts=0"
+
+    monkeypatch.setattr(slurm, "time", clock)
+    monkeypatch.setattr(slurm, "call", call)
+    monkeypatch.setattr(patience, "_limit_s", 0)  # finish sets it.
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    args = SimpleNamespace(recipe="run", overrides=[], evaluate=False, exit_status=75)
+    assert (finish.main(args), requeued, folder.status().state) == (75, ["7"], "pending")
