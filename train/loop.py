@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import TypeVar
 
 from hpc.errors import DONE, STOPPED, Problem
 from hpc.process import heartbeat, stopping
 from hpc.state import lifecycle
 from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import Attempt, RunFolder
+from pipelines.loader import Batch
 from train import measurements, view_backend
 from train.architectures import released
 from train.data import Data
@@ -31,8 +31,6 @@ log = logging.getLogger(__name__)
 
 
 RANK_ZERO_FIRST_S = 30
-
-_T = TypeVar("_T")
 
 
 class _DataIsAway(StorageFailed):
@@ -107,28 +105,29 @@ class Training:
             lr = self.learning_rate(learner.step)
             metrics = learner.learn(batch.views, self.data.labels(batch.indices), lr, batch.groups)
             logged = self.monitor.record(metrics, lr)
-            self.bad_files.note(batch.bad)
             self.stragglers.note_step(batch.views, waited_s, may_wait=logged)
             if learner.step < self.total_steps:
                 self.saver.save_if_due()
                 self._score_if_due()
-        self.bad_files.share(may_stop=False)
         self.saver.save_now()
         self.world.wait()  # The save may have had to wait for the storage.
         self._score_if_due()
         self.bad_files.share()
 
-    def _while_all_go_on(self, batches: Iterator[_T]) -> Iterator[_T]:
+    def _while_all_go_on(
+        self, batches: Iterator[tuple[Batch, float]]
+    ) -> Iterator[tuple[Batch, float]]:
         """The ranks agree once each has its batch, so one whose data is away can stop them all
         between two steps, where they can save."""
         while self.learner.step < self.total_steps:
             try:
-                batch = next(batches)
+                batch, waited_s = next(batches)
             except StorageFailed as problem:
                 self._stop_if_asked(str(problem))
                 raise
+            self.bad_files.note(batch.bad)  # Rank 0 must know of them before it saves this step.
             self._stop_if_asked()
-            yield batch
+            yield batch, waited_s
 
     def _stop_if_asked(self, trouble: str | None = None) -> None:
         self.monitor.keep_status_fresh()

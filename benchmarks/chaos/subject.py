@@ -29,8 +29,14 @@ def brake(views, uniforms):
     if os.path.exists("braked"):
         time.sleep({STEP_S})
     return views
+
+def slow_sync(descriptor, sync=os.fsync):
+    time.sleep(0.03 * os.path.exists("braked"))
+    sync(descriptor)
+
+os.fsync = slow_sync
 """
-"""It slows the steps, so that the run outlasts its faults and the unbroken run is still quick."""
+"""It slows the steps and the saves, so that faults can hit them. The unbroken run stays quick."""
 
 
 class Lost(Exception):

@@ -150,7 +150,9 @@ def _nodes_to_exclude(status: Status, job: Mapping[str, str]) -> str | None:
     with contextlib.suppress(slurm.SlurmError):
         left = {node.name for node in partitions.nodes() if node.partition in partition} - suspects
     names = ",".join(sorted(suspects))
-    if len(left) < int(job["NumNodes"].partition("-")[0]):
+    # While a job ends, its NumNodes counts only the nodes that are still busy.
+    least, is_range, _ = job["NumNodes"].partition("-")
+    if len(left) < int(least if is_range else os.environ.get("SLURM_JOB_NUM_NODES", least)):
         log.warning(f"{names} keeps failing, but the job could not start without it.")
         return None
     log.info(f"Excluding {names}, which failed more than once.")

@@ -13,16 +13,19 @@ from pipelines.datasets.index import Index
 
 WITNESSES = 16
 SETTLING_S = 8.0
-"""A file counts as gone only once its folder has been left alone for this long."""
+"""A file counts as gone only once it has been waited for, or its folder left alone, this long."""
 
 
 class Outages:
     def __init__(self, index: Index, name: Callable[[int], str]) -> None:
         self._index, self._name = index, name
-        self._missed_at: dict[Path, float] = {}
+        self._gone: set[Path] = set()
 
-    def is_gone(self, missing: Path) -> bool:
-        """It is only away if its folder is, or if other files all over the set are missing too."""
+    def is_gone(self, missing: Path, since: float) -> bool:
+        """It is only away if its folder is, or if other files all over the set are missing too.
+
+        `since` is when this read began.
+        """
         if any(os.path.islink(up) and not os.path.exists(up) for up in missing.parents):  # noqa: PTH110, PTH114
             return False
         nearest = next(up for up in missing.parents if os.path.isdir(up))  # noqa: PTH112
@@ -33,17 +36,12 @@ class Outages:
         others = np.linspace(0, len(self._index) - 1, WITNESSES).astype(int).tolist()
         if not any(os.access(self._name(other), os.R_OK) for other in others):
             return False
-        return self._has_settled(nearest) if patience.limit_s() else True
-
-    def _has_settled(self, folder: Path) -> bool:
-        """A folder that never comes to rest counts as settled, for a while after the first wait."""
-        now = time.time()
-        if abs(now - folder.stat().st_ctime) >= SETTLING_S:
-            self._missed_at.pop(folder, None)
-            return True
-        if now - self._missed_at.setdefault(folder, now) > 2 * SETTLING_S:
-            self._missed_at[folder] = now
-        return now - self._missed_at.get(folder, now) >= SETTLING_S
+        # In a folder that never comes to rest, each file is waited for once.
+        left_alone_s = abs(time.time() - nearest.stat().st_ctime)
+        has_settled = max(left_alone_s, time.monotonic() - since) >= SETTLING_S
+        if has_settled or not patience.limit_s():
+            self._gone.add(missing)
+        return missing in self._gone
 
 
 def _is_empty(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -118,9 +119,10 @@ class FileSource(Source):
         return f"{self.index.base}/{name}", size
 
     def _file(self, path: str) -> Content:
+        began = time.monotonic()
         try:
             return storage.read_file(
-                path, lambda: self._outages.is_gone(Path(path)), self.changes.note
+                path, lambda: self._outages.is_gone(Path(path), began), self.changes.note
             )
         except BadImage as bad:
             return bad.with_traceback(None)

@@ -58,7 +58,7 @@ class BadFiles:
         known = self._counted if split == "train" else self._named
         self._met |= {name: (reason, split) for name, reason in bad.items() if name not in known}
 
-    def share(self, *, may_stop: bool = True) -> None:
+    def share(self) -> None:
         """Exchange and record the bad files found since the last call. All ranks must call this."""
         met = {name: why for own in self._world.from_all(self._met) for name, why in own.items()}
         self._met = {}
@@ -72,7 +72,7 @@ class BadFiles:
         self._missing += [
             name for name, (reason, split) in met.items() if reason in UNOPENED and split == "train"
         ]
-        if may_stop and self._is_over():
+        if self._is_over():
             raise TooManyBad(
                 f"{len(self._counted):,} of the {self._images:,} images are bad, which is over "
                 f"data.max_bad_fraction ({self._max_fraction:g}).\n"

@@ -63,3 +63,12 @@ def test_a_requeue_outlasts_a_controller_that_is_away_for_ten_minutes(monkeypatc
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     args = SimpleNamespace(recipe="run", overrides=[], evaluate=False, exit_status=75)
     assert (finish.main(args), requeued, folder.status().state) == (75, ["7"], "pending")
+
+
+def test_no_node_is_excluded_that_the_job_needs_though_slurm_has_freed_one(monkeypatch):
+    nodes = [SimpleNamespace(name=name, partition="low") for name in ("a", "b")]
+    monkeypatch.setattr(finish.partitions, "nodes", lambda: nodes)
+    status, job = SimpleNamespace(failed_hosts=["a", "a"]), {"Partition": "low", "NumNodes": "1"}
+    for count, excluded in (("2", None), ("1", "a")):
+        monkeypatch.setenv("SLURM_JOB_NUM_NODES", count)
+        assert finish._nodes_to_exclude(status, job) == excluded
