@@ -127,6 +127,7 @@ class Training:
                 raise
             self.bad_files.note(batch.bad)  # Rank 0 must know of them before it saves this step.
             self._stop_if_asked()
+            heartbeat.beat("training")
             yield batch, waited_s
 
     def _stop_if_asked(self, trouble: str | None = None) -> None:

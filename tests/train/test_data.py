@@ -117,9 +117,9 @@ heartbeat.is_watched = lambda: False
     assert (len(losses("run")), len(list(Path("local").iterdir()))) == (10, 1)
 
 
-def test_a_column_of_captions_gets_no_online_probe():
+def test_a_column_of_thousands_of_names_gets_no_online_probe():
     (file,) = photo_folder("photos", 1).iterdir()
-    Path("list.csv").write_text("".join(f"{file},photo number {n}\n" for n in range(2001)))
+    Path("list.csv").write_text("".join(f"{file},video{n}\n" for n in range(2001)))
     words = ["data.path=list.csv", "eval.enabled=true", "train.steps=1", "run.dir=run"]
     assert "Leaving the online probe out" in forked.hpc("train", *SMALL, *words)
     assert "online_top1" not in metrics("run")[0]

@@ -80,7 +80,7 @@ class Monitor:
             self._waited_s += waited_s
             if batch is None:
                 return
-            heartbeat.beat("training")
+            heartbeat.beat("waiting for the other ranks")
             yield batch, waited_s
 
     def record(self, figures: Metrics, lr: float) -> bool:
