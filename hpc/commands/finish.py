@@ -10,6 +10,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from hpc.errors import DONE, FAILED, STOPPED, InputError
 from hpc.process import logs
@@ -51,7 +52,8 @@ def main(args: argparse.Namespace) -> int:
     max_restarts = settings.cluster.max_restarts if settings.managed else None
     job = {} if folder.status().is_final else _fields(job_id)
     status = patiently(lambda: _outcome(folder, job, max_restarts, args.exit_status), folder.path)
-    status = _record(folder, status, job_id, max_restarts)
+    is_ending = job.get("JobState", "RUNNING") != "RUNNING"  # Slurm's SIGKILL is seconds away.
+    status = _record(folder, status, job_id, max_restarts, is_ending=is_ending)
     log.info(f"The run is {status.state}" + (f": {status.reason}" if status.reason else "."))
     if status.state != "pending":
         launch.forget(args)
@@ -93,14 +95,18 @@ def _outcome(
 
 
 def _record(
-    folder: RunFolder, status: Status, job_id: str, max_restarts: int | None = None
-) -> Status:
+    folder: RunFolder, status: Status, job_id: str, max_restarts: int | None = None, *,
+    is_ending: bool = False,
+) -> Status:  # fmt: skip
     """Write the outcome, and return it. A run goes on even if that can't be done."""
     # Slurm fails a job whose log it can't open, so then a requeue would come too soon.
     is_closed = folder.job_log.exists() and not os.access(folder.job_log, os.W_OK)
+    waits = not is_ending and (is_closed or status.state == "completed")
     try:
-        limit_s = None if is_closed else 0
-        return patiently(lambda: lifecycle.record(folder, status), folder.path, limit_s=limit_s)
+        write = partial(lifecycle.record, folder, status)
+        return patiently(
+            write, folder.path, limit_s=patience.limit_s() * waits, pauses_s=(0.5, 0.5)
+        )
     except StorageFailed as error:
         trouble = str(error)
     log.warning(trouble)

@@ -15,14 +15,13 @@ import psutil
 
 from hpc.errors import DONE, Problem
 from hpc.process import logs
-from hpc.scheduler import slurm
 from hpc.settings.config import Recipe
 from hpc.storage.runfolder import RunFolder
 from hpc.tasks import launch, watchdog
 
 log = logging.getLogger(__name__)
 
-LOOK_S = 2.0
+LOOK_S, START_S = 2.0, 60.0
 AFTER_THE_END_S = 30.0
 """How long srun gets once the attempt has ended."""
 
@@ -37,38 +36,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     logs.to_stderr(timed=True, quiet=True)
-    script = psutil.Process().parent()
+    srun = _first_srun()
     try:
         settings, folder = launch.locate(args, begun="SLURM_RESTART_COUNT" in os.environ)
     except (Problem, OSError):  # The tasks meet the same, and say so.
         return DONE
-    # A first look may show an earlier attempt, which has long ended.
+    # Looks are counted, and not seconds: a job that was suspended has not stalled.
     seen: Hashable = None
-    changed_at, limit_s, why = time.monotonic(), _limit_s(settings), "no rank has made progress"
-    while script and script.is_running():
+    has_ended, looks = False, 0
+    while srun and srun.is_running():
         with contextlib.suppress(OSError, Problem):
             has_ended, now = _look(folder)
-            if now != seen:
-                seen, changed_at = now, time.monotonic()
-                limit_s = AFTER_THE_END_S if has_ended else _limit_s(settings)
-                why = "the ranks have ended" if has_ended else "no rank has made progress"
-        if time.monotonic() - changed_at > limit_s:
-            _end_srun(script, f"srun is still waiting after {limit_s:g} s, though {why}.")
+            seen, looks = now, looks + 1 if now == seen else 0
+        if looks * LOOK_S > (limit_s := AFTER_THE_END_S if has_ended else _limit_s(settings)):
+            why = "the ranks have ended" if has_ended else "no rank has made progress"
+            log.warning(f"srun is still waiting after {limit_s:g} s, though {why}. Ending it.")
+            with contextlib.suppress(psutil.Error):
+                srun.kill()
             break
         time.sleep(LOOK_S)
     return DONE
+
+
+def _first_srun() -> psutil.Process | None:
+    """Return the srun that the script starts next. Any later one is none of our business."""
+    with contextlib.suppress(psutil.Error):
+        script = psutil.Process(os.getppid())
+        for _ in range(round(START_S / LOOK_S)):
+            # Parents come first, so this is never the helper that srun forks.
+            for child in script.children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if child.name() == "srun":
+                        return child
+            time.sleep(LOOK_S)
+    return None
 
 
 def _look(folder: RunFolder) -> tuple[bool, Hashable]:
     """Return whether this job's attempt has ended, and a value that changes while it moves."""
     status = folder.status()
     start = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_RESTART_COUNT', '0')}."
-    if status.job_id != slurm.job_id(os.environ) or not (status.launch or "").startswith(start):
+    if not (status.launch or "").startswith(start):  # It still shows an earlier attempt.
         return False, None
     attempt = folder.attempt(status.attempt)
     if status.state != "running" or attempt.failure():
         return True, status.attempt
-    return False, (status.attempt, watchdog.last_sign(attempt))
+    # On a read-only disk the ranks leave no signs, so their absence says nothing.
+    return False, watchdog.last_sign(attempt) if os.access(attempt.path, os.W_OK) else object()
 
 
 def _limit_s(settings: Recipe) -> float:
@@ -76,12 +90,3 @@ def _limit_s(settings: Recipe) -> float:
     limits = settings.watchdog
     longest_s = max(limits.startup_s + limits.storage_s, limits.stall_s, limits.compile_s)
     return longest_s + MARGIN_S if settings.managed else float("inf")
-
-
-def _end_srun(script: psutil.Process, why: str) -> None:
-    with contextlib.suppress(psutil.Error):
-        for child in script.children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if child.name() == "srun" and child.parent().name() != "srun":  # type: ignore[union-attr]
-                    log.warning(f"{why} Ending it.")
-                    child.kill()

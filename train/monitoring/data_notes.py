@@ -2,9 +2,11 @@
 
 import logging
 
+from hpc.storage.runfolder import RunFolder
 from pipelines.config import ViewsConfig
 from pipelines.reading import measuring
 from pipelines.reading.sources import FileSource, Source, Subset
+from pipelines.reading.stores.source import StoreSource
 from train import targets
 from train.data import Data
 
@@ -21,8 +23,7 @@ def tell(data: Data) -> None:
     if data.recipe.train.targets.names:
         log.info(targets.in_a_sentence(data.recipe.train.targets))
     whole = data.train.whole if isinstance(data.train, Subset) else data.train
-    if isinstance(whole, FileSource) and not whole.sharded and "train" not in data.new_indexes:
-        whole.changes.look_for_any(whole.name)
+    _tell_of_changes(data, whole)
     tell_of("data.path", data.train, views)
     if data.val is not None:
         tell_of("data.val_path", data.val, views)
@@ -44,6 +45,15 @@ def tell_of(key: str, source: Source, views: ViewsConfig) -> None:
     if not source.in_memory:
         for sentence in measuring.warnings_about(source, views.pixels):
             log.warning(f"{key}: {sentence}")
+
+
+def _tell_of_changes(data: Data, source: Source) -> None:
+    if isinstance(source, FileSource) and not source.sharded and "train" not in data.new_indexes:
+        source.changes.look_for_any(source.name)
+    if isinstance(source, StoreSource) and data.recipe.run.dir and data.recipe.has_checkpoint:
+        last_start = RunFolder(data.recipe.run.dir).backend
+        if last_start.exists() and (file := source.changed_since(last_start.stat().st_mtime_ns)):
+            log.warning(f"{file} has changed since the run began, and the new content is used.")
 
 
 def _first_and_last(source: Source) -> tuple[str, str]:
