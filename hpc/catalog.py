@@ -21,12 +21,13 @@ DEFAULT_RECIPE = "simclr.yaml"
 
 COMMANDS = {
     "submit": ("hpc.commands.submit", "Check a recipe and submit it, or go on with a run."),
-    "status": ("hpc.commands.status", "Show a run's progress, or why it waits or failed."),
+    "status": ("hpc.commands.status", "Show a run's progress, or compare a folder of runs."),
     "cancel": ("hpc.commands.cancel", "Save and stop a run for good."),
+    "clean": ("hpc.commands.clean", "Free the space that finished runs no longer need."),
     "evaluate": ("train.commands.evaluate", "Score a checkpoint by kNN and a linear probe."),
     "export": ("train.commands.export", "Write an encoder that plain torchvision or timm loads."),
     "embed": ("train.commands.embed", "Write the features of any images."),
-    "report": ("train.commands.report", "Write a run's report.html."),
+    "report": ("train.commands.report", "Write a page about a run, or one that compares many."),
     "scan": ("pipelines.commands.scan", "Count a data set's images, and find the bad ones."),
     "pack": ("pipelines.commands.pack", "Write a data set as WebDataset shards."),
     "preview": ("train.commands.preview", "Draw the views that the model will see."),

@@ -22,7 +22,7 @@ variables."""
 
 LARGE_SHARDED_SET = 100_000
 
-Format = Literal["folder", "list", "coco", "shards", "npy", "hdf5", "zarr", "parquet"]
+Format = Literal["folder", "list", "coco", "shards", "npy", "hdf5", "zarr", "parquet", "image"]
 Pair = tuple[float, float]
 
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -24,7 +23,7 @@ from pipelines.reading import measuring, staging
 from pipelines.reading.sources import FileSource, Source, Subset, open_source
 from pipelines.reading.staging import staged
 from pipelines.rendering.finishing import Transform
-from train import measurements, targets, view_backend
+from train import measurements, moved_data, targets, view_backend
 from train.architectures import released
 from train.distributed.world import World
 from train.recipe import TrainingRecipe
@@ -47,9 +46,8 @@ class Data:
         new_indexes: dict[Split, Index] = {}
 
         def opened(location: Location, split: Split) -> Source:
-            kept = _kept_index(recipe, location, split)
-            choices = recipe.data.choices
-            source = FileSource(kept) if kept else open_source(location, split, choices, recipe.run)
+            kept = moved_data.kept_source(recipe, location, split)
+            source = kept or open_source(location, split, recipe.data.choices, recipe.run)
             if isinstance(source, FileSource) and not kept:
                 new_indexes[split] = source.index
             return source
@@ -107,6 +105,10 @@ class Data:
     def keep_indexes(self, folder: RunFolder) -> None:
         for split, index in self.new_indexes.items():
             index.copy_to(folder.index(split))
+
+    def staged_copies(self) -> list[str]:
+        wholes = (own.whole if isinstance(own, Subset) else own for own in (self.train, self.val))
+        return [each.path for each in wholes if isinstance(each, staging.Staged)]
 
     def plan(self) -> Plan:
         images, batch_size = len(self.train), self.recipe.train.batch_size
@@ -194,14 +196,6 @@ def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray
     place = {name: number for number, name in enumerate(classes)}
     numbers = np.array([*(place[name] for name in own), -1], np.int64)
     return classes, numbers[source.labels]
-
-
-def _kept_index(recipe: TrainingRecipe, location: Location, split: Split) -> Index | None:
-    if not (file := recipe.kept_index(split)):
-        return None
-    index = Index.read(file)
-    index.listed_ns = file.stat().st_mtime_ns
-    return index if index.is_of(Path(location), recipe.data.choices) else None
 
 
 def _check_labelled(recipe: TrainingRecipe, train: Source, val: Source | None) -> None:

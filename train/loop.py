@@ -12,15 +12,16 @@ from hpc.state import lifecycle
 from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import Attempt, RunFolder
 from pipelines.loader import Batch
-from train import measurements, view_backend
+from train import measurements, moved_data, view_backend
 from train.architectures import released
 from train.data import Data
 from train.distributed import batchnorm
 from train.distributed.world import World
 from train.encoders import checkpoints, weights
 from train.evaluation import scoring
-from train.learning import optim, profiling
+from train.learning import profiling
 from train.learning.learner import Learner
+from train.learning.schedule import Schedule
 from train.monitoring import completion
 from train.monitoring.bad_files import BadFiles, TooManyBad
 from train.monitoring.monitor import Monitor
@@ -50,13 +51,7 @@ class Training:
         heartbeat.beat(f"{heartbeat.STARTING}: building the model")
         self.learner = Learner(recipe, world, data.outputs, self.plan.steps_per_epoch)
         self.total_steps = self.learner.total_steps
-        self.learning_rate = partial(
-            optim.learning_rate,
-            peak=recipe.optim.peak_lr(recipe.train.batch_size),
-            warmup_steps=round(recipe.optim.warmup_epochs * self.plan.steps_per_epoch),
-            total_steps=self.total_steps,
-            final_scale=recipe.optim.final_lr_scale,
-        )
+        self.learning_rate = Schedule.of(recipe, self.plan.steps_per_epoch, self.total_steps)
         self._trace = attempt.path / "trace.json"
         heartbeat.beat(f"{heartbeat.STARTING}: loading the weights")
         self._resume()
@@ -192,12 +187,19 @@ class Training:
             part = weights.load_into(self.learner.network.model, first)
             log.info(f"Starting from the weights {model.first_weights}{part}.")
         if world.rank == 0:
+            self.learning_rate = self.learning_rate.going_on(folder, self.learner.step)
+            learning["data.path"] = str(self.recipe.data.path)
             patiently(partial(self._record_start, learning), folder.path)
+        self.learning_rate = world.from_rank_zero(self.learning_rate)
 
     def _record_start(self, learning: dict[str, object]) -> None:
         folder = self.folder
         checkpoints.set_aside_later_ones(folder, self.learner.step)
         self.data.keep_indexes(folder)
+        # Its learning settings are gone if the user has accepted other data with --force.
+        sources = {"train": self.data.train, "val": self.data.val}
+        moved_data.record(folder, sources, anew=not folder.learning.exists())
+        self.learning_rate.record(folder)
         view_backend.record(folder, self.data.backend)
         measurements.record(folder, self.recipe)
         released.record(folder, self.recipe)

@@ -4,11 +4,12 @@ import importlib.util
 import logging
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from hpc import catalog
-from hpc.errors import InputError, SettingError
+from hpc.errors import InputError, MissingPackage, SettingError
 from hpc.settings.config import Recipe
 from hpc.settings.schema import flatten
 from hpc.storage import files
@@ -17,7 +18,7 @@ from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig, asked_of
 from pipelines.datasets import inputs, published
 from pipelines.datasets.inputs import QuickCheck
 from pipelines.formats import patterns
-from train import torchvision_names
+from train import idle_keys, torchvision_names
 from train.config import (
     CheckpointConfig,
     EvalConfig,
@@ -89,11 +90,16 @@ class TrainingRecipe(Recipe):
         settings = flatten(self)
         if self.model.weights == "auto":  # Runs of the first release have recorded it as unset.
             settings["model.weights"] = None
+        if self._has_its_images_elsewhere:
+            del settings["data.path"]
         return {
             key: value
             for key, value in settings.items()
             if key.startswith(_LEARNING) and key not in _FREE
         }
+
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.run.command else idle_keys.of(flatten(self))
 
     def shared_settings(self) -> dict[str, str]:
         """Return what every rank must have alike. Paths may differ between machines."""
@@ -111,6 +117,12 @@ class TrainingRecipe(Recipe):
 
     def check_before_queue(self) -> None:
         """Build the model and load its first weights, unless the checks of the keys were enough."""
+        before, now = self._learned(), flatten(self)
+        if any(before.get(key, now[key]) != now[key] for key in ("train.epochs", "train.steps")):
+            log.info(
+                "The run's length changes. Its learning rate will move smoothly from where it "
+                "stopped to the schedule of the new length, and then follow that."
+            )
         is_plain = self.train.objective in ("simclr", "supervised") and not (
             self.method or self.views.groups or self.views.transform or self.model.first_weights
         )
@@ -159,14 +171,26 @@ class TrainingRecipe(Recipe):
                     f"Install it, or build the image with `hpc image --pip {package}`."
                 )
 
+    def _learned(self) -> dict[str, Any]:
+        """Return the settings that the run's checkpoints were trained with."""
+        file = self.run.dir and self.has_checkpoint and RunFolder(self.run.dir).learning
+        return dict((files.read_json(file) or {}).get("settings", {})) if file else {}
+
+    @cached_property
+    def _has_its_images_elsewhere(self) -> bool:
+        before, path = self._learned().get("data.path", ""), self.data.path
+        if not (before.startswith("/") and isinstance(path, Path)) or before == str(path):
+            return False
+        try:
+            return bool(catalog.load("train.moved_data:is_the_same")(self))
+        except (ModuleNotFoundError, MissingPackage):  # The job will compare them.
+            return True
+        except InputError:
+            return False
+
     def _goes_on_with_its_list(self) -> bool:
         """Such a run does not list its images again, so what that would find is of no account."""
-        learned = (
-            self.run.dir
-            and self.has_checkpoint
-            and files.read_json(RunFolder(self.run.dir).learning)
-        )
-        is_same = learned and learned["settings"].get("data.path") == str(self.data.path)
+        is_same = self._learned().get("data.path") == str(self.data.path)
         has_val = self.kept_index("val") or not (self.data.val_path and self.eval.enabled)
         is_there = Path(self.data.path).exists() or patterns.is_pattern(Path(self.data.path))
         return bool(is_same and self.kept_index("train") and has_val and is_there)

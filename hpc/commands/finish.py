@@ -7,8 +7,9 @@ import argparse
 import contextlib
 import logging
 import os
+import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +19,7 @@ from hpc.scheduler import endings, partitions, slurm
 from hpc.scheduler.endings import Fate as Fate
 from hpc.scheduler.endings import slurm_verdict as slurm_verdict
 from hpc.settings import recipe
+from hpc.settings.config import ClusterConfig
 from hpc.state import lifecycle, ownership
 from hpc.storage import patience
 from hpc.storage.patience import StorageFailed, patiently
@@ -62,7 +64,7 @@ def main(args: argparse.Namespace) -> int:
             _update(job_id, "Requeue=0")
         return status.exit_status or DONE
     try:
-        slurm.outlasting(lambda: _start_again(folder, status, job_id, settings.cluster.omit))
+        slurm.outlasting(lambda: _start_again(folder, status, job_id, settings.cluster))
     except (slurm.SlurmError, OSError) as error:
         reason = f"{status.reason}, and Slurm would not queue it again: {error}"
         _record(
@@ -89,6 +91,7 @@ def _outcome(
         folder, max_restarts=max_restarts, exit_status=exit_status,
         stop_reason=endings.why_slurm_stops(job),
     )  # fmt: skip
+    status = status.counted(time.time()) if folder.status().launch and job else status
     # Requeueing would undo a cancel.
     is_cancelled = job and status.state != "completed" and endings.fate(job) == "cancelled"
     return lifecycle.as_cancelled(folder, status) if is_cancelled else status
@@ -119,7 +122,7 @@ def _record(
     return status
 
 
-def _start_again(folder: RunFolder, status: Status, job_id: str, omit: Sequence[str]) -> None:
+def _start_again(folder: RunFolder, status: Status, job_id: str, cluster: ClusterConfig) -> None:
     job = slurm.job_fields(job_id)  # Ask again, in case a cancel has just come.
     fate = endings.fate(job)
     if fate == "cancelled":
@@ -133,7 +136,7 @@ def _start_again(folder: RunFolder, status: Status, job_id: str, omit: Sequence[
             if error.unanswered:
                 raise
             log.info(f"Slurm would not requeue the job ({error}), so a new one follows it.")
-            follow_up.submit(folder, job_id, job, exclude, omit)
+            follow_up.submit(folder, job_id, job, exclude, cluster.omit, cluster.max_parallel)
             return
     if exclude:
         _update(job_id, f"ExcNodeList={exclude}")

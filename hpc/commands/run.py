@@ -94,6 +94,7 @@ def _open_attempt(
     )
     if not filled:
         recipe.refuse_empty(args.recipe, args.overrides)
+        recipe.warn_of_idle_keys([settings], args.recipe, args.overrides)
         container.check(settings.container)
         if not settings.run.command:
             settings.check_inputs(start.place.world_size)
@@ -123,7 +124,9 @@ def _open_attempt(
             log.warning(f"the other nodes can't reach MASTER_ADDR={address}, so it is not used.")
             address = network.address_for(peers)
     master = f"{address}:{port}"
-    return lifecycle.begin_attempt(folder, launch=start.name, master=master, job_id=start.job_id)
+    return lifecycle.begin_attempt(
+        folder, launch=start.name, master=master, job_id=start.job_id, gpus=launch.gpus(os.environ)
+    )
 
 
 def _release_the_others(start: Launch) -> None:

@@ -1,22 +1,24 @@
 """`hpc status`: how one run is doing, or a list of runs."""
 
 import argparse
-import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from hpc.errors import DONE, InputError
+from hpc.commands import status_table
+from hpc.errors import DONE, FAILED, InputError
+from hpc.process.polling import wait_until
 from hpc.settings import recipe
-from hpc.state import follow, lifecycle, live_status
-from hpc.storage import files
+from hpc.state import follow, lifecycle, live_status, overview, scores
 from hpc.storage.runfolder import RunFolder, Status
 from hpc.tasks import stacks
 
 SCORES = live_status.ACCURACIES
+_ROW_KEYS = ("settings", "loss", "score", "basis", "gpu_hours", "size")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,16 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--json", action="store_true", help="print status.json's fields and ranks")
     group.add_argument("--follow", action="store_true", help="follow it, and exit with its result")
     group.add_argument("--stacks", action="store_true", help="show each rank's Python stack")
+    status_table.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     path: Path = args.run or lifecycle.RUNS
-    if not (path / "status.json").exists() and not (args.follow or args.stacks):
-        found = list(_status_files(path, depth=2))
-        if found or args.run is None:
-            found.sort(key=lambda file: file.stat().st_mtime)
-            _list([RunFolder(file.parent.absolute()) for file in found], as_json=args.json)
-            return DONE
+    if not (path / "status.json").exists() and not args.stacks:
+        folders = list(overview.runs_in(path))
+        if folders or args.run is None:
+            return _follow_all(path, folders, args) if args.follow else _list(path, folders, args)
 
     folder = RunFolder.existing(path)
     if args.follow:
@@ -51,74 +52,71 @@ def main(args: argparse.Namespace) -> int:
     return DONE
 
 
-def _status_files(folder: Path, depth: int) -> Iterator[Path]:
-    """Another user's folder may be closed, wholly or in part."""
-    with contextlib.suppress(OSError):
-        for inside in sorted(folder.iterdir()):
-            if os.path.isfile(inside / "status.json"):  # noqa: PTH113
-                yield inside / "status.json"
-            elif depth > 1:
-                yield from _status_files(inside, depth - 1)
-
-
 def _record(folder: RunFolder, status: Status) -> dict[str, object]:
     return asdict(status) | {"dir": str(folder.path), "ranks": live_status.ranks(folder, status)}
 
 
-def _list(folders: list[RunFolder], *, as_json: bool) -> None:
-    runs = [(folder, _status_or_why_not(folder)) for folder in folders]
-    if as_json:
-        print(json.dumps([_record(*run) for run in runs], indent=2))
-        return
-    if not runs:
+def _list(top: Path, folders: list[RunFolder], args: argparse.Namespace) -> int:
+    rows = status_table.selected(overview.rows(top, folders, overview.statuses(folders)), args)
+    if args.json:
+        records = [
+            _record(row.folder, row.status) | {key: getattr(row, key) for key in _ROW_KEYS}
+            for row in rows
+            if row.folder and row.status
+        ]
+        print("[\n" + ",\n".join(map(json.dumps, records)) + "\n]")
+    elif rows:
+        print("\n".join(status_table.lines(rows)))
+    elif folders:
+        print(f"None of the {len(folders):,} runs in {top} is of that state and time.")
+    else:
         print(f"There are no runs in {lifecycle.RUNS}/. Name a run folder to see one elsewhere.")
-        return
-    rows = [("RUN", "STATE", "STEP", "JOB", "REASON")] + [
-        (
-            os.path.relpath(folder.path),
-            status.state,
-            _progress(status),
-            status.job_id or "-",
-            (status.reason or "").partition("\n")[0],
-        )
-        for folder, status in runs
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return DONE
 
 
-def _status_or_why_not(folder: RunFolder) -> Status:
-    try:
-        return live_status.current(folder)
-    except InputError as error:
-        return Status(state="failed", reason=str(error))
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            return replace(folder.status(), reason=f"as last written: {error.strerror}")
-        return Status(state="failed", reason=f"its status can't be read: {error.strerror}")
+def _follow_all(top: Path, folders: list[RunFolder], args: argparse.Namespace) -> int:
+    """Say when a run's state changes, and show the table once all have ended."""
+    said: dict[RunFolder, str] = {}
+    while True:
+        written = [folder.status().state for folder in folders]
+        now = overview.statuses(folders)
+        for folder, status in zip(folders, now, strict=True):
+            if said.get(folder) != status.state:
+                said[folder] = status.state
+                print(f"{os.path.relpath(folder.path, top)} is {status.state}.", flush=True)
+        # A run that has just stopped may be about to be requeued.
+        waiting = [f for f, own in zip(folders, now, strict=True) if not own.is_final]
+        if not any(said[each] != "stopped" or live_status.read(each)[1] for each in waiting):
+            break
+        has_changed = partial(_has_changed, folders, written)
+        wait_until(has_changed, live_status.ASK_SLURM_S, every_s=1 + len(folders) / 100)
+    _list(top, folders, args)
+    results = {status.exit_status or DONE for status in now}
+    return FAILED if FAILED in results else max(results, default=DONE)
 
 
-def _progress(status: Status) -> str:
-    return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
+def _has_changed(folders: list[RunFolder], states: Sequence[str]) -> bool:
+    return [folder.status().state for folder in folders] != states
 
 
 def _show(folder: RunFolder, status: Status) -> None:
     pace = live_status.pace(folder, status)
     ranks = live_status.ranks(folder, status)
     hosts = ", ".join(dict.fromkeys(rank["host"] for rank in ranks))
-    scores = files.read_json(folder.scores) or {}
-    scored = ", ".join(map(" ".join, live_status.headline_scores(scores).items()))
+    latest = {scores.basis(score): score for score in scores.of_run(folder)}
+    hours = overview.gpu_hours(status)
     rows = {
         "run": folder.path,
         "state": status.state,
         "reason": status.reason,
-        "step": _progress(status),
+        "step": status_table.progress(status),
         "pace": pace and status.state == "running" and follow.describe(pace),
         "loss": pace and status.state != "running" and f"{pace.loss:.4f}",
-        "scores": scored and f"{scored} at step {scores['step']}",
+        "scores": "\n".join(map(_score_in_words, latest.values())),
         "job": status.job_id,
         "ranks": ranks and f"{len(ranks)} on {hosts}",
+        "cost": f"{hours or 0:.2f} GPU hours, " * (hours is not None)
+        + overview.in_units(overview.size_of(folder)),
         "restarts": str(status.restarts),
         "logs": folder.attempt(status.attempt).path if status.launch else folder.logs,
     }
@@ -127,6 +125,11 @@ def _show(folder: RunFolder, status: Status) -> None:
             print(f"{name:9} {value}".replace("\n", "\n" + " " * 10))
     if status.state == "stopped":
         print(lifecycle.how_to_go_on(folder))
+
+
+def _score_in_words(score: scores.Score) -> str:
+    values = ", ".join(map(" ".join, live_status.headline_scores(score).items()))
+    return f"{values} at step {score['step']}, {scores.basis_in_words(score)}"
 
 
 def _show_stacks(folder: RunFolder, status: Status) -> None:

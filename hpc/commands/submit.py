@@ -52,6 +52,9 @@ def main(args: argparse.Namespace) -> int:
         raise InputError("--sweep takes a recipe, and not a run folder.")
     recipes = [recipe.load(args.recipe, [*args.overrides, *overrides]) for overrides in sweep]
     recipe.refuse_empty(args.recipe, [*args.overrides, *sweep[0]])
+    recipe.warn_of_idle_keys(recipes, args.recipe, [*args.overrides, *sweep[0]])
+    if recipes[0].cluster.max_parallel and not args.sweep and not Path(args.recipe).is_dir():
+        log.info("cluster.max_parallel has no effect, because there is no --sweep.")
     names = [lifecycle.folder_name(*overrides) for overrides in sweep]
     if len(set(names)) < len(names):
         names = [f"{index}-{name}" for index, name in enumerate(names)]

@@ -105,7 +105,9 @@ def script(recipe: Recipe, layout: Layout, folders: Sequence[RunFolder]) -> str:
         setup = [f"export {RUN_DIR_VARIABLE}={shlex.quote(str(folders[0].path))}"]
     else:
         output = folders[0].path.parent / "array.log"
-        options["array"] = f"0-{len(folders) - 1}"
+        options["array"] = f"0-{len(folders) - 1}" + f"%{cluster.max_parallel}" * bool(
+            cluster.max_parallel
+        )
         setup = ["runs=(", *(f"    {shlex.quote(str(folder.path))}" for folder in folders), ")"]
         setup.append(f"export {RUN_DIR_VARIABLE}=${{runs[SLURM_ARRAY_TASK_ID]}}")
         setup.append(f'exec >>"${RUN_DIR_VARIABLE}/logs/job.log" 2>&1')

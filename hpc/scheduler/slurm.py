@@ -1,12 +1,13 @@
 """Calling Slurm's client programs. Nothing here needs Slurm's accounting."""
 
+import contextlib
 import functools
 import os
 import re
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -172,8 +173,36 @@ def _own_cluster() -> str | None:
 
 def job(id: str, cluster: str | None = None) -> Job | None:
     """Return a job's state, or None once Slurm has forgotten it: minutes after its end."""
+    if (id, cluster) in _answers:
+        if isinstance(answer := _answers[id, cluster], SlurmError):
+            raise answer
+        return answer
     lines = _queue(id, *on_cluster(cluster), "--states=all", "--format=%T|%r|%k")
     return Job(*lines[0].split("|", 2)) if lines else None
+
+
+_answers: dict[tuple[str, str | None], Job | SlurmError | None] = {}
+
+
+@contextlib.contextmanager
+def asked_at_once(jobs: Sequence[tuple[str, str | None]]) -> Iterator[None]:
+    """Within the block, `job` answers for these ids and clusters from one query to each cluster."""
+    for cluster in {cluster for _, cluster in jobs}:
+        ids = [id for id, own in jobs if own == cluster]
+        arrays = ",".join(sorted({id.partition("_")[0] for id in ids}))
+        try:
+            lines = _queue(
+                arrays, *on_cluster(cluster), "--states=all", "--array", "--format=%i|%T|%r|%k"
+            )
+            rows = (line.split("|", 3) for line in lines)
+            found = {row[0]: Job(*row[1:]) for row in rows if len(row) == 4}
+            _answers.update({(id, cluster): found.get(id) for id in ids})
+        except SlurmError as error:
+            _answers.update({(id, cluster): error for id in ids})
+    try:
+        yield
+    finally:
+        _answers.clear()
 
 
 def step_is_alive(id: str, step: str, cluster: str | None = None) -> bool:

@@ -98,6 +98,9 @@ class ClusterConfig:
     max_restarts: int = 3
     """How often in a row to restart after a machine fault. A new checkpoint resets the count."""
 
+    max_parallel: int | None = None
+    """How many runs of a sweep may go at once under Slurm. Unset: all."""
+
     setup: tuple[Verbatim, ...] = ()
     """Shell lines that the batch script runs first, such as `module load apptainer`. One that fails
     ends the job."""
@@ -118,7 +121,7 @@ class ClusterConfig:
 
     def __post_init__(self) -> None:
         check_range(self, "gpus_per_node", "mem_gb", "max_restarts", least=0)
-        check_range(self, "tasks_per_node", "cpus_per_task", least=1)
+        check_range(self, "tasks_per_node", "cpus_per_task", "max_parallel", least=1)
         check_range(self, "warn_s", least=1, most=65535)
         counts = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", str(self.nodes))
         if not counts or not 1 <= self.min_nodes <= self.max_nodes:
@@ -305,6 +308,10 @@ class Recipe:
         """Hook: return the folders that the program writes on this node, each under the name of the
         environment variable that passes it on."""
         return {cache.VARIABLE: cache.folder()}
+
+    def idle_keys(self) -> dict[str, str]:
+        """Hook: return the keys that have no effect in this recipe, each with the reason."""
+        return {}
 
     def learning_settings(self) -> dict[str, Any]:
         """Hook: the settings that can't change in the middle of a run."""

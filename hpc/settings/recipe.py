@@ -65,6 +65,31 @@ def load(name: str, overrides: Sequence[str] = ()) -> Recipe:
     return _build(cls, _site_layer(site, cls) | merged)
 
 
+def from_overrides(overrides: Sequence[str]) -> Recipe:
+    """Return the recipe that has the defaults, the site profile and these keys."""
+    cls: type[Recipe] = catalog.load(catalog.RECIPE_CLASS)
+    given = yaml_reader.from_overrides(overrides, cls)
+    site = given.get("cluster.site") or Entry(os.environ.get(SITE_VARIABLE), SITE_VARIABLE)
+    return _build(cls, _site_layer(site, cls) | given)
+
+
+def warn_of_idle_keys(recipes: Sequence[Recipe], name: str, overrides: Sequence[str]) -> None:
+    """Only what the user has set counts, and not what a bundled recipe or an earlier run has."""
+    cls = type(recipes[0])
+    own = yaml_reader.from_overrides(overrides, cls)
+    if Path(name).is_file() and not _is_a_runs_own(Path(name)):
+        own = _with_parents(Path(name), cls) | own
+    theirs = re.compile(rf"{re.escape(str(catalog.BUNDLED_RECIPES))}/|(.*/)?config\.yaml, ")
+    defaults, said = schema.flatten(cls()), dict[str, None]()
+    for recipe in recipes:
+        values = schema.flatten(recipe)
+        for key, why in recipe.idle_keys().items():
+            if key in own and not theirs.match(own[key].origin) and values[key] != defaults[key]:
+                said[f"{key} has no effect, because {why}."] = None
+    for sentence in said:
+        log.warning(sentence)
+
+
 def refuse_empty(name: str, overrides: Sequence[str]) -> None:
     """A file that was not saved would start hours of training on the demo set."""
     cls = catalog.load(catalog.RECIPE_CLASS)

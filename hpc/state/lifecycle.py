@@ -5,6 +5,7 @@ An attempt is one start of the ranks. `next_status` decides whether the run is t
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import shlex
@@ -16,7 +17,7 @@ from pathlib import Path
 from hpc import catalog
 from hpc.errors import DONE, FAILED, STOPPED, InputError
 from hpc.process import stopping
-from hpc.settings import recipe
+from hpc.settings import recipe, schema
 from hpc.settings.config import Recipe
 from hpc.state import ownership, postmortem, snapshot
 from hpc.storage import files
@@ -108,11 +109,13 @@ def prepare_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
     before = folder.status()
     snapshot.take(settings, folder)
     files.write_text(folder.config, recipe.dump(settings))
+    flat = {"format_version": FORMAT_VERSION, "settings": schema.flatten(settings)}
+    files.write_text(folder.settings, json.dumps(flat))
     folder.cancel_request.unlink(missing_ok=True)
     postmortem.divide_job_log(folder)
     step = max(folder.saved_steps(), default=0)
     if not step:  # With nothing learned yet, a new submission takes the data as it is now.
-        for kept in (folder.index("train"), folder.index("val"), folder.learning):
+        for kept in (folder.index("train"), folder.index("val"), folder.learning, folder.sample):
             kept.unlink(missing_ok=True)
     folder.write_status(
         Status(
@@ -121,6 +124,8 @@ def prepare_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
             restarts=before.restarts,
             attempt=before.attempt,
             fault_step=step,
+            started_at=before.started_at,
+            gpu_s=before.gpu_s,
         )
     )
     if force:
@@ -134,7 +139,7 @@ def record_job(folder: RunFolder, job_id: str, cluster: str | None = None) -> No
 
 
 def begin_attempt(
-    folder: RunFolder, *, launch: str, master: str | None, job_id: str | None
+    folder: RunFolder, *, launch: str, master: str | None, job_id: str | None, gpus: int = 0
 ) -> Status:
     on_disk = [int(path.name.partition("-")[2]) for path in folder.logs.glob("attempt-[0-9]*")]
     number = max([folder.status().attempt, *on_disk]) + 1
@@ -147,6 +152,9 @@ def begin_attempt(
         attempt=number,
         launch=launch,
         master=master,
+        started_at=folder.status().started_at or time.time(),
+        gpus=gpus,
+        counted_at=time.time(),
     )
     folder.attempt(number).path.mkdir(parents=True, exist_ok=True)
     return status
@@ -197,7 +205,8 @@ def end_attempt(
     status = folder.status()
     if status.is_final:
         return status
-    return record(folder, outcome(folder, max_restarts=max_restarts, exit_status=exit_status))
+    status = outcome(folder, max_restarts=max_restarts, exit_status=exit_status)
+    return record(folder, status.counted(time.time()))
 
 
 def outcome(
@@ -249,7 +258,9 @@ def record_exit(folder: RunFolder, exit_status: int, stop_reason: str | None) ->
     """Record that every rank has completed, or has saved and stopped."""
     if exit_status != DONE and folder.cancel_request.exists():
         return record_cancellation(folder, CANCELLED)
-    return folder.write_status(_exited(folder.status(), exit_status, stop_reason))
+    status = folder.status()
+    status = status.counted(time.time()) if status.state == "running" else status
+    return folder.write_status(_exited(status, exit_status, stop_reason))
 
 
 def _exited(status: Status, exit_status: int, stop_reason: str | None) -> Status:

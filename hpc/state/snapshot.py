@@ -55,6 +55,7 @@ def take(recipe: Recipe, folder: RunFolder) -> None:
         "version": __version__,
         "git": _git_state(),
         "working_folder": str(home),
+        "bytes": sum((fresh / name).stat().st_size for name in copies.values()),
         "command": list(recipe.run.command),
         "image": container.identity(recipe.container),
     }

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self, cast
@@ -12,6 +13,9 @@ from hpc.storage import files
 
 FORMAT_VERSION = 1
 RUN_DIR_VARIABLE = "SIMCLR_HPC_RUN_DIR"
+
+SUSPECT = ".suspect"
+"""An empty file with this ending marks a checkpoint whose weights have exploded."""
 
 State = Literal["pending", "running", "stopped", "completed", "failed", "cancelled"]
 
@@ -50,6 +54,19 @@ class Status:
     fault_step: int = 0
     failed_hosts: list[str] = field(default_factory=list)
     """One entry for each fault that was blamed on a node."""
+
+    started_at: float | None = None
+    """When the first attempt began, in seconds since 1970."""
+
+    gpus: int = 0
+    gpu_s: float = 0.0
+    counted_at: float | None = None
+    """The GPUs of the newest attempt, and the GPU time of all attempts up to this moment."""
+
+    def counted(self, now: float) -> "Status":
+        """Add the time since the last count. The caller knows that the job has had its GPUs."""
+        used_s = self.gpus * max(0.0, now - (self.counted_at or now))
+        return replace(self, gpu_s=round(self.gpu_s + used_s, 2), counted_at=now)
 
     @property
     def is_final(self) -> bool:
@@ -150,6 +167,8 @@ class RunFolder:
     cancel_request = _inside("cancel")
     metrics = _inside("metrics.jsonl")
     scores = _inside("eval.json")
+    kept_scores = _inside("scores")
+    settings = _inside("settings.json")  # the recipe again, in a form that is quick to read
     report = _inside("report.html")
     bad_files = _inside("bad-files.jsonl")
     checkpoints = _inside("checkpoints")
@@ -159,6 +178,8 @@ class RunFolder:
     backend = _inside("data/backend.json")  # the backend that has rendered the views
     release = _inside("data/release.json")  # what the run took over from a released model
     measured = _inside("data/measured.json")  # the ranges and statistics of the images and labels
+    schedule = _inside("data/schedule.json")  # the learning rates that the run has followed
+    sample = _inside("data/sample.json")  # a hash of some images, to know them at another path
     tracking = _inside("tracking.json")  # the id by which trackers know the run
 
     @classmethod
@@ -209,7 +230,10 @@ class RunFolder:
         return status
 
     def update_status(self, **changes: Any) -> Status:
-        return self.write_status(replace(self.status(), **changes))
+        status = self.status()
+        is_same_attempt = status.state == "running" and "attempt" not in changes
+        status = status.counted(time.time()) if is_same_attempt else status
+        return self.write_status(replace(status, **changes))
 
     def recent_metrics(self) -> list[dict[str, Any]]:
         return files.json_lines(files.tail(self.metrics))

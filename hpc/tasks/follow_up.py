@@ -28,8 +28,9 @@ _SAME_GPUS = {
 
 
 def submit(
-    folder: RunFolder, job_id: str, job: Mapping[str, str], exclude: str | None, omit: Sequence[str]
-) -> None:
+    folder: RunFolder, job_id: str, job: Mapping[str, str], exclude: str | None,
+    omit: Sequence[str], max_parallel: int | None = None,
+) -> None:  # fmt: skip
     """Submit the same script again, to start when this job has ended."""
     script = folder.logs / f"job-{job_id}.sbatch"
     script.write_text(slurm.call_with_retries("scontrol", "write", "batch_script", job_id, "-"))
@@ -42,6 +43,14 @@ def submit(
     task = job_id.partition("_")[2]
     if task:
         options.append(f"--array={task}")
+    if task and max_parallel:
+        # It is outside its array's limit. So it waits for the whole array, and then in one of so
+        # many queues: Slurm runs only one job of a name at a time.
+        array, name = (
+            job_id.partition("_")[0],
+            f"{folder.path.parent.name}-{int(task) % max_parallel}",
+        )
+        options += [f"--dependency=afterany:{array},singleton", f"--job-name={name}"]
     env = {launch.FOLLOW_UP_VARIABLE: str(folder.path)}
     new = batch_script.queue(script, options, env, arguments=[str(folder.path)])
     cluster = new.cluster or os.environ.get("SLURM_CLUSTER_NAME")

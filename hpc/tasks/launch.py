@@ -67,6 +67,18 @@ def hosts_of_ranks(env: Mapping[str, str], world_size: int) -> list[str]:
     return [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
 
 
+def gpus(env: Mapping[str, str]) -> int:
+    """Return the GPUs that a job holds and pays for, whether or not it trains on them."""
+    if LOCAL_VARIABLE in env or "SLURM_JOB_ID" not in env:
+        return len([*filter(None, env.get("CUDA_VISIBLE_DEVICES", "").split(","))])
+    per_task = int(env.get("SLURM_GPUS_PER_TASK", "0").rpartition(":")[2]) * int(
+        env.get("SLURM_NTASKS", 1)
+    )
+    return per_task or int(env.get("SLURM_GPUS_ON_NODE", 0)) * int(
+        env.get("SLURM_JOB_NUM_NODES", 1)
+    )
+
+
 def never_arrived(absent: list[int], hosts: list[str], waited_s: float) -> str:
     named = ", ".join(f"{rank} ({hosts[rank]})" for rank in absent[:8])
     more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""

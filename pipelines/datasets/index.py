@@ -60,6 +60,7 @@ class Index:
         self.listed_ns = time.time_ns()
         """A file that is written after this has changed under whoever uses the index."""
 
+        self._moved = "", ""
         absent = header.get("absent")
         self._absent = None if absent is None else set(absent)
         self.base: str = header["base"]
@@ -85,7 +86,25 @@ class Index:
 
     def name(self, index: int) -> str:
         start = int(self._starts[index])
-        return os.fsdecode(self._map[start : self._map.find(b"\0", start)])
+        name = os.fsdecode(self._map[start : self._map.find(b"\0", start)])
+        old, new = self._moved
+        return new + name[len(old) :] if old and name.startswith(old) else name
+
+    def move_to(self, path: Path, choices: Choices) -> bool:
+        """Take the names to lie under another path, if that is read under the same choices."""
+        root = self._choices[1]
+        if _as_json(choices._replace(root=None)) != [self._choices[0], None, *self._choices[2:]]:
+            return False
+        old, self.base = self.base, str(formats.base(path))
+        # A list's absolute names move with data.root, or else with the list.
+        self._moved = (
+            (f"{root}/", f"{choices.root}/")
+            if root and choices.root
+            else (f"{old}/", f"{self.base}/")
+        )
+        absent = self._absent
+        self._absent = absent and {each.replace(*self._moved, 1) for each in absent}
+        return True
 
     def is_of(self, path: Path, choices: Choices) -> bool:
         return (self.location, self._choices) == (str(path), _as_json(choices))

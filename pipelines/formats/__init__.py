@@ -23,7 +23,7 @@ from hpc.errors import InputError
 from pipelines.config import NO_CHOICES, Choices
 from pipelines.formats.listing import Listing
 
-FORMATS = ("coco", "shards", "filelist", "folder")
+FORMATS = ("coco", "shards", "filelist", "folder", "image")
 """The modules of this package. The first that recognises a path reads it."""
 
 EXTENSIONS = (

@@ -100,6 +100,9 @@ class FileSource(Source):
             contents += [part[offset[i] - start : offset[i] - start + size[i]] for i in span]
         return contents
 
+    def shard_of(self, index: int) -> str:
+        return self._shard(index)[0]
+
     def _spans(self, indices: Sequence[int]) -> Iterator[list[int]]:
         shard, offset, size = self.index.shard, self.index.offset, self.index.size
         span: list[int] = []

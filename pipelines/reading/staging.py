@@ -63,7 +63,7 @@ class Staged(Source):
             find_or_make(path, lambda: path if path.exists() else None, lambda: _copy(origin, path))
         except OSError as error:
             raise InputError(f"data.stage_dir is {folder}: {error.strerror}.") from None
-        self._path, self._size = str(path), path.stat().st_size
+        self.path, self._size = str(path), path.stat().st_size
         table = self._size - 8 * (len(origin) + 1)
         self._offsets = np.memmap(path, "<i8", "r", offset=table).view(np.ndarray)
 
@@ -83,7 +83,7 @@ class Staged(Source):
         start, end = self._offsets[index : index + 2].tolist()
         if start == end:  # It could not be copied, and reading the original tells why.
             return self.fetch_original(index)
-        return read_part(self._path, self._size, start, end - start)
+        return read_part(self.path, self._size, start, end - start)
 
 
 def _copy(source: Source, path: Path) -> Path:

@@ -56,7 +56,7 @@ def test_a_full_disk_and_a_closed_run_each_give_one_true_line(cluster, small_dis
         Path(f"runs/{name}/status.json").write_text('{"format_version": 1, "state": "running"}')
     Path("runs/closed").chmod(0o711)
     Path("runs/closed/logs").chmod(0o700)
-    assert len(hpc("status", "runs").splitlines()) == 3
+    assert "2 runs" in hpc("status", "runs")
 
 
 def test_an_srun_that_never_hears_of_its_tasks_end_does_not_hold_the_nodes(cluster):

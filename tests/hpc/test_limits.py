@@ -93,7 +93,7 @@ def test_status_asks_slurm_nothing_about_runs_that_have_ended(monkeypatch, capsy
         ownership.hand_over(new_run(f"runs/{number}", state="completed"), str(number))
     monkeypatch.setattr(slurm, "run", lambda *words, **_: pytest.fail(f"it ran {words}"))
     assert cli.main(["status", "runs"]) == 0
-    assert capsys.readouterr().out.count("completed") == 20
+    assert capsys.readouterr().out.count("completed ") == 20
 
 
 def test_status_takes_any_lines_that_a_users_program_logs():

@@ -8,12 +8,13 @@ from hpc.commands import as_job
 from hpc.errors import DONE, InputError
 from hpc.settings import yaml_reader
 from hpc.storage import files
-from hpc.storage.runfolder import RunFolder
 from pipelines.commands.arguments import add_source, check_output
 from pipelines.config import Choices
 from pipelines.datasets import inputs, published
+from pipelines.pixels import Pixels
 from train import measurements
-from train.commands import arguments
+from train.commands import arguments, models
+from train.commands.models import Model
 from train.distributed import process
 from train.recipe import TrainingRecipe
 
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_run(parser)
+    models.add_arguments(parser)
     add_source(parser, "IMAGES")
     arguments.add_overrides(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="the result")
@@ -30,22 +31,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    folder = arguments.trained_run(args)
-    settings = process.load_recipe(str(folder.path), args.overrides)
+    # A recipe's own images are not read, so it may leave them open.
+    is_recipe = Path(args.run).suffix in (".yaml", ".yml")
+    path = [f"data.path={str(args.source).replace('$', '$$')}"] * is_recipe
+    model = models.named(str(args.run), [*path, *args.overrides], args.step)
+    settings = model.settings
     check_output(args.out, ".npz")
     choices = _choices(args, settings)
     inputs.quick_check("IMAGES", args.source, args.split, 1, choices)
     if not args.submit:
-        return _embed(args, settings, folder)
+        return _embed(args, model)
     if not (isinstance(args.source, Path) or choices.is_users_own):
         published.fetch(args.source)
     shown = [
-        folder.path,
+        *model.paths,
         args.out.absolute().parent,
         *inputs.folders(args.source, args.split, choices),
     ]
-    logs = as_job.folder_for(args, folder.path)
-    return as_job.submit(settings, args, logs, shown, args.overrides)
+    return models.submit(model, args, shown)
 
 
 def _choices(args: argparse.Namespace, settings: TrainingRecipe) -> Choices:
@@ -60,33 +63,46 @@ def _choices(args: argparse.Namespace, settings: TrainingRecipe) -> Choices:
     return Choices(**{key: getattr(data.choices, key) for key in kept})
 
 
-def _embed(args: argparse.Namespace, settings: TrainingRecipe, folder: RunFolder) -> int:
+def _is_one_array(path: object, pixels: Pixels) -> bool:
+    """An .npy file is one image if it is shaped like those that the model takes."""
+    from pipelines.reading.decoding import array_header
+
+    if not (isinstance(path, Path) and path.suffix == ".npy" and path.is_file()):
+        return False
+    with path.open("rb") as file:
+        shape, _, _ = array_header(file)
+    if pixels.kind == "rows":
+        return len(shape) == len(pixels.shape)
+    return len(shape) == 2 or (len(shape) == 3 and pixels.bands in shape[::2])
+
+
+def _embed(args: argparse.Namespace, model: Model) -> int:
     import numpy as np
 
     from pipelines.reading.images import warn_of
     from pipelines.reading.sources import open_source
     from train.data import measured
     from train.distributed import world
-    from train.encoders import checkpoints
-    from train.encoders.network import Network
     from train.evaluation import features
     from train.monitoring import data_notes
 
+    settings = model.settings
     with process.exit_on_failure():
         place, bound = world.take_place(settings)
-        source = open_source(args.source, args.split, _choices(args, settings), settings.run)
+        choices = _choices(args, settings)
+        if not choices.format and _is_one_array(args.source, settings.views.pixels):
+            choices = choices._replace(format="image")
+        source = open_source(args.source, args.split, choices, settings.run)
         trained_on, settings = settings.views.pixels, measured(settings, source)
-        if settings.views.pixels.count != trained_on.count:
+        if trained_on.asked is not None and settings.views.pixels.count != trained_on.count:
             raise InputError(
                 f"the encoder takes {trained_on.count} channels, and these settings give "
                 f"{settings.views.pixels.count}. data.channels can pick or repeat bands."
             )
         same = {"the list of images": source.fingerprint()}
         with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
-            state = checkpoints.load(folder, ranks, args.step)
-            assert state is not None
             settings = measurements.attached(settings, ranks.from_rank_zero(settings.views.pixels))
-            network = Network.restored(settings, bound, state)
+            network, _ = models.network_of(model, settings, ranks, args.step)
             found = features.compute(network, settings, source, np.arange(len(source)), ranks)
     if place.rank != 0:
         return DONE
@@ -94,7 +110,11 @@ def _embed(args: argparse.Namespace, settings: TrainingRecipe, folder: RunFolder
     warn_of(found.bad)
     if not len(found.indices):
         raise InputError(f"no image of {args.source} can be embedded.")
-    if settings.views.pixels != trained_on and not settings.views.pixels.are_photos:
+    if (
+        trained_on.asked
+        and settings.views.pixels != trained_on
+        and not settings.views.pixels.are_photos
+    ):
         log.info("The settings differ from the run's, so these images were measured anew.")
     data_notes.tell_of("IMAGES", source, settings.views)
     with files.replacing(args.out) as file:

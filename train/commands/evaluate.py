@@ -1,18 +1,20 @@
-"""`hpc evaluate`: score a run's checkpoint, alone or on several ranks."""
+"""`hpc evaluate`: score a model or a sweep's runs, alone or on several ranks."""
 
 import argparse
 import logging
 import sys
 from pathlib import Path
+from typing import Any
 
 from hpc.commands import as_job
 from hpc.errors import DONE, InputError
 from hpc.settings import yaml_reader
+from hpc.state import scores
 from hpc.storage import files
-from hpc.storage.runfolder import RunFolder
 from pipelines.commands.arguments import check_output
 from pipelines.config import asked_of
-from train.commands import arguments
+from train.commands import arguments, models
+from train.commands.models import Model
 from train.distributed import process
 from train.recipe import TrainingRecipe
 
@@ -20,79 +22,101 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_run(parser)
+    models.add_arguments(parser, " or a sweep's")
     arguments.add_overrides(parser)
-    parser.add_argument("--out", type=Path, help="the scores' file (eval.json, for the run's data)")
+    parser.add_argument("--out", type=Path, help="a file for the scores, in place of eval.json")
     parser.add_argument("--predictions", type=Path, metavar="FILE.npz", help="save all predictions")
     as_job.add_arguments(parser)
     arguments.add_rendezvous(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    folder = arguments.trained_run(args)
-    own = process.load_recipe(str(folder.path), [])
-    settings = process.load_recipe(str(folder.path), args.overrides)
-    if settings.data.validation is None:
+    found = models.in_folder(str(args.run), args.overrides, args.step)
+    given = yaml_reader.from_overrides(args.overrides, TrainingRecipe)
+    is_bare = not found[0].folder and not Path(args.run).suffix.startswith(".y")
+    if any(model.settings.data.validation is None for model in found) or (
+        is_bare and "data.path" not in given
+    ):
         raise InputError(
             "there is nothing to score on. Pass data.val_path=FOLDER.\n"
-            "If the run's images have no labels, also pass data.path, with labelled ones."
+            "Unless the model is a run whose images have labels, also pass data.path."
         )
     outputs = [out for out in (args.out, args.predictions) if out]
     for out in outputs:
         check_output(out)
-    if args.submit:
-        settings.check_labels(scoring=True)
-        shown = [folder.path, *(out.absolute().parent for out in outputs)]
-        logs = as_job.folder_for(args, folder.path)
-        return as_job.submit(settings, args, logs, shown, args.overrides)
+    if outputs and found[1:]:
+        raise InputError(
+            "--out and --predictions are for one model. Each run keeps its own scores."
+        )
+    if not args.submit:
+        return _evaluate(args, found, is_bounded="eval.bank_size" in given)
 
-    bounded = "eval.bank_size" in yaml_reader.from_overrides(args.overrides, TrainingRecipe)
-    is_own = args.step is None and not bounded and _measure(settings) == _measure(own)
-    has_none = own.data.validation is None and not folder.scores.exists()
-    out = args.out or (folder.scores if is_own or has_none else None)
-    bank_size = settings.eval.bank_size if bounded else sys.maxsize
-    return _evaluate(args, settings, folder, bank_size, out)
+    for model in found:
+        model.settings.check_labels(scoring=True)
+    shown = [path for model in found for path in (*model.paths, *model.settings.input_paths())]
+    shown = [*dict.fromkeys(shown), *(out.absolute().parent for out in outputs)]
+    return models.submit(found[0], args, shown)
 
 
-def _evaluate(
-    args: argparse.Namespace, settings: TrainingRecipe, folder: RunFolder, bank_size: int,
-    out: Path | None,
-) -> int:  # fmt: skip
-    import numpy as np
-
-    from pipelines.reading.images import warn_of
+def _evaluate(args: argparse.Namespace, found: list[Model], *, is_bounded: bool) -> int:
     from train.data import Data
     from train.distributed import world
-    from train.encoders import checkpoints
-    from train.encoders.network import Network
+    from train.evaluation import scoring
+
+    first = found[0].settings
+    with process.exit_on_failure():
+        place, bound = world.take_place(first)
+        data = Data.open(first, scoring=True, device=bound.device)
+        same = first.shared_settings() | data.identity()
+        with world.join(first, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
+            for model in found:
+                if model is not found[0]:
+                    data = Data.open(model.settings, scoring=True, device=bound.device)
+                data = data.as_on_rank_zero(ranks)
+                network, step = models.network_of(model, data.recipe, ranks, args.step)
+                bank_size = model.settings.eval.bank_size if is_bounded else sys.maxsize
+                result = scoring.score(network, data.on_this_node(ranks), ranks, bank_size)
+                if place.rank == 0:
+                    log.info(f"{model.name}:")
+                    _tell(result, data, step)
+                    _write(args, model, result, step, is_bounded=is_bounded)
+                ranks.wait()
+    return DONE
+
+
+def _tell(result: Any, data: Any, step: int) -> None:
+    from pipelines.reading.images import warn_of
     from train.evaluation import scoring
     from train.monitoring import data_notes
 
-    with process.exit_on_failure():
-        place, bound = world.take_place(settings)
-        data = Data.open(settings, scoring=True, device=bound.device)
-        same = settings.shared_settings() | data.identity()
-        with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
-            state = checkpoints.load(folder, ranks, args.step)
-            assert state is not None
-            data = data.as_on_rank_zero(ranks)
-            network = Network.restored(data.recipe, bound, state)
-            scores = scoring.score(network, data.on_this_node(ranks), ranks, bank_size)
-    if place.rank != 0:
-        return DONE
-
-    assert data.val is not None
     data_notes.tell_of("data.val_path", data.val, data.recipe.views)
-    warn_of(scores.bad["train"] | scores.bad["val"])
-    log.info(f"Scores at step {state['step']}: {scoring.in_words(scores.summary)}")
-    log.info(scoring.table(scores.summary))
+    warn_of(result.bad["train"] | result.bad["val"])
+    log.info(f"Scores at step {step}: {scoring.in_words(result.summary)}")
+    log.info(f"They are {scores.basis_in_words(result.record(step))}.")
+    log.info(scoring.table(result.summary))
+
+
+def _write(
+    args: argparse.Namespace, model: Model, result: Any, step: int, *, is_bounded: bool
+) -> None:
+    import numpy as np
+
+    record, out = result.record(step), args.out
     if out:
-        files.write_json(out, scores.record(state["step"]))
+        files.write_json(out, record)
     if args.predictions:
         with files.replacing(args.predictions) as file:
-            np.savez(file, allow_pickle=False, **scores.predictions)
-    log.info(f"Written to {out}." if out else "Not saved, to leave eval.json as it is. Pass --out.")
-    return DONE
+            np.savez(file, allow_pickle=False, **result.predictions)
+    if folder := model.folder:
+        own = process.load_recipe(str(folder.path), [])
+        is_own = args.step is None and not is_bounded and _measure(model.settings) == _measure(own)
+        has_none = own.data.validation is None and not folder.scores.exists()
+        try:
+            out = out or scores.keep(folder, record, as_newest=is_own or has_none)
+            scores.keep(folder, record, as_newest=False)
+        except PermissionError:  # It is a colleague's run.
+            log.warning(f"{folder.path} can't be written, so it does not keep these scores.")
+    log.info(f"Written to {out}." if out else "To keep them, pass --out FILE.json.")
 
 
 def _measure(settings: TrainingRecipe) -> object:

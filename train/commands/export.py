@@ -12,7 +12,7 @@ from train.encoders import export, trained
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
-    kinds = "a .pt or .safetensors file, or a folder for a Hugging Face model"
+    kinds = "a .pt, .safetensors or .onnx file, or a folder for a Hugging Face model"
     parser.add_argument("--out", type=Path, required=True, help=kinds)
     parser.add_argument("--classifier", action="store_true", help="keep a supervised last layer")
 

@@ -1,4 +1,4 @@
-"""`hpc report`: write a run's report.html, at any point in its life."""
+"""`hpc report`: a page about a run at any point in its life, or one that compares many runs."""
 
 import argparse
 import logging
@@ -6,9 +6,11 @@ from pathlib import Path
 
 import torch
 
-from hpc.errors import DONE, Problem
+from hpc.errors import DONE, InputError, Problem
+from hpc.state import overview
 from hpc.storage.runfolder import RunFolder
 from pipelines.commands.arguments import check_output
+from pipelines.formats import patterns
 from train import report
 from train.commands import arguments
 from train.data import Data
@@ -16,6 +18,7 @@ from train.distributed import process
 from train.distributed.device import Bound
 from train.encoders import checkpoints
 from train.encoders.network import Network
+from train.report import comparison
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +27,28 @@ ON_THE_CPU = ["train.device=cpu", "data.device=cpu", "train.precision=fp32"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
+    arguments.add_overrides(parser)
     parser.add_argument("--out", type=Path, help="where to write it (default: RUN/report.html)")
 
 
 def main(args: argparse.Namespace) -> int:
+    out = args.out or RunFolder(args.run).report
+    if not (args.run / "status.json").exists() and (runs := list(overview.runs_in(args.run))):
+        check_output(out)
+        comparison.write(out, args.run, runs)
+        print(f"Wrote {out}, which compares {len(runs):,} runs.")
+        return DONE
     folder = RunFolder.existing(args.run)
-    out = args.out or folder.report
     check_output(out)
-    settings = process.load_recipe(str(folder.path), ON_THE_CPU)
+    settings = process.load_recipe(str(folder.path), [*args.overrides, *ON_THE_CPU])
     network = data = None
     if folder.saved_steps() or args.step is not None:
         state = checkpoints.read(folder, args.step)
         network = Network.restored(settings, Bound(device=torch.device("cpu")), state)
     try:
+        for path in (settings.data.path, settings.data.val_path):
+            if isinstance(path, Path) and not (path.exists() or patterns.is_pattern(path)):
+                raise InputError(f"{path} is not here. If the images have moved, pass data.path.")
         data = Data.open(settings, scoring=folder.scores.exists())
         data.train.fetch([0])
     except Problem as problem:

@@ -11,6 +11,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from hpc.errors import STOPPED, InputError, Problem
 from hpc.process import heartbeat, logs, stopping
 from hpc.scheduler.ranks import Place
@@ -48,6 +50,7 @@ def main(args: argparse.Namespace) -> int:
     attempt = process.supervised_attempt()
     run_state = None if attempt else _OwnRunState(place)
     if run_state and place.rank == 0:
+        recipe.warn_of_idle_keys([settings], args.recipe, args.overrides)
         settings, attempt = run_state.open(settings, force=args.force)
 
     with process.exit_on_failure(run_state.fail) if run_state else process.exit_on_failure():
@@ -69,6 +72,9 @@ def main(args: argparse.Namespace) -> int:
             view_backend.explain(settings, bound.device, data.backend)
             _introduce(data, ranks, attempt)
             data = data.on_this_node(ranks)
+            if place.rank == 0 and (copies := data.staged_copies()):
+                with contextlib.suppress(OSError):  # `hpc clean` looks there.
+                    files.write_json(attempt.path / "staged.json", copies, durable=False)
             folder = RunFolder(settings.run.dir or attempt.run)
             exit_status = Training(settings, data, folder, attempt, ranks).run()
             if run_state and place.rank == 0:
@@ -128,8 +134,13 @@ class _OwnRunState:
         lifecycle.check_folder(settings, folder, force=force)
         ownership.claim(folder, ownership.Owner.this_process())
         lifecycle.prepare_folder(settings, folder, force=force)
+        on_gpus = settings.device != "cpu" and torch.cuda.device_count() > 0
         status = lifecycle.begin_attempt(
-            folder, launch=secrets.token_hex(4), master=None, job_id=None
+            folder,
+            launch=secrets.token_hex(4),
+            master=None,
+            job_id=None,
+            gpus=self._place.world_size * on_gpus,
         )
         self.attempt = folder.attempt(status.attempt)
         logs.also_to(self.attempt.log(0))

@@ -20,7 +20,7 @@ from hpc.errors import Problem
 from hpc.process import heartbeat
 from hpc.storage import files, patience
 from hpc.storage.patience import StorageFailed, patiently
-from hpc.storage.runfolder import RunFolder
+from hpc.storage.runfolder import SUSPECT, RunFolder
 from pipelines.plan import PLAN_VERSION
 from train.config import CheckpointConfig
 from train.distributed.world import World
@@ -34,8 +34,6 @@ RETRY_S = 60
 """After a save has failed, the next is due this soon."""
 
 LARGEST_HEALTHY_WEIGHT = 1e4
-_SUSPECT = ".suspect"
-"""An empty file with this ending marks a checkpoint that has a larger weight."""
 
 
 class Stateful(Protocol):
@@ -128,9 +126,9 @@ class Saver:
         )
         path = self._folder.checkpoint(state["step"])
         if _has_exploded(state.get("model", {})):
-            path.with_suffix(_SUSPECT).touch()
+            path.with_suffix(SUSPECT).touch()
         else:
-            path.with_suffix(_SUSPECT).unlink(missing_ok=True)
+            path.with_suffix(SUSPECT).unlink(missing_ok=True)
         with files.replacing(path) as file:
             _write_in_pieces(file, content.getbuffer())
         if self._is_failing:
@@ -145,7 +143,7 @@ class Saver:
         for step in self._folder.saved_steps()[: -self._config.keep]:
             if step not in healthy and not (self._keep_every and step % self._keep_every == 0):
                 self._folder.checkpoint(step).unlink()
-                self._folder.checkpoint(step).with_suffix(_SUSPECT).unlink(missing_ok=True)
+                self._folder.checkpoint(step).with_suffix(SUSPECT).unlink(missing_ok=True)
 
 
 def go_back_to_a_healthy_one(folder: RunFolder) -> str:
@@ -153,7 +151,7 @@ def go_back_to_a_healthy_one(folder: RunFolder) -> str:
     last = max(_healthy_steps(folder), default=0)
     for path in (folder.checkpoint(step) for step in folder.saved_steps() if step > last):
         path.replace(path.with_suffix(".diverged"))
-        path.with_suffix(_SUSPECT).unlink()
+        path.with_suffix(SUSPECT).unlink()
     advice = "Lower optim.lr, or use a higher train.precision."
     return advice + f" With --force, the run goes on from step {last}." * bool(last)
 
@@ -164,7 +162,7 @@ def _has_exploded(model: dict[str, torch.Tensor]) -> bool:
 
 
 def _healthy_steps(folder: RunFolder) -> list[int]:
-    suspect = {path.stem for path in folder.checkpoints.glob(f"*{_SUSPECT}")}
+    suspect = {path.stem for path in folder.checkpoints.glob(f"*{SUSPECT}")}
     return [step for step in folder.saved_steps() if folder.checkpoint(step).stem not in suspect]
 
 

@@ -1,7 +1,7 @@
 """Writing an encoder as a file that needs no code of ours."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,19 @@ import torch
 from torch import nn
 
 from hpc.errors import InputError
+from hpc.settings.schema import flatten
 from hpc.storage import files
 from pipelines.config import ViewsConfig
+from pipelines.pixels import Pixels
 from pipelines.reading import conversion
 from pipelines.rendering import views
 from train.architectures import huggingface, released
+from train.encoders import onnx_file
 from train.methods import Method
 from train.recipe import TrainingRecipe
 
 FORMAT_VERSION = 1
-SUFFIXES = (".pt", ".pth", ".safetensors")
+SUFFIXES = (".pt", ".pth", ".safetensors", ".onnx")
 
 
 def write(
@@ -29,7 +32,7 @@ def write(
     A Hugging Face model can also be written as the folder that its library loads.
     """
     state = dict(huggingface.unwrapped(model.encoder).state_dict())
-    if classifier:
+    if classifier and not (model.classifies and out.suffix.lower() == ".onnx"):
         if not (model.classifies and model.backbone.classifier):
             raise InputError("--classifier needs a supervised run of a torchvision or timm model.")
         state |= model.get_submodule("head").state_dict(prefix=f"{model.backbone.classifier}.")
@@ -40,7 +43,10 @@ def write(
         files.write_json(beside := out / "simclr-hpc.json", about)
         return beside
     with files.replacing(out) as file:
-        if out.suffix.lower() == ".safetensors":
+        if out.suffix.lower() == ".onnx":
+            head = [model.get_submodule("head")] * classifier
+            onnx_file.write(file, nn.Sequential(model.encoder, *head), recipe.views.shape, about)
+        elif out.suffix.lower() == ".safetensors":
             import safetensors.torch
 
             file.write(safetensors.torch.save(state, {"simclr-hpc": json.dumps(about)}))
@@ -68,8 +74,30 @@ def _description(
         "classes": model.classes if classifier else None,
         "build": _build_lines(recipe, model, len(model.classes) if classifier else 0),
         "preprocessing": _preprocessing(released.views_of(recipe)),
+        "recipe": _settings_of_the_encoder(recipe),
+        "pixels": asdict(_pixels(recipe)),
         **({"targets": asdict(targets)} if classifier and targets.names else {}),
     }
+
+
+def _settings_of_the_encoder(recipe: TrainingRecipe) -> dict[str, Any]:
+    """Return the keys under which `embed` and `evaluate` build the encoder again."""
+    own = ("model.", "data.channel", "data.range", "data.nodata")
+    views = "kind size eval_crop windows eval_fixations mean std"
+    settings = flatten(recipe)
+    kept = {
+        key: value
+        for key, value in settings.items()
+        if key.startswith(own) or key.removeprefix("views.") in views.split()
+        if not key.startswith(("model.weights", "model.head_"))
+    }
+    return kept | ({} if recipe.views.kind == "foveated" else {"views.count": 2})
+
+
+def _pixels(recipe: TrainingRecipe) -> Pixels:
+    """A released model's mean and deviation are in no key, so they go in here."""
+    steps = _preprocessing(released.views_of(recipe))
+    return replace(recipe.views.pixels, mean=(*steps["mean"],), std=(*steps["std"],))
 
 
 def _preprocessing(config: ViewsConfig) -> dict[str, Any]:

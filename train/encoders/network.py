@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 
 class Network:
     def __init__(self, recipe: TrainingRecipe, bound: Bound, classes: Sequence[str] = ()) -> None:
-        self.device = bound.device
+        self.bound, self.device = bound, bound.device
         self.precision = choose_precision(recipe.train.precision, bound)
         self.dtype = torch.promote_types(self.precision, torch.float32)
         choose_kernels(self.device, deterministic=recipe.train.deterministic)

@@ -1,5 +1,6 @@
 """Scoring a model on the validation images, each of which counts exactly once."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from hpc.errors import Problem
 from hpc.state.live_status import ACCURACIES, headline_scores
 from hpc.storage.runfolder import FORMAT_VERSION
 from pipelines.plan import shuffled
+from pipelines.reading.sources import Source
 from train import targets
 from train.data import Data, renumbered
 from train.distributed.world import World
@@ -37,10 +39,12 @@ class Scores:
     bad: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each split, what is wrong with each bad image."""
 
+    measured_on: dict[str, str] = field(default_factory=dict)
+
     def record(self, step: int) -> dict[str, Any]:
         """Return what goes in eval.json."""
         heading = {"format_version": FORMAT_VERSION, "step": step}
-        return heading | self.summary | {"details": self.details}
+        return heading | self.summary | {"measured_on": self.measured_on, "details": self.details}
 
 
 def score(
@@ -64,6 +68,12 @@ def score(
             raise Problem(f"no image of {key} can be scored. {name} is bad: {reason}.")
     judge = _judge if recipe.train.targets.kind == "class" else _judge_targets
     scores = judge(network, data, bank, queries)
+    taught = data.train if len(bank.indices) else None
+    scores.measured_on = {
+        "train": str(recipe.data.path),
+        "val": str(recipe.data.validation),
+        "fingerprint": "-".join(_fingerprint(each) for each in (data.val, taught) if each),
+    }
     scores.bad = {"train": bank.bad, "val": queries.bad}
     scores.predictions["names"] = np.array([data.val.name(at) for at in queries.indices.tolist()])
     scores.summary |= {
@@ -73,6 +83,11 @@ def score(
         "bank_images": len(bank.indices),
     }
     return scores
+
+
+def _fingerprint(source: Source) -> str:
+    labels = source.labels.astype("<i8").tobytes()
+    return hashlib.sha256(source.fingerprint().encode() + labels).hexdigest()[:12]
 
 
 def in_words(summary: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from hpc.process import heartbeat, logs
-from hpc.storage import files
+from hpc.state.scores import keep
 from hpc.storage.patience import patiently
 from hpc.storage.runfolder import RunFolder
 from pipelines.loader import Batch
@@ -115,7 +115,7 @@ class Monitor:
     def write_results(self) -> None:
         """Write the scores and the metrics that a full disk has held up."""
         if scores := self._unwritten_scores:
-            files.write_json(self._folder.scores, scores)
+            keep(self._folder, scores, as_newest=True)
             if scores is self._unwritten_scores:  # The thread that saves calls this too.
                 self._unwritten_scores = None
         if self.journal:

@@ -1,44 +1,32 @@
 """report.html: one page about a run, with nothing to load from anywhere else."""
 
-import base64
-import io
 from collections.abc import Iterator, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
+from hpc.errors import Problem
 from hpc.process import logs
+from hpc.state import overview
 from hpc.state.live_status import headline_scores
+from hpc.state.scores import basis_in_words, of_run
 from hpc.storage import files, history
 from hpc.storage.runfolder import RunFolder
 from pipelines import pictures
+from pipelines.loader import Loader
 from pipelines.pixels import Pixels
 from pipelines.reading.sources import Source
 from train.data import Data
+from train.encoders import weights
 from train.encoders.network import Network
 from train.evaluation import scoring
-from train.report import charts, neighbours
+from train.report import charts, neighbours, page
 
 PACKAGES = ("python", "torch", "nvidia-dali", "nvidia_dali", "opencv", "numpy", "pillow", "timm")
-STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 72rem; margin: 2rem auto;
-       padding: 0 1rem; }
-h1 { margin-bottom: 0; overflow-wrap: anywhere; }
-h2 { margin: 2rem 0 .3rem; border-bottom: 1px solid #dde2e8; }
-p { color: #556070; margin: .3rem 0 .6rem; }
-img { max-width: 100%; }
-.row { display: flex; flex-wrap: wrap; gap: .8rem 1.6rem; align-items: start; }
-.tiles { display: flex; flex-wrap: wrap; gap: .6rem; }
-figure { margin: 0; width: 84px; font-size: 12px; line-height: 1.3; overflow-wrap: anywhere; }
-.wrong { color: #b3261e; }
-.figure b { display: block; font-size: 1.6rem; }
-.near img:first-child { margin-right: .5rem; outline: 2px solid #2563eb; }
-td, th { padding: .05rem 1rem .05rem 0; text-align: left; }
-pre { background: #f4f6f8; padding: 1rem; overflow-x: auto; }
-"""
+STYLE = page.STYLE
+MOST_PAIRS = 12
 
 
 def write(
@@ -52,7 +40,7 @@ def write(
     sections = {"Training": _charts(drawn, "A dashed line marks a restart.")}
     if spent := charts.time_spent(lines):
         drawn["time"] = spent
-        sections["Where the time went"] = _svg(spent)
+        sections["Where the time went"] = page.svg(spent)
     if data:
         sections |= _pictures(data, network, threads)
     if best:
@@ -62,25 +50,18 @@ def write(
             sections["Predictions"] = f"<p>Of {title}, at step {scores['step']:,}.</p>{answers}"
         drawn["confusion"] = charts.confusion(details[best]["confusion"], details["classes"])
         table = _per_class(details[best], details["classes"])
-        sections["Confusion"] = f'<div class="row">{_svg(drawn["confusion"])}{table}</div>'
+        sections["Confusion"] = f'<div class="row">{page.svg(drawn["confusion"])}{table}</div>'
     if each := details.get("targets"):
         rows = zip(
             details["classes"], *([f"{x:.4g}" for x in own] for own in each.values()), strict=True
         )
-        sections["Scores"] = _table(rows, ("", *(name.replace("_", " ") for name in each)))
-    sections["Versions"] = _table(_versions(folder))
+        sections["Scores"] = page.table(rows, ("", *(name.replace("_", " ") for name in each)))
+    if of_run(folder):
+        sections["Every score"] = _every_score(folder)
+    sections["Versions"] = page.table(_versions(folder))
     sections["Recipe"] = f"<pre>{escape(folder.config.read_text(errors='replace'))}</pre>"
 
-    name = escape(folder.path.name)
-    page = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{name}</title><style>{STYLE}</style><h1>{name}</h1>",
-        _headline(folder, lines, scores),
-        *(f"<h2>{title}</h2>\n{body}" for title, body in sections.items()),
-        "</html>",
-    ]
-    files.write_text(out, "\n".join(page).encode(errors="replace").decode())
+    page.write(out, folder.path.name, _headline(folder, lines, scores), sections)
     return drawn
 
 
@@ -102,33 +83,77 @@ def _headline(folder: RunFolder, lines: list[dict[str, Any]], scores: Mapping[st
     figures["restarts"] = str(status.restarts)
     if bad := len(files.read_lines(folder.bad_files)):
         figures["bad files"] = f"{bad:,}"
-    cards = (f'<div class="figure"><b>{value}</b>{name}</div>' for name, value in figures.items())
-    why = f"<p>{status.state}: {escape(status.reason)}</p>" if status.reason else ""
-    return f'{why}<div class="row">{"".join(cards)}</div>'
+    if hours := overview.gpu_hours(status):
+        figures["GPU hours"] = f"{hours:,.2f}"
+    notes = [f"{status.state}: {status.reason}"] * bool(status.reason)
+    notes += [f"Scored at step {scores['step']:,}, {basis_in_words(scores)}."] if scores else []
+    return page.cards(figures) + "".join(f"<p>{escape(note)}</p>" for note in notes)
+
+
+def _every_score(folder: RunFolder) -> str:
+    rows = (
+        (
+            f"{each['step']:,}",
+            ", ".join(map(" ".join, headline_scores(each).items())),
+            basis_in_words(each),
+        )
+        for each in of_run(folder)
+    )
+    return page.table(rows, ("step", "scores", "measured"))
 
 
 def _charts(drawn: Mapping[str, str], note: str) -> str:
     if not drawn:
         return "<p>No step has been logged yet.</p>"
-    return f'<p>{note}</p><div class="row">{"".join(map(_svg, drawn.values()))}</div>'
+    return f'<p>{note}</p><div class="row">{"".join(map(page.svg, drawn.values()))}</div>'
 
 
 def _pictures(data: Data, network: Network | None, threads: int) -> dict[str, str]:
     loader = data.loader(data.train, network.device if network else torch.device("cpu"), threads)
-    sheet = _image(pictures.sheet(loader, data.plan(), 8), "views")
+    sheet = page.image(pictures.sheet(loader, data.plan(), 8), "views")
     pixels = data.recipe.views.pixels
     note = f"Images of the first batch, each followed by its views. {pictures.legend(pixels)}"
     sections = {"Views": f"<p>{note}</p>{sheet}"}
-    if network:
-        among, found = neighbours.find(network, loader, data.recipe)
-        rows = (
-            "".join(_thumbnail(data.train, index, 64, pixels) for index in indices)
-            for indices in found
-        )
-        body = "".join(f'<div class="near">{row}</div>' for row in rows)
-        note = f"<p>By the cosine of the features, among {among:,} training images.</p>"
-        sections["Nearest neighbours"] = f'{note}<div class="row">{body}</div>'
-    return sections
+    return sections | (_without_labels(data, network, loader) if network else {})
+
+
+def _without_labels(data: Data, network: Network, loader: Loader) -> dict[str, str]:
+    networks = {"Before training": _untrained(data, network), "After": network}
+    shown = {title: each for title, each in networks.items() if each}
+    if not (samples := neighbours.sampled(list(shown.values()), loader, data.recipe)):
+        return {}
+
+    def pictures_of(groups: list[list[int]]) -> list[str]:
+        pixels = data.recipe.views.pixels
+        rows = ("".join(_thumbnail(data.train, at, 64, pixels) for at in own) for own in groups)
+        return [f'<div class="near">{row}</div>' for row in rows]
+
+    columns = "".join(
+        f"<div><p><b>{title}</b>: an effective rank of {own.effective_rank():.1f}, of "
+        f"{own.features.shape[1]:,} features.</p>{''.join(pictures_of(own.nearest()))}</div>"
+        for title, own in zip(shown, samples, strict=True)
+    )
+    among, pairs = (
+        f"among {len(samples[-1].indices):,} training images",
+        samples[-1].near_duplicates(),
+    )
+    return {
+        "Nearest neighbours": f"<p>By the cosine of the features, {among}.</p>"
+        f'<div class="row">{columns}</div>',
+        "Near-duplicates": f"<p>{len(pairs):,} pairs {among} have nearly the same features.</p>"
+        f'<div class="row">{"".join(pictures_of(pairs[:MOST_PAIRS]))}</div>',
+    }
+
+
+def _untrained(data: Data, network: Network) -> Network | None:
+    """Return the network that the run began with, unless its first weights are not at hand."""
+    first, wanted = Network(data.recipe, network.bound, network.model.classes), data.recipe.model
+    try:
+        if wanted.first_weights:
+            weights.load_into(first.model, weights.read(wanted))
+    except (Problem, OSError):
+        return None
+    return first
 
 
 def _predictions(data: Data, examples: list[dict[str, Any]], classes: list[str]) -> str:
@@ -152,7 +177,7 @@ def _per_class(details: Mapping[str, Any], classes: list[str], most: int = 15) -
         (classes[n], *(f"{details[name][n]:.3f}" for name in figures), details["support"][n])
         for n in worst
     )
-    return _table(rows, ("weakest first", "precision", "recall", "F1", "images"))
+    return page.table(rows, ("weakest first", "precision", "recall", "F1", "images"))
 
 
 def _versions(folder: RunFolder) -> Iterator[tuple[str, object]]:
@@ -171,26 +196,5 @@ def _versions(folder: RunFolder) -> Iterator[tuple[str, object]]:
         )
 
 
-def _table(rows: Iterator[tuple[object, ...]], heading: tuple[str, ...] = ()) -> str:
-    top = "".join(f"<th>{name}</th>" for name in heading)
-    body = ("".join(f"<td>{escape(str(cell))}</td>" for cell in row) for row in rows)
-    return "<table>" + "".join(f"<tr>{row}</tr>" for row in (top, *body) if row) + "</table>"
-
-
 def _thumbnail(source: Source, index: int, side: int, pixels: Pixels) -> str:
-    return _image(pictures.thumbnail(source, index, side, pixels), source.name(index))
-
-
-def _image(image: Image.Image, title: str) -> str:
-    content = io.BytesIO()
-    image.save(content, "JPEG", quality=90)
-    return _embedded("image/jpeg", content.getvalue(), title)
-
-
-def _svg(text: str) -> str:
-    return _embedded("image/svg+xml", text.encode(errors="replace"), "chart")
-
-
-def _embedded(kind: str, content: bytes, title: str) -> str:
-    source = f"data:{kind};base64,{base64.b64encode(content).decode()}"
-    return f'<img src="{source}" alt="{escape(title)}" title="{escape(title)}">'
+    return page.image(pictures.thumbnail(source, index, side, pixels), source.name(index))

@@ -8,6 +8,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from hpc.process import logs
@@ -44,7 +45,7 @@ def curves(lines: Lines) -> dict[str, str]:
         for key, label in series.items():
             if points := [(line["step"], line[key]) for line in lines if key in line]:
                 axes.plot(
-                    *_thinned(points), "o-" if len(points) < 20 else "-", label=label, lw=1.2, ms=4
+                    *thinned(points), "o-" if len(points) < 20 else "-", label=label, lw=1.2, ms=4
                 )
         if not axes.lines:
             continue
@@ -106,9 +107,67 @@ def confusion(cells: Sequence[Sequence[int]], classes: Sequence[str]) -> str:
     return _svg(axes)
 
 
-def _thinned(points: list[tuple[int, float]]) -> Any:
+def colors(count: int) -> list[str]:
+    """Return colours that can be told apart, or with many, that run from the best to the worst."""
+    palette = matplotlib.colormaps["tab10" if count <= 10 else "viridis"]
+    places = range(count) if count <= 10 else np.linspace(0, 0.95, count)
+    return [to_hex(palette(place)) for place in places]
+
+
+def overlaid(title: str, series: Sequence[tuple[Any, str]]) -> str:
+    """Each series is its steps and values, and its colour."""
+    axes = _axes(title, 3.7, 2.7)
+    for (steps, values), color in series:
+        axes.plot(steps, values, "o-" if len(steps) < 20 else "-", color=color, lw=1, ms=3)
+    axes.set_xlabel("step", fontsize=8)
+    return _svg(axes)
+
+
+def against(
+    setting: str,
+    score: str,
+    points: Sequence[tuple[Any, float, str]],
+    baselines: Mapping[str, float],
+) -> str:
+    """Each point is a run's value of the setting, its score and its colour."""
+    given, scores, own_colors = zip(*points, strict=True)
+    axes = _axes(score, 3.7, 2.7)
+    if all(type(value) in (int, float) for value in given) and setting != "run.seed":
+        places = np.array(given, float)
+        if places.min() > 0 and places.max() >= 10 * places.min():
+            axes.set_xscale("log")
+        if len(ticks := np.unique(places)) <= 6:
+            axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+            axes.minorticks_off()
+    else:
+        names, places = np.unique([str(value)[-24:] for value in given], return_inverse=True)
+        axes.set_xticks(
+            range(len(names)), names, rotation=30 * (len("".join(names)) > 36), parse_math=False
+        )
+        axes.set_xlim(-0.5, len(names) - 0.5)
+    distinct = np.unique(places)
+    axes.plot(
+        distinct, [np.mean(scores, where=places == at) for at in distinct], color="gray", lw=1
+    )
+    axes.scatter(places, scores, c=own_colors, s=18, zorder=3)
+    for name, value in baselines.items():
+        axes.axhline(value, color="black", linestyle="--", lw=0.8)
+        axes.text(
+            0.01,
+            value,
+            name,
+            transform=axes.get_yaxis_transform(),
+            va="top",
+            fontsize=7,
+            parse_math=False,
+        )
+    axes.set_xlabel(setting, fontsize=8, parse_math=False)
+    return _svg(axes)
+
+
+def thinned(points: list[tuple[int, float]], most: int = MOST_POINTS) -> Any:
     """Average neighbours, so that a long run's page stays small."""
-    groups = np.array_split(np.array(points), min(len(points), MOST_POINTS))
+    groups = np.array_split(np.array(points), min(len(points), most))
     return np.transpose([group.mean(0) for group in groups])
 
 

@@ -113,9 +113,6 @@ class StoreSource(Source):
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self._starts.tobytes() + self.labels.tobytes())
         digest.update(self.chunks.starts.tobytes() if self.chunks and self.chunks.lanes else b"")
-        digest.update(
-            " ".join(Path(part.name).name for part in self._parts).encode(errors="replace")
-        )
         return digest.hexdigest()[:16]
 
     def edition(self) -> str:

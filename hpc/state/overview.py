@@ -1,0 +1,193 @@
+"""Many runs at once: how they differ, how they score and what they cost."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hpc import catalog
+from hpc.errors import InputError
+from hpc.scheduler import slurm
+from hpc.settings import schema
+from hpc.state import live_status, ownership, scores, snapshot
+from hpc.state.scores import Score
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder, Status
+
+_NO_DIFFERENCE = ("run.dir", "run.name", "format_version")
+_LAST_LINES_BYTES = 4000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """A run, or a baseline, which has only a name and a score."""
+
+    name: str
+    folder: RunFolder | None = None
+    status: Status | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that differ among the runs."""
+
+    loss: float | None = None
+    score: Score | None = None
+    basis: str = ""
+    """A letter. Scores with the same one can be compared."""
+
+    gpu_hours: float | None = None
+    size: int = 0
+
+    @property
+    def merit(self) -> float | None:
+        """The main score, signed so that higher is better."""
+        key = scores.main_key(self.score or {})
+        return scores.MAIN[key] * self.score[key] if self.score and key else None
+
+
+def runs_in(folder: Path, depth: int = 2) -> Iterator[RunFolder]:
+    """Yield the runs in a folder, and in its sweeps. Another user's folder may be closed."""
+    with contextlib.suppress(OSError):
+        for inside in sorted(folder.absolute().iterdir()):
+            if os.path.isfile(f"{inside}/status.json"):  # noqa: PTH113
+                yield RunFolder(inside)
+            elif depth > 1:
+                yield from runs_in(inside, depth - 1)
+
+
+def statuses(folders: Sequence[RunFolder]) -> list[Status]:
+    """Return each run's current status. Slurm is asked once, and only about unfinished ones."""
+    written = [_or_why_not(RunFolder.status, folder) for folder in folders]
+    open_ = [folder for folder, status in zip(folders, written, strict=True) if not status.is_final]
+    jobs = []
+    for folder in open_:
+        with contextlib.suppress(OSError):
+            if (owner := ownership.current(folder)) and owner.job_id:
+                jobs.append((owner.job_id, owner.cluster))
+    with slurm.asked_at_once(jobs):
+        return [
+            status if status.is_final else _or_why_not(live_status.current, folder)
+            for folder, status in zip(folders, written, strict=True)
+        ]
+
+
+def rows(top: Path, folders: Sequence[RunFolder], now: Sequence[Status]) -> list[Row]:
+    baselines = scores.baselines(top)
+    every = [*map(scores.of_run, folders), *([score] for score in baselines.values())]
+    chosen, letters = scores.side_by_side(every)
+    found = [
+        Row(
+            name=str(folder.path).removeprefix(f"{top.absolute()}/"),
+            folder=folder,
+            status=status,
+            settings=own,
+            loss=_last_loss(folder),
+            gpu_hours=gpu_hours(status),
+            size=size_of(folder),
+        )
+        for folder, status, own in zip(folders, now, _differences(folders), strict=True)
+    ]
+    found += [Row(name=name) for name in baselines]
+    return [
+        replace(row, score=score, basis=letters[scores.basis(score)]) if score else row
+        for row, score in zip(found, chosen, strict=True)
+    ]
+
+
+def legend(found: Sequence[Row]) -> list[str]:
+    """Say what the scores were measured on."""
+    examples = dict(sorted({row.basis: row.score for row in found if row.score}.items()))
+    if len(examples) < 2:
+        return [f"The scores are {scores.basis_in_words(each)}." for each in examples.values()]
+    lines = [f"({letter}) {scores.basis_in_words(each)}" for letter, each in examples.items()]
+    return ["Only scores with the same letter can be compared:", *lines]
+
+
+def gpu_hours(status: Status) -> float | None:
+    """A run from before they were counted has none."""
+    if status.started_at is None:
+        return None
+    return (status.counted(time.time()) if status.state == "running" else status).gpu_s / 3600
+
+
+def size_of(folder: RunFolder) -> int:
+    """The copy of the code has hundreds of files, so its recorded size is used."""
+    with contextlib.suppress(OSError, InputError, KeyError, TypeError):
+        code: int = files.read_json(folder.code / snapshot.RECORD)["bytes"]
+        return code + _bytes_under(str(folder.path), but=folder.code.name)
+    return _bytes_under(str(folder.path))
+
+
+def in_units(size: float) -> str:
+    units = {"TB": 1e12, "GB": 1e9, "MB": 1e6, "kB": 1e3}
+    name = next((name for name, unit in units.items() if size >= unit), "kB")
+    return f"{size / units[name]:.{int(size < 10 * units[name])}f} {name}"
+
+
+def as_text(value: Any) -> str:
+    """Write a setting as an override would have it."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _bytes_under(folder: str, but: str = "") -> int:
+    total = 0
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir(follow_symlinks=False):
+                total += entry.stat(follow_symlinks=False).st_size
+            elif entry.name != but:
+                total += _bytes_under(entry.path)
+    return total
+
+
+def _or_why_not(read: Any, folder: RunFolder) -> Status:
+    try:
+        status: Status = read(folder)
+    except InputError as error:
+        return Status(state="failed", reason=str(error))
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            return replace(folder.status(), reason=f"as last written: {error.strerror}")
+        return Status(state="failed", reason=f"its status can't be read: {error.strerror}")
+    return status
+
+
+def _last_loss(folder: RunFolder) -> float | None:
+    with contextlib.suppress(OSError):
+        for line in reversed(files.tail(folder.metrics, _LAST_LINES_BYTES).splitlines()):
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                return float(json.loads(line)["loss"])
+    return None
+
+
+def _differences(folders: Sequence[RunFolder]) -> list[dict[str, Any]]:
+    defaults = schema.flatten(catalog.load(catalog.RECIPE_CLASS)())
+    every = [_settings(folder) for folder in folders]
+    known = [defaults | own for own in every if own]
+    keys = [key for key in defaults if any(own[key] != known[0][key] for own in known)]
+    keys = [key for key in keys if key not in _NO_DIFFERENCE]
+    tables = [key for key in keys if isinstance(defaults[key], dict)]
+    inner = {
+        key: [
+            name
+            for name in sorted({name for own in known for name in own[key]})
+            if any(own[key].get(name) != known[0][key].get(name) for own in known)
+        ]
+        for key in tables
+    }
+
+    def of(own: dict[str, Any]) -> dict[str, Any]:
+        plain = {key: own.get(key, defaults[key]) for key in keys if key not in tables}
+        return plain | {f"{k}.{n}": own.get(k, {}).get(n) for k in tables for n in inner[k]}
+
+    return [of(own) if own else {} for own in every]
+
+
+def _settings(folder: RunFolder) -> dict[str, Any]:
+    """Parsing config.yaml would take ten times as long. An older run has its learning settings."""
+    for file in (folder.settings, folder.learning):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            return dict(json.loads(file.read_bytes())["settings"])
+    return {}

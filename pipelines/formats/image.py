@@ -1,0 +1,19 @@
+"""A single image file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipelines.formats import Entry, Split, Watch, is_image
+
+
+def recognises(path: Path) -> bool:
+    return is_image(path.name) and path.is_file()
+
+
+def folders(path: Path) -> list[Path]:
+    return [path.parent]
+
+
+def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
+    watch(path)
+    yield Entry(path.name)

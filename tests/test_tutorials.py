@@ -1,0 +1,73 @@
+"""Each tutorial's own commands, with settings added that make them quick."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from tests import forked
+from tests.driver import blocks, clothes_folder, hpc
+
+QUICK = ["train.device=cpu", "train.batch_size=8", "train.steps=2", "log.trackers=[]"]
+HERE = ["cluster.launcher=local", "cluster.tasks_per_node=1"]
+
+
+def follow(page, added, call=forked.hpc):
+    """Run the page's lines, and return what each command printed last."""
+    for text in blocks(page, "yaml"):
+        Path(text.split()[1]).write_text(text)
+    said = {}
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if not (found := re.fullmatch(r"python -m hpc[ .](.*)", line)):
+            Path(line.removeprefix("mkdir ")).mkdir()
+            continue
+        name, *words = shlex.split(found[1])
+        said[name] = (hpc if name == "submit" else call)(name, *words, *added.get(name, ()))
+    return said
+
+
+@pytest.mark.slow
+def test_adapting_a_released_model(dinov2):
+    clothes_folder("train", 24), clothes_folder("val", 12)
+    small = ["views.size=28", "train.device=cpu"]
+    added = {"evaluate": small, "submit": [*small, *QUICK, *HERE, "log.report=false"]}
+    said = follow("tutorial-adapting.md", added)
+    assert re.search(r"(?m)^released +baseline .*%", said["status"])
+    assert "The scores are on 12 images" in said["status"]
+    first = json.loads(next(Path("study/adapted/scores").glob("step-00000000*")).read_text())
+    assert (
+        first["linear_loss"] == json.loads(Path("study/released.json").read_text())["linear_loss"]
+    )
+    forked.hpc("embed", "study/adapted", "val", "--out=of-run.npz")
+    np.testing.assert_allclose(
+        *(np.load(f"{n}.npz")["features"] for n in ("features", "of-run")), atol=1e-5
+    )
+
+
+@pytest.mark.slow
+def test_multi_band_data_to_onnx_which_gives_the_features_of_embed():
+    Path("tiles").mkdir()
+    tiles = np.random.default_rng(0).integers(0, 4000, (9, 16, 16, 12), np.uint16)
+    tiles[8] = tiles[3]
+    for number, tile in enumerate(tiles):
+        np.save(f"tiles/{number}.npy", tile)
+    follow("tutorial-bands.md", {"submit": [*QUICK, *HERE, "views.size=16"]})
+    page = Path("run/report.html").read_text()
+    assert all(text in page for text in ("Before training", "effective rank", "1 pairs among 9"))
+
+    session = onnxruntime.InferenceSession("encoder.onnx")
+    steps = json.loads(session.get_modelmeta().custom_metadata_map["simclr-hpc"])["preprocessing"]
+    black, white = np.transpose(steps["range"])
+    scaled = ((tiles[..., steps["channels"]] - black) / (white - black) - steps["mean"]) / steps[
+        "std"
+    ]
+    expected = np.load("features.npz")["features"]
+    for count in (1, 9):
+        (found,) = session.run(None, {"images": np.moveaxis(scaled[:count], -1, 1).astype("f4")})
+        np.testing.assert_allclose(found, expected[:count], rtol=1e-3, atol=1e-5)
+    forked.hpc("embed", "run", "tiles/4.npy", "--out=one.npz")
+    np.testing.assert_allclose(np.load("one.npz")["features"], expected[4:5], rtol=1e-3, atol=1e-5)

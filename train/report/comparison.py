@@ -1,0 +1,145 @@
+"""One page that compares the runs of a folder."""
+
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from hpc.state import live_status, overview, scores
+from hpc.state.overview import Row, as_text
+from hpc.storage import history
+from hpc.storage.runfolder import RunFolder
+from train.report import charts, page
+
+SEED = "run.seed"
+MOST_SETTINGS = 12
+CURVES = {
+    "loss": "loss", "online_top1": "online probe", "knn_top1": "kNN", "linear_top1": "linear probe",
+    "top1": "validation accuracy", "effective_rank": "effective rank", "lr": "learning rate",
+}  # fmt: skip
+_TITLES = live_status.ACCURACIES | {"average_precision": "average precision", "rmse": "RMSE"}
+
+
+def write(out: Path, top: Path, folders: Sequence[RunFolder]) -> None:
+    rows = overview.rows(top, folders, overview.statuses(folders))
+    rows.sort(key=lambda row: (row.merit is None, row.basis, -(row.merit or 0)))
+    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in (row for row in rows if row.folder):
+        groups[_without_seed(row), row.basis].append(row)
+    # Runs that differ only in their seed share a colour.
+    names = dict.fromkeys(name for name, _ in groups)
+    colors = dict(zip(names, charts.colors(len(names)), strict=True))
+
+    legend = "".join(f"<p>{escape(line)}</p>" for line in overview.legend(rows))
+    sections = {"Runs": legend + _runs(rows, colors)}
+    if any(own[1:] for own in groups.values()):
+        note = "<p>The mean and the standard deviation of runs that differ only in their seed.</p>"
+        sections["Over seeds"] = note + _over_seeds(groups, colors)
+    if drawn := "".join(map(page.svg, _against_settings(rows, colors))):
+        note = "Each dot is a run, and the line joins their means."
+        note += " Only the scores marked (a) are drawn." * (
+            len({row.basis for row in rows if row.score}) > 1
+        )
+        sections["Score against each setting"] = f'<p>{note}</p><div class="row">{drawn}</div>'
+    note = (
+        "<p>The colours are those of the tables. Losses of different methods can't be compared.</p>"
+    )
+    sections["Curves"] = (
+        f'{note}<div class="row">{"".join(map(page.svg, _curves(rows, colors)))}</div>'
+    )
+    hours, size = sum(row.gpu_hours or 0 for row in rows), sum(row.size for row in rows)
+    figures = {
+        "runs": f"{len(folders):,}",
+        "GPU hours": f"{hours:,.2f}",
+        "on disk": overview.in_units(size),
+    }
+    page.write(out, top.absolute().name, page.cards(figures), sections)
+
+
+def _without_seed(row: Row) -> str:
+    return " ".join(f"{key}={as_text(x)}" for key, x in row.settings.items() if key != SEED)
+
+
+def _runs(rows: Sequence[Row], colors: dict[str, str]) -> str:
+    keys = list(dict.fromkeys(key for row in rows for key in row.settings))
+    found = [live_status.headline_scores(row.score or {}) for row in rows]
+    titles = list(dict.fromkeys(title for own in found for title in own))
+    has_letters = len({row.basis for row in rows if row.score}) > 1
+
+    def cells(row: Row, own: dict[str, str]) -> Iterator[object]:
+        yield page.swatch(colors[_without_seed(row)]) if row.folder else ""
+        yield from (as_text(row.settings[key]) if key in row.settings else "" for key in keys)
+        yield from (own.get(title, "") for title in titles)
+        yield f"{row.score['step']:,}" + f" ({row.basis})" * has_letters if row.score else ""
+        yield "" if row.loss is None else f"{row.loss:.4g}"
+        yield row.status.state if row.status else "baseline"
+        yield "" if row.gpu_hours is None else f"{row.gpu_hours:.2f}"
+        yield row.name
+
+    heading = ("", *keys, *titles, "scored at step", "loss", "state", "GPU hours", "run")
+    return page.table(map(cells, rows, found), heading)
+
+
+def _over_seeds(groups: dict[tuple[str, str], list[Row]], colors: dict[str, str]) -> str:
+    scored = {key: own for key, own in groups.items() if key[1]}
+    keys = [key for key in _TITLES if any(key in (own[0].score or {}) for own in scored.values())]
+
+    def spread(own: list[Row], key: str) -> str:
+        values = [row.score[key] for row in own if row.score and key in row.score]
+        scale, form = (1, ".4g") if key == "rmse" else (100, ".1f")
+        mean = f"{scale * statistics.mean(values):{form}}" if values else ""
+        return mean + (f" ± {scale * statistics.stdev(values):{form}}" if values[1:] else "")
+
+    def place(key: tuple[str, str]) -> tuple[str, float]:
+        return key[1], -statistics.mean(row.merit or 0 for row in scored[key])
+
+    has_letters = len({basis for _, basis in scored}) > 1
+    body = []
+    for name, basis in sorted(scored, key=place):
+        own = scored[name, basis]
+        steps = ", ".join(f"{n:,}" for n in sorted({row.score["step"] for row in own if row.score}))
+        figures = [spread(own, key) for key in keys]
+        body.append(
+            (
+                page.swatch(colors[name]),
+                name,
+                len(own),
+                *figures,
+                steps + f" ({basis})" * has_letters,
+            )
+        )
+    titles = (_TITLES[key] + " %" * (key != "rmse") for key in keys)
+    return page.table(body, ("", "settings", "runs", *titles, "scored at step"))
+
+
+def _against_settings(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[str]:
+    alike = [row for row in rows if row.basis == "a"]
+    if not (alike and alike[0].score and (key := scores.main_key(alike[0].score))):
+        return
+    baselines = {row.name: row.score[key] for row in alike if row.score and not row.folder}
+    for setting in itertools.islice(
+        dict.fromkeys(k for row in alike for k in row.settings), MOST_SETTINGS
+    ):
+        points = [
+            (row.settings[setting], row.score[key], colors[_without_seed(row)])
+            for row in alike
+            if row.score and setting in row.settings
+        ]
+        yield charts.against(setting, _TITLES[key], points, baselines)
+
+
+def _curves(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[str]:
+    series: dict[str, list[Any]] = defaultdict(list)
+    for row in (row for row in reversed(rows) if row.folder):  # The best is drawn last, on top.
+        assert row.folder
+        lines, _ = history.sample(row.folder.metrics)
+        for key, title in CURVES.items():
+            if own := [line for line in lines if "step" in line and key in line]:
+                if "bank_images" in own[0]:  # Scores from banks of other sizes get their own chart.
+                    title += f": {own[0]['images']:,} images, bank of {own[0]['bank_images']:,}"
+                points = charts.thinned([(line["step"], line[key]) for line in own], 150)
+                series[title].append((points, colors[_without_seed(row)]))
+    return itertools.starmap(charts.overlaid, series.items())
