@@ -11,6 +11,7 @@ import pytest
 
 from tests import forked
 from tests.driver import blocks, clothes_folder, hpc
+from tests.train.architectures.test_released import fetched
 
 QUICK = ["train.device=cpu", "train.batch_size=8", "train.steps=2", "log.trackers=[]"]
 HERE = ["cluster.launcher=local", "cluster.tasks_per_node=1"]
@@ -31,7 +32,8 @@ def follow(page, added, call=forked.hpc):
 
 
 @pytest.mark.slow
-def test_adapting_a_released_model(dinov2):
+def test_adapting_a_released_model():
+    fetched("hf/facebook/dinov2-small")
     clothes_folder("train", 24), clothes_folder("val", 12)
     small = ["views.size=28", "train.device=cpu"]
     added = {"evaluate": small, "submit": [*small, *QUICK, *HERE, "log.report=false"]}

@@ -129,7 +129,7 @@ def _start_again(folder: RunFolder, status: Status, job_id: str, cluster: Cluste
         _record(folder, lifecycle.as_cancelled(folder, status), job_id)
         return
     exclude = _nodes_to_exclude(status, job)
-    if fate != "requeued" and (exclude or not endings.is_requeued_on_exit(job)):
+    if fate != "requeued" and (exclude or not endings.leaves_requeue_to_slurm(job)):
         try:
             slurm.call("scontrol", "requeue", job_id)
         except slurm.SlurmError as error:

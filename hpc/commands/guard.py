@@ -44,9 +44,10 @@ def main(args: argparse.Namespace) -> int:
     # Looks are counted, and not seconds: a job that was suspended has not stalled.
     seen: Hashable = None
     has_ended, looks = False, 0
+    tasks = _TasksHere()
     while srun and srun.is_running():
         with contextlib.suppress(OSError, Problem):
-            has_ended, now = _look(folder)
+            has_ended, now = _look(folder, tasks)
             seen, looks = now, looks + 1 if now == seen else 0
         if looks * LOOK_S > (limit_s := AFTER_THE_END_S if has_ended else _limit_s(settings)):
             why = "the ranks have ended" if has_ended else "no rank has made progress"
@@ -72,14 +73,37 @@ def _first_srun() -> psutil.Process | None:
     return None
 
 
-def _look(folder: RunFolder) -> tuple[bool, Hashable]:
+class _TasksHere:
+    """The job's tasks on this node. Their end shows even if they could write nothing."""
+
+    def __init__(self) -> None:
+        self._alive: list[psutil.Process] = []
+        self._have_run = False
+
+    def have_ended(self) -> bool:
+        if not any(process.is_running() for process in self._alive):
+            self._alive = list(filter(self._is_a_task, psutil.process_iter()))
+        self._have_run |= bool(self._alive)
+        return self._have_run and not self._alive
+
+    @staticmethod
+    def _is_a_task(process: psutil.Process) -> bool:
+        try:
+            theirs = process.environ()
+        except psutil.Error:
+            return False
+        names = ("SLURM_JOB_ID", "SLURMD_NODENAME")
+        return "SLURM_STEP_ID" in theirs and all(theirs.get(n) == os.environ.get(n) for n in names)
+
+
+def _look(folder: RunFolder, tasks: _TasksHere) -> tuple[bool, Hashable]:
     """Return whether this job's attempt has ended, and a value that changes while it moves."""
     status = folder.status()
     start = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_RESTART_COUNT', '0')}."
     if not (status.launch or "").startswith(start):  # It still shows an earlier attempt.
         return False, None
     attempt = folder.attempt(status.attempt)
-    if status.state != "running" or attempt.failure():
+    if status.state != "running" or attempt.failure() or tasks.have_ended():
         return True, status.attempt
     # On a read-only disk the ranks leave no signs, so their absence says nothing.
     return False, watchdog.last_sign(attempt) if os.access(attempt.path, os.W_OK) else object()

@@ -9,6 +9,9 @@ from hpc.scheduler import slurm
 
 Fate = Literal["ours", "requeued", "cancelled"]
 
+REQUEUES_LEFT_TO_SLURM = 2
+"""Slurm holds a job once it has requeued it MaxBatchRequeue times, which is 5 by default."""
+
 
 def slurm_verdict(job: Mapping[str, str], restarts: int, *, preemption_cancels: bool) -> Fate:
     """Tell from `scontrol show job` what Slurm has already decided about a job that is ending.
@@ -55,11 +58,13 @@ def _preemption_requeues(job: Mapping[str, str]) -> bool:
     return job.get("Requeue") != "0" and "PreemptMode=REQUEUE" in said and by_qos
 
 
-def is_requeued_on_exit(job: Mapping[str, str]) -> bool:
+def leaves_requeue_to_slurm(job: Mapping[str, str]) -> bool:
     """Since 24.05, Slurm itself requeues a job that ends within a preemption's grace period.
 
     If we did it first, Slurm would do so once more at the job's next end, or record that end as a
-    preemption.
+    preemption. That is still better than a held job, and our own requeues don't count toward that.
     """
+    if int(job.get("Restarts", 0)) >= REQUEUES_LEFT_TO_SLURM:
+        return False
     in_grace = is_preempted(job) and job["JobState"] == "RUNNING"
     return in_grace and slurm.version() >= (24, 5) and _preemption_requeues(job)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from hpc.storage.runfolder import RunFolder
 from tests.cluster.stand_ins import CONTRACT, managed
 from tests.driver import hpc, run, status, wait_until
 
@@ -60,16 +61,21 @@ def test_a_full_disk_and_a_closed_run_each_give_one_true_line(cluster, small_dis
 
 
 def test_an_srun_that_never_hears_of_its_tasks_end_does_not_hold_the_nodes(cluster):
+    """The failure can't be written down either."""
     source = CONTRACT.replace(".touch()\nif len", ".write_text(str(os.getpid()))\nif len")
     hpc("submit", *managed(source), "cluster.nodes=2", "run.dir=run")
     wait_until(Path("run/started").exists)
+    attempt = RunFolder(Path("run")).attempt(1).path
     try:
         cluster.do("link", "cut")
         Path("run/saved").touch()
-        os.kill(int(Path("run/up-1").read_text()), signal.SIGKILL)
+        attempt.chmod(0o555)
+        for rank in range(2):
+            os.kill(int(Path(f"run/up-{rank}").read_text()), signal.SIGKILL)
         wait_until(lambda: "The run is pending" in Path("run/logs/job.log").read_text(), 90)
     finally:
         cluster.do("link", "whole")
+        attempt.chmod(0o755)
     assert "srun is still waiting" in Path("run/logs/job.log").read_text()
     hpc("status", "run", "--follow")
 
