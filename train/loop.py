@@ -195,6 +195,7 @@ class Training:
     def _record_start(self, learning: dict[str, object]) -> None:
         folder = self.folder
         checkpoints.set_aside_later_ones(folder, self.learner.step)
+        folder.sample.parent.mkdir(exist_ok=True)
         self.data.keep_indexes(folder)
         # Its learning settings are gone if the user has accepted other data with --force.
         sources = {"train": self.data.train, "val": self.data.val}
