@@ -121,7 +121,7 @@ def compare(run: Subject, unbroken: Subject, steps: int) -> None:
 
 
 def part(scratch: Path, seed: int, count: int, *, on_slurm: bool) -> Counter[str]:
-    steps, method = (40 if on_slurm else 13) * count + 40, METHODS[seed % len(METHODS)]
+    steps, method = (12 if on_slurm else 6) * count + 130, METHODS[seed % len(METHODS)]
     words = [method, *SETTINGS, f"train.steps={steps}"]
     images.jpegs(scratch / "images", 99, 16, 16, classes=3)
     (scratch / "brake.py").write_text(BRAKE)

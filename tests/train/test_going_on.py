@@ -52,9 +52,11 @@ def test_a_copy_goes_on_with_the_same_images_elsewhere_and_with_no_others(path):
     forked.hpc(*words, "run.dir=theirs/run", prelude=STOP_AT_FOUR, expect=75)
     shutil.copytree("theirs", "other")
     Path("theirs").rename("mine")
+    Path("other/list.txt").write_text("\n".join(f"photos/{file.name}" for file in files))
     photo(99, 9, 9).save("other/photos/000.jpg")
     np.savez("other/set.npz", np.zeros((16, 9, 9, 3), "u1"))
     assert "data.path was" in forked.hpc("train", "other/run", f"data.path=other/{path}", expect=2)
+    Path("mine/list.txt").write_text(Path("mine/list.txt").read_text().replace("theirs/", "mine/"))
     if path == "photos":
         assert "is not here. If the images have moved" in forked.hpc("report", "mine/run")
         photo_folder("mine/photos/later", 3)
