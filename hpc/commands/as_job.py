@@ -41,6 +41,8 @@ def submit(
     """
     words = [word for word in args.argv if word not in (*_FLAGS, *overrides)]
     words += recipe.resolved_overrides(settings, overrides)
+    if profile := recipe.site_file(settings.cluster.site or ""):  # The job may read it again.
+        shown = [*shown, profile.absolute().parent]
     job = launch.side_job(settings, *words, shown=shown)
     job = replace(job, run=replace(job.run, name=words[0], dir=folder))
     return submit_runs([job], [""], wait=args.wait)

@@ -192,23 +192,25 @@ def own_sites() -> Path:
     )
 
 
+def site_file(site: str) -> Path | None:
+    """Return the file of a site profile, which is given by its path or its name."""
+    path = Path(os.path.expanduser(os.path.expandvars(site)))
+    return path if path.is_file() else _named_sites().get(site)
+
+
+def _named_sites() -> dict[str, Path]:
+    folders = (catalog.shipped("slurm") / "sites", own_sites())
+    return {file.stem: file for folder in folders for file in sorted(folder.glob("*.yaml"))}
+
+
 def _site_layer(site: Entry, cls: type) -> Layer:
     if not site.text or not isinstance(site.text, str):
         return {}
-    own = own_sites()
-    named = {
-        file.stem: file
-        for folder in (catalog.shipped("slurm") / "sites", own)
-        for file in sorted(folder.glob("*.yaml"))
-    }
-    path = Path(os.path.expanduser(os.path.expandvars(site.text)))
-    if not path.is_file():
-        if site.text not in named:
-            raise InputError(
-                f"{site.origin}: cluster.site is {site.text}, which is neither a file nor one "
-                f"of: {', '.join(named)}.\nYour own profiles go in {own}."
-            )
-        path = named[site.text]
+    if not (path := site_file(site.text)):
+        raise InputError(
+            f"{site.origin}: cluster.site is {site.text}, which is neither a file nor one "
+            f"of: {', '.join(_named_sites())}.\nYour own profiles go in {own_sites()}."
+        )
     layer = _with_parents(path, cls)
     for key, entry in layer.items():
         if key.partition(".")[0] not in SITE_SECTIONS:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,7 @@ def test_an_srun_that_never_hears_of_its_tasks_end_does_not_hold_the_nodes(clust
     source = CONTRACT.replace(".touch()\nif len", ".write_text(str(os.getpid()))\nif len")
     hpc("submit", *managed(source), "cluster.nodes=2", "run.dir=run")
     wait_until(Path("run/started").exists)
+    time.sleep(8)  # The guard must have seen the tasks run.
     attempt = RunFolder(Path("run")).attempt(1).path
     try:
         cluster.do("link", "cut")
