@@ -29,6 +29,8 @@ def tell(data: Data) -> None:
         tell_of("data.val_path", data.val, views)
         if not whole.in_memory and _first_and_last(data.val) == _first_and_last(whole):
             log.warning("data.val_path gives the training images, so the scores are too good.")
+        if len(data.val.classes) == 1 == len(whole.classes):
+            log.warning("The images all have one class, so the scores say nothing.")
     for sentence in dict.fromkeys(map(_without_effect, views.by_group().values())):
         if sentence:
             log.warning(sentence)
