@@ -29,7 +29,9 @@ def test_links_commands_and_keys_exist(page):
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text())
-            assert anchor in [re.sub(r"[?,]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in [
+                re.sub(r"[?,]", "", each).lower().replace(" ", "-") for each in headings
+            ]
     assert set(re.findall(r"-m hpc[ .](\w+)", text)) <= set(catalog.COMMANDS)
     sections = "|".join(schema.field_types(TrainingRecipe).keys() - {"method"})
     others = r"py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict|shape\b|device\)"

@@ -92,6 +92,7 @@ def _outcome(
         stop_reason=endings.why_slurm_stops(job),
     )  # fmt: skip
     status = status.counted(time.time()) if folder.status().launch and job else status
+    status = replace(status, preemptions=status.preemptions + endings.is_preempted(job))
     # Requeueing would undo a cancel.
     is_cancelled = job and status.state != "completed" and endings.fate(job) == "cancelled"
     return lifecycle.as_cancelled(folder, status) if is_cancelled else status
@@ -129,7 +130,9 @@ def _start_again(folder: RunFolder, status: Status, job_id: str, cluster: Cluste
         _record(folder, lifecycle.as_cancelled(folder, status), job_id)
         return
     exclude = _nodes_to_exclude(status, job)
-    if fate != "requeued" and (exclude or not endings.leaves_requeue_to_slurm(job)):
+    if fate != "requeued" and (
+        exclude or not endings.leaves_requeue_to_slurm(job, status.preemptions)
+    ):
         try:
             slurm.call("scontrol", "requeue", job_id)
         except slurm.SlurmError as error:

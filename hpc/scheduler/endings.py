@@ -9,7 +9,7 @@ from hpc.scheduler import slurm
 
 Fate = Literal["ours", "requeued", "cancelled"]
 
-REQUEUES_LEFT_TO_SLURM = 2
+REQUEUES_LEFT_TO_SLURM = 3
 """Slurm holds a job once it has requeued it MaxBatchRequeue times, which is 5 by default."""
 
 
@@ -58,13 +58,13 @@ def _preemption_requeues(job: Mapping[str, str]) -> bool:
     return job.get("Requeue") != "0" and "PreemptMode=REQUEUE" in said and by_qos
 
 
-def leaves_requeue_to_slurm(job: Mapping[str, str]) -> bool:
+def leaves_requeue_to_slurm(job: Mapping[str, str], preemptions: int) -> bool:
     """Since 24.05, Slurm itself requeues a job that ends within a preemption's grace period.
 
     If we did it first, Slurm would do so once more at the job's next end, or record that end as a
     preemption. That is still better than a held job, and our own requeues don't count toward that.
     """
-    if int(job.get("Restarts", 0)) >= REQUEUES_LEFT_TO_SLURM:
+    if preemptions > REQUEUES_LEFT_TO_SLURM:
         return False
     in_grace = is_preempted(job) and job["JobState"] == "RUNNING"
     return in_grace and slurm.version() >= (24, 5) and _preemption_requeues(job)

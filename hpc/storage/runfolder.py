@@ -55,6 +55,7 @@ class Status:
     failed_hosts: list[str] = field(default_factory=list)
     """One entry for each fault that was blamed on a node."""
 
+    preemptions: int = 0
     started_at: float | None = None
     """When the first attempt began, in seconds since 1970."""
 
