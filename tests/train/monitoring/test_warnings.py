@@ -32,7 +32,7 @@ def test_rank_and_spread_are_what_they_are_said_to_be():
 @pytest.mark.parametrize(
     ("words", "sign", "setting"),
     [
-        ("simsiam model.head_norm=false", "projection rank", "model.head_norm"),
+        ("simsiam model.head_norm=false optim.lr=0.02", "projection rank", "model.head_norm"),
         ("lejepa method.sigreg_weight=0", "projection spread", "method.sigreg_weight"),
         (
             "dino method.teacher_temperature=0.5 method.temperature_epochs=0.1",
