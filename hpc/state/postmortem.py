@@ -29,7 +29,8 @@ def failure_of(folder: RunFolder, status: Status, exit_status: int | None = None
     if message := diagnosis.own_error(output):
         if exit_status == BAD_INPUT:
             return Failure(cause=message, exit_status=BAD_INPUT)
-        is_passing = diagnosis.kind_of(message) == "shared" or folder.saved_steps()
+        # Once an attempt has begun its failure is recorded, unless the storage has failed too.
+        is_passing = status.launch or folder.saved_steps() or diagnosis.kind_of(message) == "shared"
         return Failure(cause=message, transient=bool(is_passing))
     if trouble := _why_unwritable(folder):
         return Failure(cause=trouble, transient=True)

@@ -40,3 +40,12 @@ def test_a_cancel_that_comes_as_an_attempt_fails_prevents_the_restart(tmp_path):
     folder.attempt(1).report(Failure(cause="a node died", transient=True))
     folder.cancel_request.touch()
     assert lifecycle.end_attempt(folder, max_restarts=3).state == "cancelled"
+
+
+def test_a_failure_that_could_only_be_logged_restarts_a_run_that_had_begun(tmp_path):
+    folder = RunFolder(tmp_path)
+    lifecycle.begin_attempt(folder, launch="a", master=None, job_id=None)
+    folder.job_log.write_text("error: rank 0 on node1: it was killed by SIGKILL.\n")
+    status = lifecycle.outcome(folder, max_restarts=3)
+    assert (status.state, status.faults) == ("pending", 1)
+    assert "killed by SIGKILL" in status.reason
