@@ -243,3 +243,15 @@ def test_folders_named_00_match_labels_written_0():
     classes, labels = renumbered(source, ["00", "01", "11"])
     assert [classes[label] for label in labels] == ["11", "00", "12"]
     assert labels.tolist() == [2, 0, 3]
+
+
+def test_an_export_says_how_each_image_gets_a_range_of_its_own():
+    images = np.random.default_rng(0).integers(0, 99, (8, 64, 64), np.uint16)
+    np.save("set.npy", images := images * np.arange(1, 9, dtype=np.uint16)[:, None, None])
+    words = ["data.path=set.npy", "data.range=each", "views.size=64", "train.batch_size=4"]
+    forked.hpc("train", *SMALL, *words, "train.steps=1", "run.dir=run")
+    forked.hpc("export", "run", "--out=encoder.pt")
+    steps = json.loads(Path("encoder.pt.json").read_text())["preprocessing"]
+    black, white = np.percentile(images[5], steps["range_percentiles"], method="nearest")
+    by_hand = ((images[5] * 1.0 - black) / (white - black) - steps["mean"]) / steps["std"]
+    np.testing.assert_allclose(load_encoder("run")[1](images[5])[0], by_hand, atol=1e-5)

@@ -112,6 +112,8 @@ def _preprocessing(config: ViewsConfig) -> dict[str, Any]:
     if pixels.are_photos:
         mean, std = ([round(x / 255, 8) for x in each] for each in views.statistics(config))
         return steps | {"mean": mean, "std": std}
+    if pixels.per_image:  # Each image's channels have these percentiles of their own as the range.
+        steps["range_percentiles"] = [conversion.TAIL_PERCENT, 100 - conversion.TAIL_PERCENT]
     return steps | {
         "channels": pixels.channels or list(range(pixels.bands)),
         "range": "each" if pixels.per_image else pixels.range or [(0, 1)] * pixels.count,
