@@ -33,7 +33,8 @@ def test_a_stopped_run_goes_on_as_it_would_have(kept):
     forked.hpc("report", "run")
     output = hpc("submit", "run")
     assert "Going on from step 4" in output
-    assert re.search(r"views by \w+", (kept / "run/logs/job.log").read_text())[0] in output
+    first_log = (kept / "run/logs/attempt-001/rank-0.log").read_text()
+    assert re.search(r"views by \w+", first_log)[0] in output
     unbroken = map(json.loads, (kept / "unbroken-metrics.jsonl").read_text().splitlines())
     # Another CPU may round a pixel the other way.
     assert losses("run") == pytest.approx([n["loss"] for n in unbroken if "loss" in n], abs=1e-3)
