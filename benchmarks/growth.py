@@ -1,4 +1,4 @@
-"""What a long history, many classes and large photos cost in time and memory.
+"""What a long history, many classes, many runs and large photos cost in time and memory.
 
 python -m benchmarks.growth
 """
@@ -50,6 +50,13 @@ def many_classes() -> None:
     row("evaluate, 100,000 classes", *cost("evaluate", "run", *words))
 
 
+def many_runs() -> None:
+    but_the_code = shutil.ignore_patterns("code*")
+    for number in range(2000):
+        shutil.copytree("run", f"sweep/{number}", ignore=but_the_code, copy_function=os.link)
+    row("status, 2,000 runs", *cost("status", "sweep"))
+
+
 def large_photos() -> None:
     images.jpegs(Path("large"), 64, 6000, 4000, different=2)
     words = ["data.path=large", "train.batch_size=64", "train.steps=1", "run.dir=large-run"]
@@ -64,6 +71,7 @@ def main() -> None:
         long_history(1_000_000)
         long_history(1000)
         many_classes()
+        many_runs()
         large_photos()
 
 
