@@ -105,6 +105,8 @@ class Subject:
         shutil.rmtree(self.folder.path)
 
     def _submit(self) -> None:
+        for earlier_code in self.folder.path.glob("code.*"):  # They would fill the small disk.
+            shutil.rmtree(earlier_code, ignore_errors=True)
         variables = ["OMP_NUM_THREADS=1", f"SIMCLR_HPC_CACHE={self.scratch}/cache"]
         variables.append(f"PYTHONPATH={catalog.ROOT}")
         command = [SCRIPT, "login", "env", *variables, sys.executable, "-m", "hpc.submit"]
