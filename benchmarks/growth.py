@@ -19,15 +19,21 @@ from benchmarks.measuring import heading, row
 
 SMALL = ["simclr.yaml", "train.device=cpu", "eval.enabled=false", "log.report=false"]
 
+MEASURED = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+"""A small process starts each command, because a child's peak memory includes its parent's."""
+
 
 def cost(*words: str) -> tuple[str, str]:
     """Return a command's time, and the peak memory of its largest process."""
-    began, quiet = time.monotonic(), subprocess.DEVNULL
-    process = subprocess.Popen([sys.executable, "-m", "hpc", *words], stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"This failed: hpc {' '.join(words)}")
-    return f"{time.monotonic() - began:.1f} s", f"{usage.ru_maxrss / 1000:,.0f} MB"
+    began = time.monotonic()
+    peak_kb = subprocess.check_output(
+        [sys.executable, "-c", MEASURED, sys.executable, "-m", "hpc", *words]
+    )
+    return f"{time.monotonic() - began:.1f} s", f"{int(peak_kb) / 1000:,.0f} MB"
 
 
 def long_history(lines: int) -> None:
