@@ -83,11 +83,11 @@ def open_store(url: str, place: Place, timeout_s: float) -> tuple[dist.Store, st
     return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), host
 
 
-def leave_store(store: dist.Store, world_size: int) -> None:
+def leave_store(store: dist.Store, url: str, world_size: int) -> None:
     """The last rank to leave removes a store's file. Torch does that only if the garbage collector
     has freed the store on every rank."""
     if isinstance(store, dist.FileStore) and store.add("left", 1) == world_size:
-        Path(store.path).unlink(missing_ok=True)
+        Path(urlsplit(url).path).unlink(missing_ok=True)
 
 
 def master_of(url: str, env: Mapping[str, str]) -> tuple[str, int]:

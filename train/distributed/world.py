@@ -164,7 +164,7 @@ def join(
     # An error skips this, because the other ranks may be in a collective and would never arrive.
     world.wait()
     dist.destroy_process_group()
-    handshake.leave_store(store, place.world_size)
+    handshake.leave_store(store, rendezvous, place.world_size)
 
 
 def _versions(bound: Bound) -> dict[str, str]:
