@@ -1,5 +1,6 @@
 """Real ranks that start at once: each is forked from a server that has already imported torch."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -8,9 +9,10 @@ import tempfile
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch._dynamo", "torchvision", "nvidia.dali.fn", "matplotlib.figure", "pytest"]
-)
+_context.set_forkserver_preload([
+    "torch._dynamo", "torchvision", "nvidia.dali.fn", "matplotlib.figure", "pytest", "omegaconf",
+    "cv2", "tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer",
+])  # fmt: skip
 
 
 def hpc(*words, ranks=1, expect=0, env=None, prelude=""):
@@ -43,6 +45,7 @@ def call(function, *arguments, ranks=1, expect=0, env=None):
 
 
 def _rank(function, arguments, variables, log):
+    gc.freeze()  # A collection would copy all the memory that is shared with the server.
     os.environ.clear()
     os.environ.update(variables)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
