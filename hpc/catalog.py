@@ -84,6 +84,6 @@ def take_out(packages: Collection[str]) -> dict[str, ModuleType]:
 
 
 def shipped(folder: str) -> Path:
-    """Return a top-level folder of the repository. A wheel carries it inside `hpc`."""
+    """Return a top-level folder or file of the repository. A wheel carries it inside `hpc`."""
     installed = ROOT / "hpc" / "shipped" / folder
-    return installed if installed.is_dir() else ROOT / folder
+    return installed if installed.exists() else ROOT / folder

@@ -1,11 +1,11 @@
 """`hpc copy`: copy out a file that travels with the package, to edit it."""
 
 import argparse
-import shutil
 from pathlib import Path
 
 from hpc import catalog
 from hpc.errors import DONE, InputError, suggest
+from hpc.node import definition
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +34,6 @@ def main(args: argparse.Namespace) -> int:
     dest = args.dest / args.name if args.dest.is_dir() else args.dest
     if dest.exists():
         raise InputError(f"{dest} exists. Name another destination.")
-    shutil.copyfile(known[args.name], dest)
+    dest.write_bytes(definition.with_packages(known[args.name].read_text("utf-8")).encode())
     print(f"Wrote {dest}")
     return DONE

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from hpc import catalog
 from hpc.errors import DONE, InputError, Problem
-from hpc.node import runtimes
-from hpc.node.definition import Definition
+from hpc.node import definition, runtimes
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--base", default="docker://debian:bookworm-slim", help=base)
     index = "an index to take torch from, or \"pip\" for pip's own (default: PyTorch's for --cuda)"
     add("--torch-index", metavar="URL", help=index)
-    more = "one more package to install, such as timm, mlflow or wandb"
+    more = "a package that your own code needs; the image has every extra already"
     add("--pip", action="append", default=[], metavar="PACKAGE", help=more)
     add("--force", action="store_true", help="replace OUT.sif if it exists")
     add("--dry-run", action="store_true", help="only print the build commands")
@@ -51,9 +50,9 @@ def main(args: argparse.Namespace) -> int:
 
     name = runtimes.choose(args.runtime, out)
     arguments = build_arguments(args.base, args.cuda, args.torch_index, args.pip)
-    definition = Definition(catalog.shipped("containers") / "simclr.def", arguments)
+    wanted = definition.Definition(catalog.shipped("containers") / "simclr.def", arguments)
     with tempfile.TemporaryDirectory() as scratch:
-        for line in runtimes.named(name).build(definition, out, args.options, Path(scratch)):
+        for line in runtimes.named(name).build(wanted, out, args.options, Path(scratch)):
             if args.dry_run:
                 print(shlex.join(line))
             elif subprocess.run(line).returncode != 0:
@@ -82,4 +81,5 @@ def build_arguments(
     if odd := [name for name in packages if not re.fullmatch(r"[^\s']+", name)]:
         raise InputError(f'--pip takes one requirement, with no space or quote, not "{odd[0]}".')
     arguments = {"BOOTSTRAP": bootstrap, "BASE": source, "CUDA": cuda, "TORCH_INDEX": torch_index}
+    arguments["PACKAGES"] = " ".join(definition.packages())
     return arguments | ({"EXTRA": " ".join(packages)} if packages else {})

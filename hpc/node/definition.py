@@ -2,11 +2,40 @@
 
 import re
 import textwrap
-from collections.abc import Mapping
+import tomllib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpc import catalog
+
+_CHOSEN_BY_CUDA = ("torch", "torchvision", "nvidia-dali-cuda120")
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def packages() -> list[str]:
+    """Return the names of the project's dependencies and of every extra's packages.
+
+    torch, torchvision and DALI are left out, because the definition chooses their builds.
+    """
+    project = tomllib.loads(catalog.shipped("pyproject.toml").read_text())["project"]
+
+    def names(requirements: list[str]) -> Iterator[str]:
+        for requirement in requirements:
+            name, *rest = re.findall(r"[\w.-]+", requirement)
+            if name != project["name"]:
+                yield name
+            else:
+                for extra in rest:
+                    yield from names(project["optional-dependencies"][extra])
+
+    found = names([*project["dependencies"], *project["optional-dependencies"]["all"]])
+    return sorted({*found} - {*_CHOSEN_BY_CUDA})
+
+
+def with_packages(text: str) -> str:
+    """Return a definition that builds by itself, with the packages written into it."""
+    return text.replace("{{ PACKAGES }}", " ".join(packages()))
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,16 @@
 
 CACHE=$ROOT/.cache
 
+# It changes with the definition and with the list of packages.
+image_digest() {
+    env --chdir="$ROOT" .venv/bin/python -c 'from hpc.node import definition; print(definition.packages())' |
+        cat - "$ROOT"/containers/*.def | sha256sum | cut -c 1-12
+}
+
 # The real image, on a Debian root made here and with the torch that pip gives.
 build_image() {
     local image base=$CACHE/debian certificates=/etc/ssl/certs/ca-certificates.crt
-    image=$CACHE/simclr-$(cat "$ROOT"/containers/*.def | sha256sum | cut -c 1-12).sif
+    image=$CACHE/simclr-$(image_digest).sif
     if [[ ! -e $image ]]; then
         install_tools
         rm -rf "$base" "$CACHE"/simclr-*.sif
