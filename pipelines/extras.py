@@ -14,6 +14,16 @@ PACKAGES = {
     "Zarr": "zarr",
 }
 
+READERS = {
+    "hdf5": ("h5py",),
+    "parquet": ("pyarrow",),
+    "zarr": ("zarr",),
+    **dict.fromkeys((".heic", ".heif"), ("pillow_heif",)),
+    ".jp2": ("imagecodecs",),
+    **dict.fromkeys((".tif", ".tiff"), ("tifffile", "imagecodecs")),
+}
+"""The modules that an image needs for each kind of store, and for each ending of a file's name."""
+
 
 def need(module: str, kind: str) -> Any:
     """Import a module that reads a kind of data."""
@@ -24,6 +34,5 @@ def need(module: str, kind: str) -> Any:
 
 
 def how_to_install(kind: str) -> str:
-    packages = PACKAGES[kind]
-    options = " ".join(f"--pip {package}" for package in packages.split())
-    return f"to read this {kind}, run `pip install {packages}`, or `hpc image` with `{options}`"
+    install = f"pip install {PACKAGES[kind]}"
+    return f"to read this {kind}, run `{install}`, or build a new image with `hpc image`"

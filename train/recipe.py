@@ -1,6 +1,5 @@
 """The whole recipe, and the checks that span its sections. Nothing here imports torch."""
 
-import importlib.util
 import logging
 import math
 from dataclasses import dataclass, field
@@ -37,7 +36,6 @@ _LEARNING = (
 )  # fmt: skip
 _FREE = ("train.device", "train.deterministic", "train.compile")
 _PATHS = ("data.path", "model.weights")
-_LIBRARIES = {"timm": "timm", "hf": "transformers"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,16 +158,10 @@ class TrainingRecipe(Recipe):
                 raise self.no_labels(key, check.unlabelled)
 
     def check_packages(self) -> None:
-        needs: dict[str, str] = dict.fromkeys(self.log.trackers, "log.trackers")
-        for key, name in (("weights", self.model.weights), ("backbone", self.model.backbone)):
-            if package := _LIBRARIES.get(str(name).partition("/")[0]):
-                needs[package] = f"model.{key}"
-        for package, key in needs.items():
-            if importlib.util.find_spec(package) is None:
-                raise InputError(
-                    f"{key} needs the package {package}.\n"
-                    f"Install it, or build the image with `hpc image --pip {package}`."
-                )
+        catalog.load("train.needs:check_this_python")(self)
+
+    def check_image(self) -> None:
+        catalog.load("train.needs:check_image")(self)
 
     def _learned(self) -> dict[str, Any]:
         """Return the settings that the run's checkpoints were trained with."""

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -86,15 +87,20 @@ def _examine(job: Recipe, folder: RunFolder) -> Iterator[Finding]:
         with contextlib.redirect_stderr(io.StringIO()):
             exit_status = submit.submit([job], [""], wait=True)
     except Problem as problem:
-        detail, _, fix = str(problem).partition("\n")
+        detail, fix = _cause_and_fix(problem)
         yield Finding("login node", "FAILED", detail, fix or "Correct the recipe.")
         return
     yield Finding("login node", "ok", "recipe, data, image, run folder and resources")
     record = files.read_json(folder.path / FINDINGS_FILE) or {}
     yield from (Finding(**finding) for finding in record.get("findings", []))
     if exit_status != DONE:
-        detail, _, fix = str(folder.status().reason).partition("\n")
+        detail, fix = _cause_and_fix(folder.status().reason)
         yield Finding("job", "FAILED", detail, fix or f"Read the logs in {folder.logs}.")
+
+
+def _cause_and_fix(message: object) -> tuple[str, str]:
+    cause, *fix = re.split(r"\n|(?<=\.) (?=To fix it, |Ask the admins )", str(message), maxsplit=1)
+    return cause, "".join(fix)
 
 
 def _show(findings: Sequence[Finding]) -> None:

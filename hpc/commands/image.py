@@ -12,14 +12,11 @@ from pathlib import Path
 
 from hpc import catalog
 from hpc.errors import DONE, InputError, Problem
-from hpc.node import definition, runtimes
+from hpc.node import builds, definition, runtimes
 
 log = logging.getLogger(__name__)
 
-TORCH_INDEX = {
-    "12": "https://download.pytorch.org/whl/cu126",
-    "13": "https://download.pytorch.org/whl/cu130",
-}
+TORCH_INDEX = {str(cuda): build.torch_index for cuda, build in builds.BUILDS.items()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -80,6 +80,8 @@ def submit(
             log.warning("cluster.mem_gb has no effect, because cluster.omit has mem.")
 
     recipes = [container.with_local_image(settings) for settings in recipes]
+    for run in _placed(recipes, names, reserve=False):
+        run.settings.check_image()  # It may have been pulled just now.
     for settings in recipes:
         if settings.runs_own_code:
             settings.fetch_inputs()
@@ -125,6 +127,7 @@ def _check(runs: Sequence[Run], *, on_slurm: bool, force: bool) -> Layout:
         container.check(run.settings.container)
         if run.settings.container.image and not on_slurm:
             container.runtime_for(run.settings.container)
+        run.settings.check_image()
         snapshot.user_files(run.settings)
         if not run.settings.run.command:
             run.settings.check_inputs(ranks.world_size)

@@ -301,6 +301,9 @@ class Recipe:
     def check_before_queue(self) -> None:
         """Hook: like `check_inputs`, for checks that take seconds. Only `submit` runs it."""
 
+    def check_image(self) -> None:
+        """Hook: raise InputError if container.image lacks a package that the program needs."""
+
     def fetch_inputs(self) -> None:
         """Hook: download what the program needs. The login node runs this, before the queue."""
 

@@ -28,8 +28,11 @@ KNOWN: list[tuple[str, Kind, str]] = [
      r"|busy or unavailable|CUDA (error: )?unknown error", "machine",
      "The GPU is faulty. Tell the admins."),
     (r"launch timed out", "repeats", "A display limits this GPU's kernels. Use another GPU."),
-    (r"no kernel image is available|driver.*(too old|insufficient)", "repeats",
-     "The image's CUDA does not suit this GPU or driver. See --cuda in `hpc image --help`."),
+    (r"no kernel image is available", "repeats",
+     "The image has no kernels for this GPU. Build one with `python -m hpc image OUT.sif`, and "
+     "--cuda 13 for Blackwell or --cuda 12 for V100 and older."),
+    (r"driver.*(too old|insufficient)", "repeats",
+     "CUDA 13 needs driver 580. From 525 on, use: python -m hpc image OUT.sif --cuda 12"),
     (r"invalid device ordinal|Duplicate GPU detected|Multiple Ranks are using the same GPU",
      "repeats", "Ask for GPUs with --gpus-per-node, and start one task for each."),
     (r"ibv_reg_mr|ibv_create_(qp|cq)", "repeats", "Run `ulimit -l unlimited` before you submit."),

@@ -42,10 +42,11 @@ def main(args: argparse.Namespace) -> int:
     with process.exit_on_failure():
         place = world.find_place()
         logs.to_stderr(timed=True, quiet=place.rank != 0)
+        settings.check_packages()
         chosen = device.choose_device(settings, place)
         data = Data.open(settings, scoring=settings.eval.enabled, device=chosen)
         timed = _tune(settings, place, chosen) if args.tune and place.world_size > 1 else []
-        bound = device.start(chosen)
+        bound = device.start(chosen, settings.container.image)
         with world.join(settings, place, bound, same=data.identity()) as ranks:
             node = nccl.inspect_node(network.interface_towards(os.environ["MASTER_ADDR"]))
             findings = [*_ranks(ranks), *_images(data, ranks), *_network(settings, node, ranks)]
@@ -70,6 +71,9 @@ def _ranks(ranks: World) -> Iterator[Finding]:
     hosts = ", ".join(dict.fromkeys(card.host for card in ranks.cards))
     yield Finding("ranks", "ok", f"{ranks.size} met, on {hosts}")
     yield Finding("device", "ok", f"{ranks.bound.name}, with {ranks.threads} CPUs for rank 0")
+    if ranks.device.type == "cuda" and torch.version.cuda:  # Each rank has checked its own GPU.
+        names = ", ".join(_from_all([ranks.bound.name], ranks))
+        yield Finding("CUDA build", "ok", f"torch's CUDA {torch.version.cuda} runs on {names}")
     same = ranks.cards[0].same
     yield Finding("versions", "ok", ", ".join(f"{k} {same[k]}" for k in ("torch", "NCCL", "code")))
     for warning in _from_all(ranks.warnings, ranks):

@@ -1,5 +1,6 @@
 """Binding a rank to its device. Each decision is a pure function, so it is tested without a GPU."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -11,15 +12,17 @@ from pathlib import Path
 import torch
 
 from hpc.errors import InputError, Problem
+from hpc.node import builds
+from hpc.node.builds import Capability
 from hpc.scheduler import layout, ranks
 from hpc.scheduler.ranks import Place
 from hpc.settings.config import Recipe
 from hpc.storage.files import read_or_empty
 
-LEAST_DRIVER = {12: 525, 13: 580}
+LEAST_DRIVER = {cuda: build.least_driver for cuda, build in builds.BUILDS.items()}
 """For each major version of CUDA."""
 
-_KERNEL_EXEC_TIMEOUT = 17  # of CUdevice_attribute, in cuda.h
+_KERNEL_EXEC_TIMEOUT, _MAJOR, _MINOR = 17, 75, 76  # of CUdevice_attribute, in cuda.h
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +56,7 @@ def choose_device(recipe: Recipe, place: Place) -> torch.device:
     if not wants_gpu(recipe, os.environ, has_driver=bool(driver or count)):
         return torch.device("cpu")
     if not count:
-        raise Problem(no_gpu_message(torch.version.cuda, driver, ""))
+        raise Problem(no_gpu_message(torch.version.cuda, driver, "", image=recipe.container.image))
     binding = ranks.choose_gpu(place, os.environ, count)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(binding.visible)
     return torch.device("cuda", binding.ordinal)
@@ -61,36 +64,50 @@ def choose_device(recipe: Recipe, place: Place) -> torch.device:
 
 def bind(recipe: Recipe, place: Place) -> Bound:
     """Call this before any CUDA call: otherwise every rank opens a context on GPU 0."""
-    return start(choose_device(recipe, place))
+    return start(choose_device(recipe, place), recipe.container.image)
 
 
-def start(device: torch.device) -> Bound:
-    """Start CUDA on the device that `choose_device` gave, and describe it."""
+def start(device: torch.device, image: object = None) -> Bound:
+    """Start CUDA on the device that `choose_device` gave, and describe it.
+
+    `image` is the recipe's container.image, for the advice in an error.
+    """
     if device.type == "cpu":
         return Bound(device=device)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
             detail = str(said[0].message).partition("\n")[0] if said else ""
-            raise Problem(no_gpu_message(torch.version.cuda, _driver_version(), detail))
+            driver, capability = _driver_version(), _capability(device.index)
+            raise Problem(no_gpu_message(torch.version.cuda, driver, detail, capability, image))
 
-    torch.cuda.set_device(device)
-    gpu = torch.cuda.get_device_properties(device)
+    with warnings.catch_warnings():
+        # torch only warns of missing kernels, in many lines, with advice that is not for an image.
+        warnings.filterwarnings("ignore", r"Found GPU\d|\s*.* with CUDA capability")
+        torch.cuda.set_device(device)
+        gpu = torch.cuda.get_device_properties(device)
     is_nvidias = not torch.version.hip
     if is_nvidias:
-        check_architecture(gpu.name, (gpu.major, gpu.minor), torch.cuda.get_arch_list())
+        built_for = torch.cuda.get_arch_list()
+        check_architecture(gpu.name, (gpu.major, gpu.minor), built_for, _driver_version(), image)
     entry = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[device.index]
     return Bound(
         device=device,
         name=gpu.name,
         uuid=entry if entry.startswith("MIG-") else str(gpu.uuid),
         memory=gpu.total_memory,
-        has_time_limit=is_nvidias and _has_time_limit(device.index),
+        has_time_limit=is_nvidias and bool(_attribute(device.index, _KERNEL_EXEC_TIMEOUT)),
         native_bf16=gpu.major >= 8,
     )
 
 
-def no_gpu_message(torch_cuda: str | None, driver: int | None, detail: str) -> str:
+def no_gpu_message(
+    torch_cuda: str | None,
+    driver: int | None,
+    detail: str,
+    capability: Capability | None = None,
+    image: object = None,
+) -> str:
     major = int(torch_cuda.partition(".")[0]) if torch_cuda else None
     if major is None:
         why = (
@@ -99,8 +116,10 @@ def no_gpu_message(torch_cuda: str | None, driver: int | None, detail: str) -> s
     elif driver is None:
         why = "this machine has no NVIDIA driver."
     elif driver < LEAST_DRIVER.get(major, 0):
-        why = f"torch's CUDA {major} needs driver {LEAST_DRIVER[major]}, and this one is {driver}."
-        why += " Use the image of `hpc image --cuda 12`." * (driver >= LEAST_DRIVER[12])
+        return (
+            f"no GPU is usable: torch's CUDA {major} needs driver {LEAST_DRIVER[major]}, and this "
+            f"one is {driver}. {builds.advice(capability, driver, image)}"
+        )
     else:
         why = detail or "CUDA sees none."
     return (
@@ -109,18 +128,18 @@ def no_gpu_message(torch_cuda: str | None, driver: int | None, detail: str) -> s
     )
 
 
-def check_architecture(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> None:
-    """Machine code runs on later GPUs of its generation, and PTX on any later GPU."""
-    targets = [match for arch in built_for if (match := re.match(r"(sm|compute)_(\d+)(\d)", arch))]
-    built = [(match[1], (int(match[2]), int(match[3]))) for match in targets]
-    for kind, version in built:
-        if version <= capability and (kind == "compute" or version[0] == capability[0]):
-            return
-    cuda = 12 if all(capability < version for _, version in built) else 13
-    raise InputError(
-        f"{name} has compute capability {capability[0]}.{capability[1]}, and this torch was built "
-        f"for {' '.join(built_for)}.\nUse the image of `hpc image --cuda {cuda}`."
-    )
+def check_architecture(
+    name: str,
+    capability: Capability,
+    built_for: Sequence[str],
+    driver: int | None = None,
+    image: object = None,
+) -> None:
+    if built_for and not builds.has_kernels(built_for, capability):
+        raise InputError(
+            f"this torch has no kernels for {name}, whose compute capability is "
+            f"{capability[0]}.{capability[1]}. {builds.advice(capability, driver, image)}"
+        )
 
 
 def choose_precision(wanted: str, bound: Bound) -> torch.dtype:
@@ -147,12 +166,20 @@ def _driver_version() -> int | None:
     return int(found[1]) if found else None
 
 
-def _has_time_limit(ordinal: int) -> bool:
-    """Whether a display server ends this GPU's long kernels. torch doesn't show the attribute."""
-    cuda, handle, limited = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
-    cuda.cuDeviceGet(ctypes.byref(handle), ordinal)
-    cuda.cuDeviceGetAttribute(ctypes.byref(limited), _KERNEL_EXEC_TIMEOUT, handle)
-    return bool(limited.value)
+def _capability(ordinal: int) -> Capability | None:
+    """Ask the driver, which answers even if it is too old for torch."""
+    major, minor = _attribute(ordinal, _MAJOR), _attribute(ordinal, _MINOR)
+    return (major, minor) if major else None
+
+
+def _attribute(ordinal: int, attribute: int) -> int:
+    """Return what the driver says about a GPU, or 0 if it does not answer."""
+    handle, value = ctypes.c_int(), ctypes.c_int()
+    with contextlib.suppress(OSError):
+        cuda = ctypes.CDLL("libcuda.so.1")
+        if cuda.cuInit(0) == 0 and cuda.cuDeviceGet(ctypes.byref(handle), ordinal) == 0:
+            cuda.cuDeviceGetAttribute(ctypes.byref(value), attribute, handle)
+    return value.value
 
 
 def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Rootless Podman. Its client passes signals on, but the program is not the client's child."""
 
+import functools
 import json
 import os
 import subprocess
@@ -39,20 +40,29 @@ def start(container: Container, host: Mapping[str, str]) -> Program:
     return Program([*line, _loaded(container.image, host), *container.program], env, pid_file)
 
 
-def _loaded(archive: Path, env: Mapping[str, str]) -> str:
-    """Return the image's id, once it is in this node's store. One task of each node loads it."""
+def is_loaded(archive: Path, env: Mapping[str, str]) -> bool:
+    return _podman(env, "image", "exists", _id_of(archive)).returncode == 0
+
+
+def _id_of(archive: Path) -> str:
     try:
         with tarfile.open(archive) as tar:
             manifest = tar.extractfile("manifest.json")
             assert manifest
-            image = Path(json.load(manifest)[0]["Config"]).stem
+            return Path(json.load(manifest)[0]["Config"]).stem
     except (IsADirectoryError, KeyError, tarfile.TarError):
         raise InputError(
             f"container.image is {archive}, which `podman save` did not write."
         ) from None
 
-    def podman(*words: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run([*_PODMAN, *words], env=env, capture_output=True, text=True)
+
+def _podman(env: Mapping[str, str], *words: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([*_PODMAN, *words], env=env, capture_output=True, text=True)
+
+
+def _loaded(archive: Path, env: Mapping[str, str]) -> str:
+    """Return the image's id, once it is in this node's store. One task of each node loads it."""
+    image, podman = _id_of(archive), functools.partial(_podman, env)
 
     def find() -> str | None:
         return image if podman("image", "exists", image).returncode == 0 else None
