@@ -4,14 +4,9 @@ Nothing here imports torch or DALI, so it all runs on a login node.
 """
 
 import os
-import sys
 from typing import Any
 
-from hpc import old_names
-
 __version__ = "0.1.0"
-
-sys.meta_path.append(old_names.Finder())
 
 
 def load_encoder(run: str | os.PathLike[str], step: int | None = None) -> tuple[Any, Any]:

@@ -2,5 +2,3 @@
 
 `loader.py` joins these parts, and the sub-packages hold them.
 """
-
-import hpc  # noqa: F401 (it makes the old import paths work)

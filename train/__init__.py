@@ -2,5 +2,3 @@
 
 `loop.py` is the training loop, and the sub-packages hold what it calls.
 """
-
-import hpc  # noqa: F401 (it makes the old import paths work)

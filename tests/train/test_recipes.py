@@ -9,7 +9,7 @@ from hpc import catalog
 from hpc.settings import recipe
 from tests import forked
 from tests.driver import metrics
-from train.objectives import Model
+from train.methods import build
 from train.recipe import TrainingRecipe
 
 
@@ -23,7 +23,7 @@ def test_the_imagenet_recipe_builds_torchvisions_encoder_with_lightlys_head_and_
 
     settings = recipe.load("simclr-imagenet", ["data.path=demo"])
     with torch.device("meta"):
-        ours, resnet = Model(settings), torchvision.models.resnet50()
+        ours, resnet = build(settings), torchvision.models.resnet50()
     assert shapes(ours.encoder) == shapes(resnet)[:-2]
     assert shapes(ours.head) == shapes(SimCLRProjectionHead(num_layers=3))
 

@@ -1,4 +1,4 @@
 """One training step: forward, backward, chunks, the optimiser and compiling.
 
-`learner.py` takes the step, and the losses are in `train.objectives`.
+`learner.py` takes the step, and the losses are in `train.methods`.
 """

@@ -236,11 +236,7 @@ class WithHead(Method):
     multi_crop = False
     head: nn.Module
 
-    def forward(self, batch: Batch | Tensor) -> Any:
-        """For a plain tensor of views, return the head's outputs and the features, detached."""
-        if isinstance(batch, Tensor):
-            features = self.encoder(batch)
-            return self.head(features), features.detach()
+    def forward(self, batch: Batch) -> Outputs:
         features = encode(self.encoder, batch.views)
         projections = self.head(features.flatten(0, 1)).unflatten(0, features.shape[:2])
         return {"features": features, "projections": projections}

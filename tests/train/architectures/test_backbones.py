@@ -5,11 +5,11 @@ import torchvision
 from hpc.errors import InputError
 from hpc.settings import recipe
 from train import torchvision_names
-from train.objectives import Model
+from train.methods import build
 
 
 def model_of(*overrides):
-    return Model(recipe.load("simclr.yaml", overrides))
+    return build(recipe.load("simclr.yaml", overrides))
 
 
 def test_the_small_stem_keeps_the_resolution():
@@ -18,7 +18,7 @@ def test_the_small_stem_keeps_the_resolution():
 
 
 def test_the_foveated_model_has_the_published_shape():
-    model = Model(recipe.load("foveated-coco.yaml", ["data.path=demo"]))
+    model = build(recipe.load("foveated-coco.yaml", ["data.path=demo"]))
     assert (model.encoder.conv1.in_channels, model.width) == (15, 8192)
     assert [tuple(each.shape) for each in model.head.parameters()] == [
         (1024, 8192),

@@ -18,7 +18,7 @@ from hpc.settings import recipe
 from tests import forked
 from tests.driver import EXACT, clothes_folder, metrics, photo, photo_folder
 from train.encoders import export, weights
-from train.objectives import Model
+from train.methods import build
 
 ON_CPUS = [*EXACT, "train.device=cpu"]
 
@@ -96,19 +96,20 @@ def test_features_that_cannot_fit_are_refused_before_the_work(exact_run):
 )
 def test_the_lines_beside_an_export_build_the_model_and_it_can_start_another_run(overrides):
     settings = recipe.load("simclr.yaml", overrides)
-    ours, images = Model(settings, ["a", "b"]).eval(), torch.randn(2, 3, 28, 28)
+    ours, images = build(settings, ["a", "b"]).eval(), torch.randn(2, 3, 28, 28)
     classifier = settings.train.supervised
     beside = export.write(Path("out.safetensors"), settings, ours, 0, classifier=classifier)
     built = {}
     exec("\n".join(json.loads(beside.read_text())["build"]), built)
     built["model"].load_state_dict(safetensors.torch.load_file("out.safetensors"))
-    outputs, features = ours(images)
+    features = ours.encoder(images)
+    outputs = ours.head(features)
     torch.testing.assert_close(built["model"].eval()(images), outputs if classifier else features)
 
     again = recipe.load("simclr.yaml", [*overrides, "model.weights=out.safetensors"])
-    other = Model(again, ["c"]).eval()
+    other = build(again, ["c"]).eval()
     weights.load_into(other, weights.read(again.model))
-    torch.testing.assert_close(other(images)[1], features)
+    torch.testing.assert_close(other.encoder(images), features)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_weights_that_do_not_fit_or_could_run_code_are_refused(content, message)
     torch.save(content(), "weights.pt")
     settings = recipe.load("simclr.yaml", ["model.backbone=resnet18", "model.weights=weights.pt"])
     with pytest.raises(InputError, match=message):
-        weights.load_into(Model(settings), weights.read(settings.model))
+        weights.load_into(build(settings), weights.read(settings.model))
 
 
 @pytest.mark.slow

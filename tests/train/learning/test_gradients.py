@@ -13,7 +13,7 @@ from train.config import OptimConfig, TrainConfig
 from train.distributed import batchnorm
 from train.learning import optim
 from train.methods import simclr
-from train.objectives import Model
+from train.methods import build
 
 
 def nt_xent_written_out(z, temperature=0.2):
@@ -34,10 +34,11 @@ def compare(count, ranks, overrides, groups, *, whole=(), hosts=None, same_buffe
     forked.call(gradients.save, common + overrides, hosts, ranks=ranks)
 
     torch.manual_seed(0)
-    model = Model(recipe.load("simclr.yaml", [*common, *whole])).double()
+    model = build(recipe.load("simclr.yaml", [*common, *whole])).double()
     outputs = [None] * count
     for group in groups:
-        for index, pair in zip(group, model(images[group].flatten(0, 1))[0].split(2), strict=True):
+        projections = model.head(model.encoder(images[group].flatten(0, 1)))
+        for index, pair in zip(group, projections.split(2), strict=True):
             outputs[index] = pair
     loss = nt_xent_written_out(torch.cat(outputs))
     loss.backward()
