@@ -53,7 +53,8 @@ KNOWN: list[tuple[str, Kind, str]] = [
      "This site runs images only from certain folders. Copy the image to one of them."),
     (r"version .GLIBC_[\d.]+. not found", "repeats",
      "A library of the host needs a newer system in the image. See --base in `hpc image --help`."),
-    (r"^FATAL: |^Error: (statfs|OCI runtime|runc|crun)|^enroot-\w+: ", "repeats",
+    (r"^FATAL: |^Error: (statfs|OCI runtime|runc|crun)|^enroot-\w+: "
+     r"|^\[ERROR\] (Failed to mount|Invalid argument|Command not found)", "repeats",
      "Check container.image and container.binds."),
     (r"Stale file handle|Input/output error|Transport endpoint is not connected"
      r"|transport endpoint shutdown|Remote I/O error|Read-only file system"

@@ -54,10 +54,22 @@ def test_gpus_that_are_not_usable_stop_the_run(cluster, image):
     assert "train.device=cpu" in reason
 
 
+def test_an_image_that_lacks_a_package_is_refused_before_the_queue(cluster, image):
+    Path("older").mkdir()
+    Path("older/sitecustomize.py").write_text("import sys\nsys.modules['h5py'] = None\n")
+    Path("x.h5").touch()
+    words = [f"container.image={image}", f"container.env.PYTHONPATH={Path.cwd()}/older"]
+    (line,) = hpc("submit", "simclr.yaml", *words, "data.path=x.h5", expect=2).splitlines()[1:]
+    assert re.match(r"error: container.image lacks h5py,.* python -m hpc image .* --cuda 1", line)
+    assert not Path("runs").exists()
+
+
 def test_a_set_up_line_that_fails_is_named(cluster):
     Path("lenient.sh").write_text("false\ntrue\n")
     setup = "cluster.setup=[source lenient.sh, no-such-module load x]"
-    assert "cluster.setup failed at: no-such-module load x" in failure(*TINY, "run.dir=run", setup)
+    reason = failure(*TINY, "run.dir=run", setup)
+    line = Path("run/job.sbatch").read_text().splitlines().index("no-such-module load x") + 1
+    assert f"cluster.setup failed at no-such-module, in line {line} of the batch script." in reason
 
 
 def test_a_python_that_the_nodes_lack_is_named(cluster):

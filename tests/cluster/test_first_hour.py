@@ -38,6 +38,8 @@ def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(
 
     listed = light("copy").split()
     assert {"simclr.yaml", "one-node.sbatch", "example-efa.yaml", "simclr.def"} <= set(listed)
+    light("copy", "simclr.def")
+    assert " tifffile timm transformers " in Path("simclr.def").read_text()
     assert len(list(Path("light").rglob("pipelines/demo/*.gz"))) == 4
 
     for words, expect in (("export --help", 1), ("submit simclr.yaml", 2)):

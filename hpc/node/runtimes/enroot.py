@@ -1,10 +1,8 @@
-"""enroot, which sites with Pyxis have. It replaces itself with the program, so signals arrive.
-
-These command lines follow enroot's manual and source. They have not been run.
-"""
+"""enroot, which sites with Pyxis have. It replaces itself with the program, so signals arrive."""
 
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -20,12 +18,23 @@ def start(container: Container, host: Mapping[str, str]) -> Program:
     # These turn on enroot's hooks, which bind the drivers. The host's /dev is shared anyway.
     if container.gpus == "nvidia":
         variables.setdefault("NVIDIA_VISIBLE_DEVICES", "all")
-        variables.setdefault("NVIDIA_DRIVER_CAPABILITIES", "compute,utility")
+        # nvJPEG's hardware decoder is in the driver's video libraries.
+        variables.setdefault("NVIDIA_DRIVER_CAPABILITIES", "compute,utility,video")
+    # The image is read-only, and libraries keep their caches and tokens in the home folder.
+    mounts = list(container.mounts)
+    if (home := Path(host.get("HOME", "/"))) != Path("/") and home.is_dir():
+        variables.setdefault("HOME", str(home))
+        mounts.insert(0, Mount(home.resolve(), home))
     for name, value in variables.items():
         if "\n" in value or re.fullmatch(r"""["'].*["']\s*""", value):
             raise InputError(f"enroot would change {name}, which is quoted or has several lines.")
     options, env = by_env_options(variables, host)
-    options += [f"--mount={_fstab_entry(mount)}" for mount in container.mounts]
+    options += [f"--mount={_fstab_entry(mount)}" for mount in mounts]
+    # A login shell would replace the image's PATH and the user's umask with Debian's defaults.
+    env["ENROOT_LOGIN_SHELL"] = "no"
+    # Unless the site names another place, enroot works in this folder, which nodes seldom have.
+    if not os.access(env.get("XDG_RUNTIME_DIR", ""), os.W_OK):
+        env["XDG_RUNTIME_DIR"] = str(container.scratch or tempfile.mkdtemp(prefix="simclr-hpc-"))
     # enroot has no option for the working folder.
     program = ["sh", "-c", 'cd "$0" && exec "$@"', str(Path.cwd()), *container.program]
     return Program(["enroot", "start", *options, "--", str(container.image), *program], env)

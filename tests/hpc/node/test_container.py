@@ -1,13 +1,16 @@
 import os
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from hpc.commands import image
 from hpc.errors import InputError
-from hpc.node import container
+from hpc.node import container, definition
 from hpc.settings import recipe
 from hpc.settings.config import ContainerConfig
+from tests.driver import ROOT, hpc
 
 
 def test_a_symlinked_folder_is_shown_under_both_names(tmp_path):
@@ -50,3 +53,19 @@ def test_the_build_keeps_torch_and_dali_on_one_cuda():
         assert (arguments["CUDA"], arguments["TORCH_INDEX"][-5:]) == (cuda, build)
     with pytest.raises(InputError, match="neither a file"):
         image.build_arguments("debian", "12", None)
+
+
+def test_the_image_gets_every_dependency_and_every_extra_at_a_pinned_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    lists = [project["dependencies"], *(extras[name] for name in extras.keys() - {"all", "dev"})]
+    wanted = {re.split("[<>=;[]", line)[0] for lines in lists for line in lines}
+    text = (ROOT / "containers/simclr.def").read_text()
+    assert wanted - {*re.findall(r"([a-z0-9-]+)==[0-9.]+", text)} == set()
+
+    arguments = image.build_arguments("docker://debian:bookworm-slim", "12", None)
+    script = definition.Definition(ROOT / "containers/simclr.def", arguments).script
+    hpc("copy", "simclr.def")
+    for built in (script, Path("simclr.def").read_text()):
+        installed = re.search(r"pip install .*\$torch \$dali (.*)", built)[1].split()
+        assert {*installed} == wanted - {"torch", "torchvision", "nvidia-dali-cuda120"}

@@ -73,26 +73,38 @@ def test_only_the_jobs_variables_go_in(name):
     }
 
 
-def test_enroot_gets_fstab_entries_its_gpu_hook_and_no_token_on_its_command_line():
+def test_enroot_gets_fstab_entries_its_gpu_hook_and_no_token_on_its_command_line(tmp_path):
     container = replace(
         SMALL,
         mounts=[Mount(Path("/my data"), Path("/data"), read_only=True)],
         variables={"HF_TOKEN": "secret", "LD_LIBRARY_PATH": "/opt/lib"},
         gpus="nvidia",
     )
-    program = enroot.start(container, {"HOME": "/home/me"})
+    host = {"HOME": "/no/home", "XDG_RUNTIME_DIR": str(tmp_path), "ENROOT_LOGIN_SHELL": "yes"}
+    program = enroot.start(container, host)
     assert program.command == [
         *("enroot", "start", "--env=HF_TOKEN", "--env=LD_LIBRARY_PATH=/opt/lib"),
         *("--env=NVIDIA_VISIBLE_DEVICES", "--env=NVIDIA_DRIVER_CAPABILITIES"),
         *(r"--mount=/my\040data:/data:none:x-create=auto,rbind,ro", "--", "/i.sqsh"),
         *("sh", "-c", 'cd "$0" && exec "$@"', str(Path.cwd()), "python3", "-V"),
     ]
-    assert program.env == {
-        "HOME": "/home/me",
+    assert program.env == host | {
+        "ENROOT_LOGIN_SHELL": "no",
         "HF_TOKEN": "secret",
         "NVIDIA_VISIBLE_DEVICES": "all",
-        "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+        "NVIDIA_DRIVER_CAPABILITIES": "compute,utility,video",
     }
+
+
+@pytest.mark.parametrize("inherited", [{}, {"XDG_RUNTIME_DIR": "/run/user/of-the-login-node"}])
+def test_enroot_gets_the_home_folder_and_a_folder_to_work_in(tmp_path, inherited):
+    container = replace(SMALL, scratch=Path("/scratch"))
+    program = enroot.start(container, {"HOME": str(tmp_path), **inherited})
+    assert program.command[2:4] == [
+        f"--env=HOME={tmp_path}",
+        f"--mount={tmp_path}:{tmp_path}:none:x-create=auto,rbind",
+    ]
+    assert program.env["XDG_RUNTIME_DIR"] == "/scratch"
 
 
 @pytest.mark.parametrize(
@@ -117,7 +129,7 @@ def test_enroot_marks_the_end_of_a_registrys_name():
 def test_every_runtime_builds_from_the_one_definition(on_path):
     assert "{{" not in DEFINITION.script
     assert "case 13 in" in DEFINITION.script
-    assert DEFINITION.script.index("install pip==") < DEFINITION.script.index("install torch==")
+    assert DEFINITION.script.index("install pip==") < DEFINITION.script.index("install $torch")
     assert DEFINITION.environment["PATH"].startswith("/opt/venv/bin:/usr/local/sbin:")
     on_path("enroot")
     output = hpc("image", "out.sqsh", "--dry-run", "--cuda=13")

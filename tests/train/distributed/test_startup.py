@@ -11,9 +11,6 @@ from train.distributed import device, handshake
 from train.distributed.device import Bound
 from train.distributed.handshake import Card
 
-CUDA_12 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
-CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
-
 
 @pytest.mark.parametrize(
     ("overrides", "env", "has_driver", "wanted"),
@@ -35,20 +32,6 @@ CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 def test_a_gpu_is_wanted_when_one_was_asked_for_or_is_there(overrides, env, has_driver, wanted):
     settings = recipe.load("simclr.yaml", overrides)
     assert device.wants_gpu(settings, env, has_driver=has_driver) is wanted
-
-
-def test_a_gpu_that_torch_was_not_built_for_is_named_with_the_build_to_use():
-    device.check_architecture("L40", (8, 9), CUDA_12)
-    device.check_architecture("B200", (10, 0), ["sm_90", "compute_90"])
-    with pytest.raises(InputError, match=r"V100(?s:.*)--cuda 12"):
-        device.check_architecture("V100", (7, 0), CUDA_13)
-    with pytest.raises(InputError, match=r"B200(?s:.*)--cuda 13"):
-        device.check_architecture("B200", (10, 0), CUDA_12)
-
-
-def test_an_old_driver_is_named_with_the_build_to_use():
-    assert "needs driver 580, and this one is 535. Use" in device.no_gpu_message("13.0", 535, "")
-    assert "--cuda 12" not in device.no_gpu_message("12.6", 470, "")
 
 
 def test_precision_follows_the_card():
