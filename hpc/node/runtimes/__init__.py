@@ -54,9 +54,7 @@ class Mount:
     def option(self) -> str:
         """--mount takes CSV, so unlike --bind it can carry a comma or a colon in a path."""
         parts = ["type=bind", f"source={self.source}", f"destination={self.destination}"]
-        line = io.StringIO()
-        csv.writer(line, lineterminator="").writerow(parts + ["readonly"] * self.read_only)
-        return line.getvalue()
+        return as_csv(parts + ["readonly"] * self.read_only)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +108,11 @@ def choose(wanted: str, image: Address | Path | None) -> str:
     if other := next(filter(shutil.which, NAMES), None):
         advice += f" Or use {other}, with `hpc image simclr{named(other).SUFFIX}`."
     raise InputError(f"{missing} on PATH on {os.uname().nodename}.\n{advice}")
+
+
+def as_csv(fields: Sequence[str]) -> str:
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(fields)
+    return line.getvalue()
 
 
 def variables_inside(host: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:

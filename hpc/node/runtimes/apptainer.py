@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hpc.node.definition import Definition
 from hpc.node.gpus import Vendor
-from hpc.node.runtimes import Container, Line, Mount, Program
+from hpc.node.runtimes import Container, Line, Mount, Program, as_csv
 
 SUFFIX = ".sif"
 
@@ -44,5 +44,5 @@ def build(
 ) -> Iterator[Line]:
     line = [name, "build", *["--force"] * out.exists()]
     for argument, value in definition.arguments.items():
-        line += ["--build-arg", f"{argument}={value}"]
+        line += ["--build-arg", as_csv([f"{argument}={value}"])]  # It would split at a comma.
     yield [*line, *options, str(out), str(definition.file)]

@@ -139,6 +139,12 @@ def test_every_runtime_builds_from_the_one_definition(on_path):
     assert any(word.startswith(DEFINITION.script) for word in words)
 
 
+def test_apptainer_gets_a_requirement_with_a_comma_as_one_build_argument():
+    arguments = build_arguments("docker://debian", "12", None, ["a>=1,<2", "b[x,y]"])
+    (line,) = apptainer.build(replace(DEFINITION, arguments=arguments), Path("a.sif"), [], Path())
+    assert line[-4:-2] == ["--build-arg", '"EXTRA=a>=1,<2 b[x,y]"']
+
+
 @pytest.mark.parametrize(
     ("subuid", "proot", "fakeroot"),
     [(True, False, True), (True, True, False), (False, False, False)],
