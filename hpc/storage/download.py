@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from hpc.errors import InputError
-from hpc.process import heartbeat
+from hpc.process import credentials, heartbeat
 from hpc.storage import files
 from hpc.storage.single_writer import find_or_make
 
@@ -41,14 +41,15 @@ def fetch(url: str, path: Path, md5s: Collection[str]) -> Path:
     except (OSError, http.client.HTTPException, ValueError) as error:
         if getattr(error, "filename", None) and not isinstance(error, urllib.error.URLError):
             raise  # It is the cache that fails, and not the network.
+        trouble = f"{url} could not be fetched here: {getattr(error, 'reason', error)}."
         raise InputError(
-            f"{url} could not be fetched here: {getattr(error, 'reason', error)}.\n"
+            f"{credentials.hidden(trouble)}\n"
             f"Fetch it on a machine with internet, and save it as {path}"
         ) from None
 
 
 def _download(url: str, path: Path, md5s: Collection[str]) -> Path:
-    log.info(f"Fetching {url}")
+    log.info(f"Fetching {credentials.hidden(url)}")
     digest = _md5()
     with urllib.request.urlopen(url, timeout=SILENCE_S) as reply, files.replacing(path) as file:
         while piece := reply.read(2**20):

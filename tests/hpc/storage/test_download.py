@@ -68,6 +68,14 @@ def test_without_internet_submit_says_what_to_fetch_and_where_to_put_it(mirror, 
     assert not Path("runs").exists()
 
 
+def test_a_mirrors_password_is_not_repeated(mirror, monkeypatch):
+    address = os.environ["SIMCLR_HPC_MIRROR"].replace("//", "//me:hunter2@")
+    monkeypatch.setenv("SIMCLR_HPC_MIRROR", address.rpartition(":")[0])
+    with pytest.raises(InputError, match=r"http://\*\*\*@127") as refusal:
+        published.fetch("mnist")
+    assert "hunter2" not in str(refusal.value)
+
+
 @pytest.mark.parametrize(
     "holder", ["another-host 1 0 0", f"{socket.gethostname()} 999999999 0 0", ""]
 )
