@@ -4,14 +4,16 @@ import contextlib
 import json
 import logging
 import shutil
+import socket
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from hpc.errors import InputError
+from hpc.process import credentials
 from hpc.settings.config import RunConfig
-from hpc.storage import cache, files
+from hpc.storage import cache, download, files
 from hpc.storage.runfolder import RunFolder
 from hpc.storage.single_writer import find_or_make
 from pipelines.config import ViewsConfig
@@ -19,6 +21,8 @@ from train.config import ModelConfig
 from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
+# At each retry it logs the address, which may be a mirror's with a password.
+logging.getLogger("huggingface_hub.utils._http").addFilter(credentials.hide_in)
 
 FORMAT_VERSION = 1
 PROCESSOR = "preprocessor_config.json"
@@ -38,7 +42,8 @@ class Release:
 
 def describe(model: ModelConfig, run: RunConfig) -> Release:
     """A run that goes on keeps its own record, and a run that starts from another takes that's."""
-    sources = [run.dir, model.weights if isinstance(model.weights, Path) else None]
+    first = RunFolder(model.weights).as_trained().path if isinstance(model.weights, Path) else None
+    sources = [run.dir, first]
     for folder in (RunFolder(path) for path in sources if path and RunFolder(path).saved_steps()):
         kept = files.read_versioned(folder.release, FORMAT_VERSION)
         if not kept and not model.backbone.startswith("hf/"):  # It has used ImageNet's statistics.
@@ -88,12 +93,12 @@ def fetch(name: str) -> Path:
     stem = name.replace("/", "--") if on_hub else f"{name.replace('/', '-')}.safetensors"
     path = cache.folder() / "weights" / stem
 
-    def download() -> Path:
+    def make() -> Path:
         log.info(f"Fetching the weights {name}.")
         (_download_folder if on_hub else _download_weights)(name, path)
         return path
 
-    return find_or_make(path, lambda: path if path.exists() else None, download)
+    return find_or_make(path, lambda: path if path.exists() else None, make)
 
 
 def _is_timms_release(name: object, model: ModelConfig) -> bool:
@@ -115,18 +120,44 @@ def _of_huggingface(model: ModelConfig) -> Release:
 
 
 def _download_folder(name: str, path: Path) -> None:
-    import huggingface_hub
-
+    with _fetching(name):
+        found = _files_on_the_hub(name.removeprefix("hf/"))
     partial = path.with_name(f".{path.name}{files.PARTIAL}")
-    for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
-        with _fetching(name):
-            wanted = ["config.json", PROCESSOR, weights]
-            huggingface_hub.snapshot_download(name[3:], local_dir=partial, allow_patterns=wanted)
-        if (partial / "config.json").exists() and any(partial.glob(weights)):
-            partial.rename(path)
-            return
     shutil.rmtree(partial, ignore_errors=True)
-    raise InputError(f"{name} could not be fetched here, or is no model for transformers.")
+    partial.mkdir()
+    for file in found:
+        shutil.copyfile(file, partial / file.name)
+    partial.rename(path)
+
+
+def _files_on_the_hub(repository: str) -> list[Path]:
+    """Return all of a model's files from one commit, by way of Hugging Face's own cache.
+
+    They are asked for one by one, because `snapshot_download` lists them with no timeout.
+    """
+    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
+
+    config = Path(hf_hub_download(repository, "config.json"))
+    commit = config.parent.name
+
+    def get(file: str) -> Path:
+        return Path(hf_hub_download(repository, file, revision=commit))
+
+    def if_published(file: str) -> list[Path]:
+        """A file that can't be reached is an error. Only the hub can say that there is none."""
+        if try_to_load_from_cache(repository, file, revision=commit) is not _CACHED_NO_EXIST:
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                return [get(file)]
+        return []
+
+    found = [config, *if_published(PROCESSOR)]
+    for weights in ("model.safetensors", "pytorch_model.bin"):
+        if whole := if_published(weights):
+            return found + whole
+        if index := if_published(f"{weights}.index.json"):
+            shards = set(files.read_json(index[0])["weight_map"].values())
+            return [*found, *index, *map(get, sorted(shards))]
+    raise LookupError("it has no weights for transformers")
 
 
 def _download_weights(name: str, path: Path) -> None:
@@ -156,13 +187,17 @@ def _published_model(name: str) -> Any:
 
 @contextlib.contextmanager
 def _fetching(name: str) -> Iterator[None]:
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(download.SILENCE_S)  # torchvision's downloads have no timeout.
     try:
         yield
     except ModuleNotFoundError:
         raise
     except Exception as error:  # Each library's HTTP client has its own.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
-            f"{name} could not be fetched here: {cause}.\n"
-            "Check the name. Without internet, bring its files, and set model.weights to them."
+            f"{name} could not be fetched here: {credentials.cause_of(error.__cause__ or error)}.\n"
+            "Check the name, and HF_TOKEN if the model is gated or private. Without internet, "
+            "bring its files, and set model.weights to them."
         ) from None
+    finally:
+        socket.setdefaulttimeout(before)
