@@ -19,10 +19,10 @@ DEBUGGING_VARIABLES = re.compile(
 
 
 def configured(env: Mapping[str, str], root: Path = Path("/")) -> dict[str, str]:
-    """Return what the admin's and the user's nccl.conf set."""
+    """Return what the admin's and the user's nccl.conf set. NCCL keeps the first value it reads."""
     own = env.get("NCCL_CONF_FILE") or Path(env.get("HOME", "/")) / ".nccl.conf"
-    text = f"{read_or_empty(root / 'etc/nccl.conf')}\n{read_or_empty(Path(own))}"
-    return dict(re.findall(r"(?m)^(\w+)=(.*)$", text))
+    text = f"{read_or_empty(Path(own))}\n{read_or_empty(root / 'etc/nccl.conf')}"
+    return dict(reversed(re.findall(r"(?m)^(\w+)=(.*)$", text)))
 
 
 def settings(config: NcclConfig, node: Node, already: Mapping[str, str]) -> list[Setting]:

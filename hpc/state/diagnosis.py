@@ -19,8 +19,8 @@ MORE_MEMORY = "Raise cluster.mem_gb, or cluster.cpus_per_task where memory comes
 KNOWN: list[tuple[str, Kind, str]] = [
     (r"never arrived|could not reach rank 0|rank 0 did not start|no GPU is usable", "startup", ""),
     (r"CUDA out of memory|can't allocate memory|\bMemoryError|CUDA_ERROR_OUT_OF_MEMORY"
-     r"|(CUDA error|Cuda failure).*out of memory|Can't allocate \d+ bytes on device", "repeats",
-     "Use more GPUs, or set train.chunk_size."),
+     r"|(CUDA error|Cuda failure).*out of memory|Can't allocate \d+ bytes on device"
+     r"|Failed to CUDA [cm]alloc", "repeats", "Use more GPUs, or set train.chunk_size."),
     (r"shared memory segment", "repeats", "/dev/shm is full, or too small for NCCL."),
     (r"any NET plugin", "repeats", "NCCL_NET names a plug-in that can't be loaded here."),
     (r"No space left on device|Disk quota exceeded", "shared", "Free some space."),

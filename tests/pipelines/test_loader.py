@@ -146,6 +146,17 @@ def test_the_gpu_graph_does_all_pixel_work_with_operators_that_a_gpu_has(encoded
     assert not [name for name, _ in placed if "random" in name.lower()]
 
 
+def test_the_gpu_interpolates_a_jpegs_colours_as_a_cpu_does():
+    pytest.importorskip("nvidia.dali")
+    from nvidia.dali import Pipeline, fn
+
+    from pipelines.rendering.dali.decoding import decoded
+
+    with Pipeline(1, num_threads=1, device_id=None):
+        decoder = decoded(fn.external_source(), True, GPU_HINTS).source._op
+    assert decoder._init_args["jpeg_fancy_upsampling"] is True
+
+
 def turned(image, name, **options):
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -52,6 +52,7 @@ def share_statistics(model: nn.Module, scope: str, world: World) -> None:
 def copy_buffers_of_rank_zero(model: nn.Module) -> None:
     """Where the statistics are not global, this makes every rank score the model that is saved."""
     for buffer in model.buffers():
+        buffer.data = buffer.contiguous()  # NCCL refuses any other, and gloo garbles it.
         dist.broadcast(buffer, src=0)
 
 

@@ -39,8 +39,16 @@ def decoded(image: Any, encoded: bool, hints: Hints) -> Any:
         return image if hints is None else image.gpu()
     if hints is None:
         return fn.decoders.image(image, device="cpu", output_type=types.RGB)
-    # With affine=True the decoder would pin its threads, maybe to CPUs that the task does not have.
-    return fn.decoders.image(image, device="mixed", output_type=types.RGB, affine=False, **hints)
+    return fn.decoders.image(
+        image,
+        device="mixed",
+        output_type=types.RGB,
+        # With True, the decoder would pin its threads, maybe to CPUs that the task does not have.
+        affine=False,
+        # Every decoder on a CPU interpolates a JPEG's colours. By default nvJPEG repeats them.
+        jpeg_fancy_upsampling=True,
+        **hints,
+    )
 
 
 def decodes(sample: Sample, device: torch.device) -> bool:

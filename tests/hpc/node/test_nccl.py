@@ -73,6 +73,11 @@ def test_the_admin_and_the_user_are_never_overridden(tmp_path):
     assert nccl.logging_to(tmp_path / "log", {"NCCL_DEBUG": "WARN"}) == {}
 
 
+def test_of_several_values_the_one_that_nccl_reads_first_counts(tmp_path):
+    node(tmp_path, {"etc/nccl.conf": "A=site\nB=first\nB=second", "me/.nccl.conf": "A=mine"})
+    assert nccl.configured({"HOME": str(tmp_path / "me")}, tmp_path) == {"A": "mine", "B": "first"}
+
+
 def test_only_debugging_variables_that_nobody_chose_are_named():
     env = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_HCA": "mlx5", "NCCL_ALGO": "Ring"}
     (warning,) = nccl.debugging_warnings(env, NcclConfig(env={"NCCL_ALGO": "Ring"}), nccl.Node())

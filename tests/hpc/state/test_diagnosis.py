@@ -15,6 +15,7 @@ def traceback(last):
         (traceback("KeyError: 'x'"), 1, "repeats", "KeyError: 'x'"),
         ("Input/output error, retrying\n" + traceback("KeyError: 'x'"), 1, "repeats", "KeyError"),
         (traceback("torch.OutOfMemoryError: CUDA out of memory."), 1, "repeats", "more GPUs"),
+        (traceback("Last error:\nFailed to CUDA calloc 8 bytes"), 1, "repeats", "more GPUs"),
         (traceback("RuntimeError: CUDA error: uncorrectable ECC error"), 1, "machine", "faulty"),
         (traceback("RuntimeError: Connection closed by peer [a]:1"), 1, "echo", "lost the other"),
         (traceback("OSError: [Errno 116] Stale file handle"), 1, "shared", "storage"),
