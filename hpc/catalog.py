@@ -28,6 +28,7 @@ COMMANDS = {
     "export": ("train.commands.export", "Write an encoder that plain torchvision or timm loads."),
     "embed": ("train.commands.embed", "Write the features of any images."),
     "report": ("train.commands.report", "Write a page about a run, or one that compares many."),
+    "track": ("train.commands.track", "Send a run's trackers what they lack."),
     "scan": ("pipelines.commands.scan", "Count a data set's images, and find the bad ones."),
     "pack": ("pipelines.commands.pack", "Write a data set as WebDataset shards."),
     "preview": ("train.commands.preview", "Draw the views that the model will see."),

@@ -1,5 +1,6 @@
 """TensorBoard: one file of events in RUN/tensorboard, written anew at each start."""
 
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,9 +18,10 @@ class Tracker:
     def __init__(self, run: Run) -> None:
         folder = run.folder.path / "tensorboard"
         folder.mkdir(exist_ok=True)
-        # They may hold steps that a crash undid.
-        for earlier in folder.glob("events.out.tfevents.*"):
-            earlier.unlink()
+        # Ours may hold steps that a crash undid. Other writers add their host to the name.
+        for earlier in folder.iterdir():
+            if re.fullmatch(r"events\.out\.tfevents\.\d+", earlier.name):
+                earlier.unlink()
         self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self._write(file_version="brain.Event:2")
 
