@@ -1,6 +1,7 @@
 """From an install to a result, as a new user goes."""
 
 import json
+import os
 import re
 import shlex
 import sys
@@ -28,6 +29,13 @@ def light_install():
     return python
 
 
+def split_clothes(train, train_count, val, val_count):
+    """Write two folders of images that have none in common."""
+    for file in list(clothes_folder(train, train_count + val_count).glob("*/*")):
+        if int(file.stem) >= train_count:
+            os.renames(file, Path(val, file.parent.name, file.name))
+
+
 def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(
     cluster, image, monkeypatch
 ):
@@ -46,19 +54,19 @@ def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(
         output = run([python, "-m", "hpc", *words.split()], expect=expect)
         assert ("needs the package" in output, "Traceback" in output) == (True, False)
 
-    clothes_folder(top / "photos", 61)
+    split_clothes(top / "photos", 61, top / "others", 31)
     job = [f"container.image={image}", "train.device=cpu"]
     assert "61 images in 1 shards" in light(
-        "pack", top / "photos", top / "shards", *job, "--submit", "--wait"
+        "pack", top / "photos", top / "shards", job[0], "--submit", "--wait"
     )
     words = [f"data.path={top}/shards", "train.batch_size=16", "data.stage_dir=$DISK/stage"]
     words += ["cluster.nodes=2", "cluster.setup=export DISK=$PWD/disk", "run.dir=run"]
     light("submit", *EXACT, *job, *words, "--wait")
     assert len(list(Path("disk/stage").glob("simclr-hpc-*"))) == 1
 
-    monkeypatch.setenv("PHOTOS", str(top / "photos"))  # The container does not get this variable.
+    monkeypatch.setenv("PHOTOS", str(top / "others"))  # The container does not get this variable.
     light("evaluate", "run", "data.val_path=$PHOTOS", "--submit", "--wait")
-    assert json.loads(Path("run/eval.json").read_text())["images"] == 61
+    assert json.loads(Path("run/eval.json").read_text())["images"] == 31
     light("embed", "run", top / "photos", "--out=x.npz", "--submit", "--wait")
     assert np.load("x.npz")["features"].shape == (61, 64)
     assert "2 x the CPU, views by opencv" in light("bench", "run", "--seconds=0.1", "--submit")
@@ -66,10 +74,11 @@ def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(
 
 
 def test_foveated_simclr_learns_to_pair_fixations_of_real_images_in_coco_format(cluster, image):
-    coco_of(clothes_folder("clothes", 256), "coco")
+    split_clothes("clothes", 256, "others", 128)
+    coco_of("clothes", "coco"), coco_of("others", "coco", "val2017")
     Path("lighter.yaml").write_text("""
         extends: foveated-coco.yaml
-        data: {path: coco, val_path: coco/train2017}
+        data: {path: coco, val_path: coco/val2017}
         views: {fixations: 3, windows: [120, 60, 30]}
         model: {backbone: convnet, head_width: 128, head_norm: true}
         train: {batch_size: 32, steps: 150, temperature: 0.2, device: cpu}
