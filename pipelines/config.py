@@ -33,6 +33,8 @@ class Choices(NamedTuple):
     root: Path | None = None
     images: str | None = None
     labels: tuple[str, ...] = ()
+    held_out: Path | None = None
+    """Where the validation images are, if that is inside the path. They are left out."""
 
     @property
     def is_users_own(self) -> bool:
@@ -73,7 +75,8 @@ class DataConfig:
 
     range: Literal["auto", "each"] | Pair | tuple[Pair, ...] | None = None
     """The values that mean black and white: a pair, or a pair for each channel. Values beyond them
-    are clipped. `auto` is measured on the set, and `each` on every image alone. Those clip nothing.
+    are clipped. `auto` is measured on the set, and `each` on every image alone. Those clip only
+    wild values.
     Unset: `auto`, except for 8-bit photos."""
 
     nodata: float | None = None
@@ -118,6 +121,14 @@ class DataConfig:
     @property
     def choices(self) -> Choices:
         return Choices(self.format and str(self.format), self.root, self.images, self.labels)
+
+    def choices_for(self, split: str) -> Choices:
+        top, val = self.path, self.val_path
+        if split == "train" and isinstance(top, Path) and isinstance(val, Path):
+            for outer, inner in ((top, val), (top.resolve(), val.resolve())):
+                if outer in inner.parents:
+                    return self.choices._replace(held_out=top / inner.relative_to(outer))
+        return self.choices
 
     @property
     def pairs(self) -> tuple[Pair, ...]:

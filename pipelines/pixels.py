@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 ChannelAxis = Literal["auto", "first", "last"]
+Pairs = tuple[tuple[float, float], ...]
 
 Kind = Literal["photos", "values", "rows", "photos-1"]
 """`photos` are 8-bit RGB, which every backend renders. `values` are images of any other depth or
@@ -29,7 +30,7 @@ class Pixels:
     channels: tuple[int, ...] = (0, 1, 2)
     """The bands that the model gets. Rows have this only if some were picked."""
 
-    range: tuple[tuple[float, float], ...] = ()
+    range: Pairs = ()
     """Black and white in each channel."""
 
     per_image: bool = False
@@ -37,6 +38,10 @@ class Pixels:
 
     clips: bool = False
     """Whether values beyond the range become black or white."""
+
+    limits: Pairs = ()
+    """The lowest and the highest value that reach the model, in each channel. An image is clipped
+    to them, and a row that passes them is bad. A run that began without them goes on so."""
 
     nodata: float | None = None
     mean: tuple[float, ...] = ()

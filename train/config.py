@@ -199,8 +199,9 @@ class CheckpointConfig:
     every_steps: int | None = None
     """Also save at each multiple of this step."""
 
-    keep: int = 2
-    """How many of the newest checkpoints to keep."""
+    keep: int | None = None
+    """How many of the newest checkpoints to keep. Unset: 2, of which `hpc clean` removes the
+    older."""
 
     keep_every_epochs: int | None = None
     """Also save at each multiple of this epoch, and keep those for good."""

@@ -40,14 +40,19 @@ class Data:
 
     @classmethod
     def open(
-        cls, recipe: TrainingRecipe, *, scoring: bool, device: torch.device | None = None
-    ) -> "Data":
-        """`device` is the model's, for which the backend is chosen. None is the CPU."""
+        cls, recipe: TrainingRecipe, *, scoring: bool, device: torch.device | None = None,
+        as_begun: bool = False,
+    ) -> "Data":  # fmt: skip
+        """`device` is the model's, for which the backend is chosen. None is the CPU.
+
+        The paths are read as they are now. With `as_begun`, a run's own lists of images are used.
+        """
         new_indexes: dict[Split, Index] = {}
 
         def opened(location: Location, split: Split) -> Source:
-            kept = moved_data.kept_source(recipe, location, split)
-            source = kept or open_source(location, split, recipe.data.choices, recipe.run)
+            kept = moved_data.kept_source(recipe, location, split) if as_begun else None
+            choices = recipe.data.choices_for(split)
+            source = kept or open_source(location, split, choices, recipe.run)
             if isinstance(source, FileSource) and not kept:
                 new_indexes[split] = source.index
             return source
@@ -180,7 +185,8 @@ def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
     # An encoder that goes on from another run needs its input on that run's scale.
     if earlier and earlier.mean and asked in (earlier.asked, "{}"):
         is_alike = (earlier.dtype, earlier.bands) == (pixels.dtype, pixels.bands)
-        pixels = replace(earlier, asked=asked) if is_alike else pixels
+        limits = earlier.limits or (pixels.limits and measuring.limits_around(earlier.range))
+        pixels = replace(earlier, asked=asked, limits=limits) if is_alike else pixels
     return measurements.attached(recipe, pixels)
 
 
@@ -208,6 +214,8 @@ def _check_comparable(recipe: TrainingRecipe, train: Source, val: Source) -> Non
     kind, classes = recipe.train.targets.kind, renumbered(val, train.classes)[0]
     if kind != "class":
         targets.table(val.classes, recipe.train.targets)
+    elif len(train.classes) == 1:
+        raise recipe.one_class(train.classes[0])
     has_strangers = len(classes) > len(train.classes)
     has_only_strangers = len(classes) == len(train.classes) + len(val.classes)
     if (kind == "class" and has_only_strangers) or (kind == "binary" and has_strangers):

@@ -1,28 +1,27 @@
 """The training loop."""
 
-import contextlib
 import logging
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
-from hpc.errors import DONE, STOPPED, Problem
+from hpc.errors import DONE, STOPPED, InputError, Problem
 from hpc.process import heartbeat, stopping
 from hpc.state import lifecycle
 from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import Attempt, RunFolder
 from pipelines.loader import Batch
+from pipelines.reading.sources import FileSource, Subset
 from train import measurements, moved_data, view_backend
 from train.architectures import released
 from train.data import Data
 from train.distributed import batchnorm
 from train.distributed.world import World
 from train.encoders import checkpoints, weights
-from train.evaluation import scoring
+from train.evaluation import held_out, scoring
 from train.learning import profiling
 from train.learning.learner import Learner
-from train.learning.schedule import Schedule
-from train.monitoring import completion
+from train.monitoring import completion, divergence
 from train.monitoring.bad_files import BadFiles, TooManyBad
 from train.monitoring.monitor import Monitor
 from train.monitoring.stragglers import Stragglers
@@ -30,11 +29,14 @@ from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
-
-RANK_ZERO_FIRST_S = 30
+COMPARE_IMAGES_EVERY_S = 60
 
 
 class _DataIsAway(StorageFailed):
+    """Raised on every rank at the same step."""
+
+
+class _DataHasChanged(Problem):
     """Raised on every rank at the same step."""
 
 
@@ -51,8 +53,12 @@ class Training:
         heartbeat.beat(f"{heartbeat.STARTING}: building the model")
         self.learner = Learner(recipe, world, data.outputs, self.plan.steps_per_epoch)
         self.total_steps = self.learner.total_steps
-        self.learning_rate = Schedule.of(recipe, self.plan.steps_per_epoch, self.total_steps)
-        self._trace = attempt.path / "trace.json"
+        self._attempt = attempt
+        self._losses = divergence.RecentLosses(world, recipe.log.every_steps + 1)
+        self._compare_images_at = 0.0
+        self._trouble: Problem | None = None
+        """What this rank has met alone. Every rank raises it, the next time that they agree."""
+
         heartbeat.beat(f"{heartbeat.STARTING}: loading the weights")
         self._resume()
         self.bad_files = BadFiles(folder, world, len(data.train), recipe.data.max_bad_fraction)
@@ -74,7 +80,7 @@ class Training:
         except _Stop:
             self._save_and_pause()
             return STOPPED
-        except (TooManyBad, _DataIsAway) as problem:
+        except (TooManyBad, _DataIsAway, _DataHasChanged) as problem:
             if not (isinstance(problem, TooManyBad) and self.bad_files.are_mostly_missing):
                 self._save_and_pause()
             self.world.wait()  # The first rank to fail ends the rest, so let rank 0 save.
@@ -96,16 +102,20 @@ class Training:
 
         self._stop_if_asked()
         self._score_if_due()
-        for batch, waited_s in profiling.recorded(batches, profiled, len(steps), self._trace):
-            lr = self.learning_rate(learner.step)
+        trace = self._attempt.path / "trace.json"
+        for batch, waited_s in profiling.recorded(batches, profiled, len(steps), trace):
+            lr = learner.schedule(learner.step)
             metrics = learner.learn(batch.views, self.data.labels(batch.indices), lr, batch.groups)
-            logged = self.monitor.record(metrics, lr)
+            self._losses.note(learner.step, metrics["loss"])
+            if logged := self.monitor.record(metrics, lr):
+                self.saver.note_good_step()
             self.stragglers.note_step(batch.views, waited_s, may_wait=logged)
             if learner.step < self.total_steps:
-                self.saver.save_if_due()
+                self._saving(self.saver.save_if_due)
                 self._score_if_due()
-        self.saver.save_now()
+        self._saving(self.saver.save_now)
         self.world.wait()  # The save may have had to wait for the storage.
+        self._raise_any_trouble()
         self._score_if_due()
         self.bad_files.share()
 
@@ -118,35 +128,63 @@ class Training:
             try:
                 batch, waited_s = next(batches)
             except StorageFailed as problem:
-                self._stop_if_asked(str(problem))
+                self._trouble = _DataIsAway(str(problem))
+                self._stop_if_asked()
                 raise
             self.bad_files.note(batch.bad)  # Rank 0 must know of them before it saves this step.
+            self._look_for_changed_images()
             self._stop_if_asked()
             heartbeat.beat("training")
             yield batch, waited_s
 
-    def _stop_if_asked(self, trouble: str | None = None) -> None:
+    def _stop_if_asked(self) -> None:
         self.monitor.keep_status_fresh()
         asked = stopping.reason() is not None or self.monitor.cancelled
-        stop, news, failed = self.world.any(asked, self.bad_files.has_news, bool(trouble))
+        stop, news, failed = self.world.any(asked, self.bad_files.has_news, bool(self._trouble))
         if news:
             self.bad_files.share()
         if stop:
             raise _Stop
         if failed:
-            raise _DataIsAway(next(filter(None, self.world.from_all(trouble))))
+            self._raise_any_trouble()
+
+    def _raise_any_trouble(self) -> None:
+        if trouble := next(filter(None, self.world.from_all(self._trouble)), None):
+            raise trouble
+
+    def _saving(self, save: Callable[[], None]) -> None:
+        try:
+            save()
+        except checkpoints.Diverged as problem:
+            self._trouble = problem
+
+    def _look_for_changed_images(self) -> None:
+        """A file's times can't tell new content from a `touch`, so the content is compared."""
+        source = self.data.train.whole if isinstance(self.data.train, Subset) else self.data.train
+        is_due = self.world.rank == 0 and time.monotonic() >= self._compare_images_at
+        if is_due and isinstance(source, FileSource) and source.changes.are_seen:
+            source.changes.are_seen = False
+            self._compare_images_at = time.monotonic() + COMPARE_IMAGES_EVERY_S
+            try:
+                moved_data.check_unchanged(self.recipe, source)
+            except InputError as problem:
+                self._trouble = _DataHasChanged(str(problem))
 
     def _before_saving(self) -> None:
         self.bad_files.check_that_none_is_back()
         self.monitor.write_results()
 
     def _after_diverging(self, problem: checkpoints.Diverged) -> Problem:
-        if self.world.rank != 0:
-            time.sleep(RANK_ZERO_FIRST_S)  # The first rank to fail ends the rest.
-            return problem
-        with contextlib.suppress(checkpoints.Diverged):
-            self.saver.finish_writing()
-        return Problem(f"{problem}\n{checkpoints.go_back_to_a_healthy_one(self.folder)}")
+        world, advice = self.world, ""
+        if world.rank == 0:
+            self.saver.save_last_good_step()
+            advice = checkpoints.go_back_to_a_healthy_one(self.folder)
+        world.wait()
+        step = self._losses.first_bad_step() or self.learner.step
+        loader = self.data.loader(self.data.train, world.device, world.threads)
+        listed = self._attempt.path / "not-finite.txt"
+        named = divergence.name_the_files(loader, self.plan, step, world, listed)
+        return Problem(f"{problem}\n{named}\n{world.from_rank_zero(advice)}")
 
     def _save_and_pause(self) -> None:
         self.saver.save_now()
@@ -165,20 +203,27 @@ class Training:
         began = time.monotonic()
         if recipe.train.batch_norm in ("node", "gpu"):
             batchnorm.copy_buffers_of_rank_zero(network.model)
-        bank_size = 0 if network.model.classifies else recipe.eval.bank_size
-        scores = scoring.score(network, self.data, self.world, bank_size, self._stop_if_asked)
+        scores = scoring.score(network, self.data, self.world, self._scored, self._stop_if_asked)
         self.world.wait()  # Wait for rank 0 here, on the CPU, and not in the next step.
         self.monitor.record_scores(scores, time.monotonic() - began)
         for split, bad in scores.bad.items():
             self.bad_files.note(bad, split)
         log.info(f"Scores at step {step}: {scoring.in_words(scores.summary)}")
 
+    @cached_property
+    def _scored(self) -> held_out.Selection:
+        model = self.learner.network.model
+        bank_size = 0 if model.classifies else self.recipe.eval.bank_size
+        return held_out.select(self.data, model, self.world, bank_size, self._stop_if_asked)
+
     def _resume(self) -> None:
-        folder, world, model = self.folder, self.world, self.recipe.model
+        folder, world, learner, model = self.folder, self.world, self.learner, self.recipe.model
         learning = self.recipe.learning_settings()
         learning["data.path's list of images"] = self.data.identity()["the list of images"]
         if world.rank == 0:
             lifecycle.refuse_changes(folder, learning)
+            if self.recipe.has_checkpoint:
+                moved_data.check_unchanged(self.recipe, self.data.train)
         if state := checkpoints.load(folder, world):
             self.learner.load_state_dict(state)
             log.info(f"Going on from step {self.learner.step}.")
@@ -187,20 +232,22 @@ class Training:
             part = weights.load_into(self.learner.network.model, first)
             log.info(f"Starting from the weights {model.first_weights}{part}.")
         if world.rank == 0:
-            self.learning_rate = self.learning_rate.going_on(folder, self.learner.step)
+            learner.schedule = learner.schedule.going_on(
+                folder, learner.step, warms_up=learner.has_a_new_optimizer
+            )
             learning["data.path"] = str(self.recipe.data.path)
             patiently(partial(self._record_start, learning), folder.path)
-        self.learning_rate = world.from_rank_zero(self.learning_rate)
+        learner.schedule = world.from_rank_zero(learner.schedule)
 
     def _record_start(self, learning: dict[str, object]) -> None:
         folder = self.folder
         checkpoints.set_aside_later_ones(folder, self.learner.step)
         folder.sample.parent.mkdir(exist_ok=True)
         self.data.keep_indexes(folder)
-        # Its learning settings are gone if the user has accepted other data with --force.
-        sources = {"train": self.data.train, "val": self.data.val}
-        moved_data.record(folder, sources, anew=not folder.learning.exists())
-        self.learning_rate.record(folder)
+        if not self.learner.step:
+            folder.sample.unlink(missing_ok=True)
+        moved_data.record(folder, self.recipe, self.data.train)
+        self.learner.schedule.record(folder)
         view_backend.record(folder, self.data.backend)
         measurements.record(folder, self.recipe)
         released.record(folder, self.recipe)

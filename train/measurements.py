@@ -37,7 +37,8 @@ def with_kept(recipe: TrainingRecipe) -> TrainingRecipe:
 
 def of_first_weights(recipe: TrainingRecipe) -> Pixels | None:
     """Return what was measured by the run that this one starts from."""
-    found = _read(recipe.model.weights) if isinstance(recipe.model.weights, Path) else None
+    weights = recipe.model.weights
+    found = _read(RunFolder(weights).as_trained().path) if isinstance(weights, Path) else None
     return found[0] if found else None
 
 

@@ -1,5 +1,6 @@
 """The whole recipe, and the checks that span its sections. Nothing here imports torch."""
 
+import contextlib
 import logging
 import math
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any, Literal
 
 from hpc import catalog
 from hpc.errors import InputError, MissingPackage, SettingError
-from hpc.settings.config import Recipe
+from hpc.settings.config import Idle, Recipe
 from hpc.settings.schema import flatten
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
@@ -96,8 +97,20 @@ class TrainingRecipe(Recipe):
             if key.startswith(_LEARNING) and key not in _FREE
         }
 
-    def idle_keys(self) -> dict[str, str]:
+    def idle_keys(self) -> dict[str, Idle]:
         return {} if self.run.command else idle_keys.of(flatten(self))
+
+    def first_checkpoint(self) -> Path | None:
+        weights = self.model.weights
+        return weights if isinstance(weights, Path) and not self.has_checkpoint else None
+
+    def check_going_on(self, *, force: bool) -> None:
+        """What a light install can't check is left to the job. The run keeps its earlier recipe."""
+        with contextlib.suppress(ModuleNotFoundError, MissingPackage):
+            if force:
+                catalog.load("train.encoders.trial:go_on")(self)
+            else:
+                catalog.load("train.moved_data:check_unchanged")(self)
 
     def shared_settings(self) -> dict[str, str]:
         """Return what every rank must have alike. Paths may differ between machines."""
@@ -136,6 +149,8 @@ class TrainingRecipe(Recipe):
         self._check_batch(world_size)
         if not self._goes_on_with_its_list():
             self._check_images()
+        elif self.data.val_path and self.eval.enabled:
+            self.check_labels(scoring=True)
         if isinstance(self.model.weights, Path) and not self.has_checkpoint:
             self._check_weights(self.model.weights)
         if not (self.container.image or self.cluster.python):  # The job has this Python.
@@ -147,7 +162,7 @@ class TrainingRecipe(Recipe):
         data = self.data
         checks = {
             "data.path": seen
-            or inputs.quick_check("data.path", data.path, "train", 1, data.choices)
+            or inputs.quick_check("data.path", data.path, "train", 1, data.choices_for("train"))
         }
         if scoring and data.val_path:
             checks["data.val_path"] = inputs.quick_check(
@@ -156,6 +171,12 @@ class TrainingRecipe(Recipe):
         for key, check in checks.items():
             if check.unlabelled and (self.train.supervised or len(checks) > 1):
                 raise self.no_labels(key, check.unlabelled)
+        if val := checks.get("data.val_path"):
+            train = checks["data.path"]
+            if train.only_class and not self.train.supervised:
+                raise self.one_class(train.only_class)
+            if data.path == data.val_path and val.first and val.first == train.first:
+                raise self.nothing_held_out()
 
     def check_packages(self) -> None:
         catalog.load("train.needs:check_this_python")(self)
@@ -183,9 +204,8 @@ class TrainingRecipe(Recipe):
     def _goes_on_with_its_list(self) -> bool:
         """Such a run does not list its images again, so what that would find is of no account."""
         is_same = self._learned().get("data.path") == str(self.data.path)
-        has_val = self.kept_index("val") or not (self.data.val_path and self.eval.enabled)
         is_there = Path(self.data.path).exists() or patterns.is_pattern(Path(self.data.path))
-        return bool(is_same and self.kept_index("train") and has_val and is_there)
+        return bool(is_same and self.kept_index("train") and is_there)
 
     def _check_batch(self, world_size: int) -> None:
         batch_size, chunks = self.train.batch_size, self.train.chunks
@@ -204,7 +224,7 @@ class TrainingRecipe(Recipe):
     def _check_images(self) -> None:
         batch_size = self.train.batch_size
         seen = inputs.quick_check(
-            "data.path", self.data.path, "train", batch_size, self.data.choices
+            "data.path", self.data.path, "train", batch_size, self.data.choices_for("train")
         )
         if seen.unopened and not (self.container.image or self.cluster.python):
             raise InputError(f"data.path: {seen.unopened}")
@@ -227,7 +247,7 @@ class TrainingRecipe(Recipe):
             return
         if not RunFolder(path).saved_steps():
             raise InputError(f"model.weights is {path}, a folder with no checkpoint.")
-        learned = files.read_json(RunFolder(path).learning) or {}
+        learned = files.read_json(RunFolder(path).as_trained().learning) or {}
         theirs, ours = learned.get("settings", {}).get("model.backbone"), self.model.backbone
         # Other libraries' models may have the same weights under another name.
         if theirs != ours and {theirs, ours} <= {"convnet", *torchvision_names.NAMES}:
@@ -240,4 +260,16 @@ class TrainingRecipe(Recipe):
         return InputError(
             f"scores need labels, but {lack}.\n"
             f"Point {key} at labelled images. To train without scores, leave data.val_path unset."
+        )
+
+    def one_class(self, name: str) -> InputError:
+        return InputError(
+            f"scores need two classes or more, but every label in data.path is {name}.\n"
+            "To train without scores, leave data.val_path unset."
+        )
+
+    def nothing_held_out(self) -> InputError:
+        return InputError(
+            "data.path and data.val_path have the same images, so a score would mean nothing.\n"
+            "Point data.val_path at other images. To train without scores, leave it unset."
         )

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from hpc.errors import InputError
 from pipelines.formats.listing import in_words
+from pipelines.reading.measuring import FAR
 from pipelines.reading.sources import Source
 from train.config import TargetKind, Targets
 from train.recipe import TrainingRecipe
@@ -35,6 +36,7 @@ def measure(source: Source, recipe: TrainingRecipe) -> Targets:
         targets = Targets(kind=kind, names=names, asked=config.target)
         if kind == "regression":
             values = table(source.classes, targets)
+            _refuse_strays(source, values)
             mean = counts @ values / counts.sum()
             std = np.sqrt(counts @ (values - mean) ** 2 / counts.sum())
             std[std == 0] = 1
@@ -69,6 +71,21 @@ def in_a_sentence(targets: Targets) -> str:
         "regression": f"the value of {in_words(targets.names)}",
     }
     return f"The model predicts {what[targets.kind]}. train.target changes that."
+
+
+def _refuse_strays(source: Source, values: Table) -> None:
+    """One wild label, such as a fill value, would set the scale for all the others."""
+    few = 1 + len(values) // 100
+    if len(values) < MOST_FRACTIONAL_CLASSES:
+        return
+    low, high = np.sort(values, 0)[[few, -1 - few]]
+    is_stray = (np.maximum(low - values, values - high) > FAR * (high - low)) & (high > low)
+    if len(strays := np.flatnonzero(is_stray.any(1)[source.labels] & (source.labels >= 0))):
+        name, label = source.name(int(strays[0])), source.classes[source.labels[strays[0]]]
+        raise InputError(
+            f"{name} has the label {label[:100]}, far beyond all the others.\n"
+            "If it is unknown, leave it empty. If it is right, train on the labels' logarithm."
+        )
 
 
 def _likely_kind(labels: Sequence[str], recipe: TrainingRecipe) -> TargetKind:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from hpc.errors import DONE, InputError
 from hpc.settings import recipe, schema
-from hpc.state import live_status, overview
+from hpc.state import keeping, live_status, overview
 from hpc.storage import files
 from hpc.storage.runfolder import SUSPECT, RunFolder
 
@@ -30,10 +31,12 @@ def main(args: argparse.Namespace) -> int:
     folders = [RunFolder.existing(args.run)] if is_one else list(overview.runs_in(args.run))
     if not folders:
         raise InputError(f"{args.run} is not a run folder, and holds none.")
-    # Runs share a staged copy, so the neighbours count too.
+    # Runs share staged copies and start from each other's checkpoints, so the neighbours count.
     around = list(overview.runs_in(folders[0].path.parent, 1)) if is_one else folders
     live = {each for each in {*around, *folders} if _is_live(each)}
     taken, total = {path for each in live for path in _staged(each)}, 0
+    starts = (overview.settings_of(each).get("model.weights") for each in {*around, *folders})
+    taken |= {Path(start) for start in starts if start}
     for folder in folders:
         name = os.path.relpath(folder.path)
         if folder in live:
@@ -73,29 +76,19 @@ def _spare(folder: RunFolder) -> Iterator[Path]:
 
 
 def _spare_checkpoints(folder: RunFolder) -> Iterator[Path]:
-    steps, every = folder.saved_steps()[::-1], _kept_every(folder)
-    whole = (step for step in steps if _is_whole(folder.checkpoint(step)))
-    if (newest := next(whole, None)) is None or every is None:
+    steps = folder.saved_steps()
+    whole = (step for step in reversed(steps) if _is_whole(folder.checkpoint(step)))
+    if (newest := next(whole, None)) is None:
         return
-    kept = {newest}
-    while folder.checkpoint(min(kept)).with_suffix(SUSPECT).exists():  # Keep a healthy one too.
-        if (older := next(whole, None)) is None:
-            break
-        kept = {newest, older}
-    for step in sorted(steps):
-        if step < newest and step not in kept and not (every and step % every == 0):
-            yield folder.checkpoint(step)
+    healthy = (
+        step
+        for step in itertools.chain([newest], whole)
+        if not folder.checkpoint(step).with_suffix(SUSPECT).exists()
+    )
+    asked = schema.flatten(recipe.load(str(folder.path)))["checkpoint.keep"] or 1
+    kept = {next(healthy, newest), *steps[-asked:], *keeping.steps_kept_for_good(folder)}
+    yield from (folder.checkpoint(step) for step in steps if step < newest and step not in kept)
     yield from (path for path in folder.checkpoints.iterdir() if _SET_ASIDE.fullmatch(path.name))
-
-
-def _kept_every(folder: RunFolder) -> int | None:
-    """Return the steps between the checkpoints that are kept for good, or None if unknown."""
-    settings = schema.flatten(recipe.load(str(folder.path)))
-    if not (epochs := settings["checkpoint.keep_every_epochs"]):
-        return 0
-    listed = (files.read_json(folder.learning) or {}).get("settings", {})
-    images = re.match(r"\d+", listed.get("data.path's list of images", ""))
-    return epochs * (int(images[0]) // settings["train.batch_size"]) if images else None
 
 
 def _is_whole(checkpoint: Path) -> bool:

@@ -94,7 +94,7 @@ def _open_attempt(
     )
     if not filled:
         recipe.refuse_empty(args.recipe, args.overrides)
-        recipe.warn_of_idle_keys([settings], args.recipe, args.overrides)
+        recipe.check_idle_keys([settings], args.recipe, args.overrides)
         container.check(settings.container)
         if not settings.run.command:
             settings.check_inputs(start.place.world_size)
@@ -104,7 +104,10 @@ def _open_attempt(
         if start.owner.batch and not (submitted or args.evaluate):
             launch.remember(args, folder)
     if not filled:
-        lifecycle.prepare_folder(container.with_local_image(settings), folder, force=args.force)
+        lifecycle.prepare_folder(
+            container.with_local_image(settings), folder, force=args.force,
+            names_its_data=recipe.names_its_data(args.recipe, args.overrides),
+        )  # fmt: skip
         log.info(f"Run folder: {folder.path}")
     elif folder.status().state == "running" and folder.status().launch != start.name:
         # Slurm restarted the job before `hpc finish` ran, or that could write nothing.

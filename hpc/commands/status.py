@@ -14,6 +14,7 @@ from hpc.errors import DONE, FAILED, InputError
 from hpc.process.polling import wait_until
 from hpc.settings import recipe
 from hpc.state import follow, lifecycle, live_status, overview, scores
+from hpc.storage import tracking
 from hpc.storage.runfolder import RunFolder, Status
 from hpc.tasks import stacks
 
@@ -113,6 +114,7 @@ def _show(folder: RunFolder, status: Status) -> None:
         "pace": pace and status.state == "running" and follow.describe(pace),
         "loss": pace and status.state != "running" and f"{pace.loss:.4f}",
         "scores": "\n".join(map(_score_in_words, latest.values())),
+        "trackers": status.is_final and tracking.in_words(folder, tracking.behind(folder)),
         "job": status.job_id,
         "ranks": ranks and f"{len(ranks)} on {hosts}",
         "cost": f"{hours or 0:.2f} GPU hours, " * (hours is not None)
@@ -129,7 +131,8 @@ def _show(folder: RunFolder, status: Status) -> None:
 
 def _score_in_words(score: scores.Score) -> str:
     values = ", ".join(map(" ".join, live_status.headline_scores(score).items()))
-    return f"{values} at step {score['step']}, {scores.basis_in_words(score)}"
+    left_out = scores.left_out_in_words(score)
+    return f"{values} at step {score['step']}, {scores.basis_in_words(score)}{left_out}"
 
 
 def _show_stacks(folder: RunFolder, status: Status) -> None:

@@ -16,6 +16,8 @@ from hpc.storage.runfolder import State, Status
 
 SORTS = ("started", "name", "state", "loss", "score", "gpu-hours", "size")
 SHORT_TITLES = {"average precision": "AP", "mean absolute error": "MAE"}
+_SCALE_OF_A_LOSS = ("train.objective", "train.temperature", "train.batch_size")
+"""Losses are ranked only among runs that have these alike."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -118,9 +120,11 @@ def _place(row: Row, by: str) -> tuple[Any, ...]:
     """The best score, the lowest loss and the largest cost come first."""
     if by == "score":
         return row.merit is None, row.basis, -(row.merit or 0)
+    if by == "loss":
+        return row.loss is None, [str(row.settings.get(key)) for key in _SCALE_OF_A_LOSS], row.loss
     if by == "started":
         return (_started(row),)
-    values = {"name": row.name, "state": row.status and row.status.state, "loss": row.loss}
+    values: dict[str, Any] = {"name": row.name, "state": row.status and row.status.state}
     values |= {"gpu-hours": -(row.gpu_hours or 0), "size": -row.size}
     value = values.get(by, row.settings.get(by))
     is_number = isinstance(value, int | float)

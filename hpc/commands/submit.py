@@ -52,7 +52,7 @@ def main(args: argparse.Namespace) -> int:
         raise InputError("--sweep takes a recipe, and not a run folder.")
     recipes = [recipe.load(args.recipe, [*args.overrides, *overrides]) for overrides in sweep]
     recipe.refuse_empty(args.recipe, [*args.overrides, *sweep[0]])
-    recipe.warn_of_idle_keys(recipes, args.recipe, [*args.overrides, *sweep[0]])
+    recipe.check_idle_keys(recipes, args.recipe, [*args.overrides, *sweep[0]])
     if recipes[0].cluster.max_parallel and not args.sweep and not Path(args.recipe).is_dir():
         log.info("cluster.max_parallel has no effect, because there is no --sweep.")
     names = [lifecycle.folder_name(*overrides) for overrides in sweep]
@@ -60,12 +60,14 @@ def main(args: argparse.Namespace) -> int:
         names = [f"{index}-{name}" for index, name in enumerate(names)]
     if args.dry_run:
         return _dry_run(_placed(recipes, names, reserve=False), force=args.force)
-    return submit(recipes, names, wait=args.wait, force=args.force)
+    named = recipe.names_its_data(args.recipe, args.overrides)
+    return submit(recipes, names, wait=args.wait, force=args.force, names_its_data=named)
 
 
 def submit(
-    recipes: Sequence[Recipe], names: Sequence[str], *, wait: bool, force: bool = False
-) -> int:
+    recipes: Sequence[Recipe], names: Sequence[str], *, wait: bool, force: bool = False,
+    names_its_data: bool = False,
+) -> int:  # fmt: skip
     """Start each recipe in the sub-folder of that name, and return the exit status."""
     on_slurm = slurm.is_wanted(recipes[0].cluster)
     if on_slurm:
@@ -92,7 +94,9 @@ def submit(
     for run in runs:
         ownership.claim(run.folder, ownership.Owner.this_process())
     for run in runs:
-        lifecycle.prepare_folder(run.settings, run.folder, force=force)
+        lifecycle.prepare_folder(
+            run.settings, run.folder, force=force, names_its_data=names_its_data
+        )
         print(f"Run folder: {run.folder.path}", flush=True)
 
     if not runs:
@@ -180,7 +184,7 @@ def _script(runs: Sequence[Run], ranks: Layout) -> str:
 def _queue(runs: Sequence[Run], ranks: Layout) -> None:
     script = _script(runs, ranks)
     for run in runs:
-        files.write_text(run.folder.script, script)
+        files.write_text(run.folder.script, script, private=recipe.has_secrets(run.settings))
     try:
         job = batch_script.queue(runs[0].folder.script)
     except slurm.SlurmError as error:

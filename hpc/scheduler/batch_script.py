@@ -52,10 +52,11 @@ _VARIABLES |= {"output": ["OUTPUT", "ERROR"], "array": ["ARRAY_INX"]}
 
 _STOP_AT_A_FAILED_LINE = (
     """trap '[[ $BASH_SOURCE != "$0" ]] || """
-    """{ echo "error: cluster.setup failed at: $BASH_COMMAND"; exit 2; }' ERR"""
+    """{ echo "error: cluster.setup failed at ${BASH_COMMAND%%[ =]*}, in line $LINENO of the """
+    """batch script."; exit 2; }' ERR"""
 )
 """This ends the job if a set-up line fails. `set -e` would also end it on a harmless failure inside
-a file that a line sources."""
+a file that a line sources. Only the line's first word is logged, since the rest may be a secret."""
 
 
 class QueuedJob(str):

@@ -250,6 +250,19 @@ class WatchdogConfig:
         check_positive(self, "startup_s", "stall_s", "compile_s", "storage_s")
 
 
+@dataclass(frozen=True)
+class Idle:
+    """Why a key has no effect: another key, and words for the state that it is in."""
+
+    cause: str
+    state: str
+    is_meant: bool = False
+    """Whether someone who sets both keys at once can be taken to know that the cause wins."""
+
+    is_harmless: bool = False
+    """Whether the run gives all that the user could expect of the key."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The recipe sections for launching. A subclass adds those for training, and fills in the
@@ -312,9 +325,16 @@ class Recipe:
         environment variable that passes it on."""
         return {cache.VARIABLE: cache.folder()}
 
-    def idle_keys(self) -> dict[str, str]:
-        """Hook: return the keys that have no effect in this recipe, each with the reason."""
+    def idle_keys(self) -> dict[str, Idle]:
+        """Hook: return the keys that have no effect in this recipe."""
         return {}
+
+    def first_checkpoint(self) -> Path | None:
+        """Hook: return the file that the program takes its first weights from."""
+        return None
+
+    def check_going_on(self, *, force: bool) -> None:
+        """Hook: raise InputError if the program could not go on from the run's checkpoint."""
 
     def learning_settings(self) -> dict[str, Any]:
         """Hook: the settings that can't change in the middle of a run."""

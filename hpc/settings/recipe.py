@@ -1,10 +1,11 @@
 """Finding a recipe, merging it with its parents and overrides, and writing the result as YAML."""
 
 import argparse
+import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hpc import catalog
 from hpc.errors import InputError, SettingError, suggest
-from hpc.settings import schema, yaml_reader
+from hpc.settings import private, schema, yaml_reader
 from hpc.settings.config import Recipe
 from hpc.settings.yaml_reader import Entry, Layer
-from hpc.storage.runfolder import RunFolder
+from hpc.storage import files
+from hpc.storage.runfolder import FORMAT_VERSION, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,7 @@ def load(name: str, overrides: Sequence[str] = ()) -> Recipe:
     if Path(name).is_dir() and RunFolder(Path(name)).config.exists():
         # The stored recipe holds its site's settings. Only a newly named site changes them.
         folder = RunFolder(Path(name).absolute())
-        stored = yaml_reader.from_file(folder.config, cls)
+        stored = _with_parents(folder.config, cls)
         stored["run.dir"] = Entry(_escape(str(folder.path), Path), name)
         new_site = _site_layer(given["cluster.site"], cls) if "cluster.site" in given else {}
         return _build(cls, stored | new_site | given)
@@ -73,21 +75,33 @@ def from_overrides(overrides: Sequence[str]) -> Recipe:
     return _build(cls, _site_layer(site, cls) | given)
 
 
-def warn_of_idle_keys(recipes: Sequence[Recipe], name: str, overrides: Sequence[str]) -> None:
-    """Only what the user has set counts, and not what a bundled recipe or an earlier run has."""
+def check_idle_keys(recipes: Sequence[Recipe], name: str, overrides: Sequence[str]) -> None:
+    """Refuse a key that the user has set in vain, since the run would not be what they meant.
+
+    A key of a bundled recipe or of an earlier run does not count. Nor does a key that some run of
+    a sweep uses, or that the user has overruled by setting the one that makes it idle.
+    """
     cls = type(recipes[0])
-    own = yaml_reader.from_overrides(overrides, cls)
-    if Path(name).is_file() and not _is_a_runs_own(Path(name)):
-        own = _with_parents(Path(name), cls) | own
+    typed = yaml_reader.from_overrides(overrides, cls)
+    is_own_file = Path(name).is_file() and not _is_a_runs_own(Path(name))
+    in_file = _with_parents(Path(name), cls) if is_own_file else {}
     theirs = re.compile(rf"{re.escape(str(catalog.BUNDLED_RECIPES))}/|(.*/)?config\.yaml, ")
-    defaults, said = schema.flatten(cls()), dict[str, None]()
-    for recipe in recipes:
-        values = schema.flatten(recipe)
-        for key, why in recipe.idle_keys().items():
-            if key in own and not theirs.match(own[key].origin) and values[key] != defaults[key]:
-                said[f"{key} has no effect, because {why}."] = None
-    for sentence in said:
-        log.warning(sentence)
+    own = {key: x for key, x in (in_file | typed).items() if not theirs.match(x.origin)}
+    top = yaml_reader.from_file(Path(name), cls) if is_own_file else {}
+
+    def layer_of(key: str) -> int:
+        """A key of a higher layer overrides one of a lower."""
+        return 3 if key in typed else 2 if key in top else int(key in own)
+
+    default = schema.flatten(cls())
+    every = [(schema.flatten(recipe), recipe.idle_keys()) for recipe in recipes]
+    for key, idle in every[0][1].items():
+        is_set = key in own and any(values[key] != default[key] for values, _ in every)
+        if is_set and all(key in others for _, others in every):
+            sentence = f"{key} has no effect, because {idle.cause} {idle.state}."
+            if not (idle.is_harmless or layer_of(idle.cause) + idle.is_meant > layer_of(key)):
+                raise InputError(f"{sentence}\nLeave it out, or change {idle.cause}.")
+            log.warning(sentence)
 
 
 def refuse_empty(name: str, overrides: Sequence[str]) -> None:
@@ -100,20 +114,54 @@ def refuse_empty(name: str, overrides: Sequence[str]) -> None:
 
 def dump(recipe: Recipe) -> str:
     """Return YAML that `load` reads back as the same recipe."""
-    return _to_yaml(_nest(_escaped_values(recipe)), flow=False)
+    return _as_file(_escaped_values(recipe))
+
+
+def dump_to_share(recipe: Recipe) -> str:
+    """Return the recipe for a report or a tracker, without the keys that can hold a secret."""
+    return _as_file(private.shareable(_escaped_values(recipe)))
+
+
+def store(recipe: Recipe, folder: RunFolder) -> None:
+    """Write a run's recipe. What may be secret goes in a file that only the user can read."""
+    values = _escaped_values(recipe)
+    text = _as_file(private.without_secrets(values))
+    if secrets := private.secrets_in(values):
+        versioned = {"format_version": recipe.format_version, **secrets}
+        files.write_text(folder.private, _as_file(versioned), private=True)
+        text = f"# {folder.private.name} has {', '.join(secrets)}.\n{text}"
+    else:
+        folder.private.unlink(missing_ok=True)
+    files.write_text(folder.config, text)
+    flat = private.without_secrets(schema.flatten(recipe))
+    files.write_text(
+        folder.settings, json.dumps({"format_version": FORMAT_VERSION, "settings": flat})
+    )
+
+
+def has_secrets(recipe: Recipe) -> bool:
+    return bool(private.secrets_in(schema.flatten(recipe)))
+
+
+def names_its_data(name: str, overrides: Sequence[str]) -> bool:
+    """Whether the user has said where the images are, and has not left that to a run's folder."""
+    given = yaml_reader.from_overrides(overrides, catalog.load(catalog.RECIPE_CLASS))
+    return "data.path" in given or not (Path(name).is_dir() or _is_a_runs_own(Path(name)))
 
 
 def resolved_overrides(recipe: Recipe, overrides: Sequence[str]) -> list[str]:
     """Return the overrides that made this recipe, with their site profile and variables resolved.
 
     They mean the same inside a container, which may have neither that file nor those variables.
+    Secrets are left out: the job has them already, and anyone on a node can read a command line.
     """
     given = yaml_reader.from_overrides(overrides, type(recipe))
     if "cluster.site" in given:
         given |= _site_layer(given["cluster.site"], type(recipe))
     keys = {".".join(key.split(".")[:depth]) for key in given for depth in (1, 2)}
     keys -= {"cluster.site"}
-    tree = _nest({key: value for key, value in _escaped_values(recipe).items() if key in keys})
+    values = private.without_secrets(_escaped_values(recipe))
+    tree = _nest({key: value for key, value in values.items() if key in keys})
     return [f"{name}={_to_yaml(section, flow=True).strip()}" for name, section in tree.items()]
 
 
@@ -122,6 +170,10 @@ def _escaped_values(recipe: Recipe) -> dict[str, Any]:
         key: _escape(value, schema.type_of(type(recipe), key))
         for key, value in schema.flatten(recipe).items()
     }
+
+
+def _as_file(values: Mapping[str, Any]) -> str:
+    return _to_yaml(_nest(values), flow=False)
 
 
 def _to_yaml(tree: dict[str, Any], *, flow: bool) -> str:
@@ -168,6 +220,9 @@ def _with_parents(path: Path, cls: type, children: tuple[Path, ...] = ()) -> Lay
         chain = " -> ".join(file.name for file in (*children, path))
         raise InputError(f"{path}: extends goes round in a circle, or too deep: {chain}.")
     layer = yaml_reader.from_file(path, cls)
+    run = RunFolder(path.parent)
+    if path == run.config and os.access(run.private, os.R_OK):  # A colleague can't read it.
+        layer |= yaml_reader.from_file(run.private, cls)
     parent = layer.pop(yaml_reader.EXTENDS, None)
     if parent is None or parent.text is None:
         return layer
@@ -275,7 +330,7 @@ def _escape(value: Any, kind: Any) -> Any:
     return value.replace("$", "$$") if schema.mentions(kind, Path) else value.replace("${", "$${")
 
 
-def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         section, _, name = key.rpartition(".")

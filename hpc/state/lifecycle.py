@@ -17,9 +17,9 @@ from pathlib import Path
 from hpc import catalog
 from hpc.errors import DONE, FAILED, STOPPED, InputError
 from hpc.process import stopping
-from hpc.settings import recipe, schema
+from hpc.settings import recipe
 from hpc.settings.config import Recipe
-from hpc.state import ownership, postmortem, snapshot
+from hpc.state import keeping, ownership, postmortem, snapshot
 from hpc.storage import files
 from hpc.storage.runfolder import FORMAT_VERSION, Failure, RunFolder, Status
 
@@ -50,17 +50,28 @@ def check_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
     nearest = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"run.dir is {folder.path}, but {nearest} is not a writable folder.")
-    if not (folder.logs / "owners").exists() and not folder.status_file.exists():
+    if not _is_a_run(folder):
         if RunFolder.inside(folder.path):
             raise InputError(f"run.dir is {folder.path}, which holds other runs. Name one run.")
-        ours = (folder.config, folder.code, folder.metrics, folder.script, folder.checkpoints)
-        if clash := next((path for path in ours if path.exists()), None):
+        if clash := next(filter(os.path.lexists, folder.own_files()), None):
             raise InputError(
                 f"run.dir is {folder.path}, which is not a run folder and has a {clash.name} "
                 "of its own. Choose a new folder."
             )
     if not force:
         refuse_changes(folder, settings.learning_settings())
+    if folder.saved_steps() and not settings.run.command:
+        settings.in_folder(folder.path).check_going_on(force=force)
+
+
+def _is_a_run(folder: RunFolder) -> bool:
+    """Another program may have left a status.json too."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if {"format_version", "state", "attempt"} <= set(
+            json.loads(folder.status_file.read_text())
+        ):
+            return True
+    return (folder.logs / "owners").exists()
 
 
 def refuse_changes(folder: RunFolder, now: dict[str, object]) -> None:
@@ -104,19 +115,31 @@ def _differences(key: str, before: object, now: object) -> Iterator[str]:
         yield f"{key} was {before} and is now {now}"
 
 
-def prepare_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
-    """Write the recipe and the code into a folder that the caller owns, and mark it pending."""
+def prepare_folder(
+    settings: Recipe, folder: RunFolder, *, force: bool, names_its_data: bool = False
+) -> None:
+    """Write the recipe and the code into a folder that the caller owns, and mark it pending.
+
+    With `force`, data that the user has named again is taken as it is now.
+    """
     before = folder.status()
+    keeping.before_a_new_recipe(folder, force=force)
+    if first := settings.first_checkpoint():
+        keeping.keep_first_weights(first)
     snapshot.take(settings, folder)
-    files.write_text(folder.config, recipe.dump(settings))
-    flat = {"format_version": FORMAT_VERSION, "settings": schema.flatten(settings)}
-    files.write_text(folder.settings, json.dumps(flat))
+    recipe.store(settings, folder)
     folder.cancel_request.unlink(missing_ok=True)
     postmortem.divide_job_log(folder)
     step = max(folder.saved_steps(), default=0)
-    if not step:  # With nothing learned yet, a new submission takes the data as it is now.
-        for kept in (folder.index("train"), folder.index("val"), folder.learning, folder.sample):
-            kept.unlink(missing_ok=True)
+    is_new = not step
+    outdated = {
+        folder.index("val"): True,
+        folder.index("train"): is_new or (force and names_its_data),
+        folder.learning: is_new or force,
+        folder.sample: is_new or force,
+    }
+    for file in (file for file, is_outdated in outdated.items() if is_outdated):
+        file.unlink(missing_ok=True)
     folder.write_status(
         Status(
             step=step,
@@ -128,8 +151,6 @@ def prepare_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
             gpu_s=before.gpu_s,
         )
     )
-    if force:
-        folder.learning.unlink(missing_ok=True)
 
 
 def record_job(folder: RunFolder, job_id: str, cluster: str | None = None) -> None:

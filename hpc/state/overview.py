@@ -12,7 +12,7 @@ from typing import Any
 from hpc import catalog
 from hpc.errors import InputError
 from hpc.scheduler import slurm
-from hpc.settings import schema
+from hpc.settings import private, schema
 from hpc.state import live_status, ownership, scores, snapshot
 from hpc.state.scores import Score
 from hpc.storage import files
@@ -75,8 +75,12 @@ def statuses(folders: Sequence[RunFolder]) -> list[Status]:
 
 def rows(top: Path, folders: Sequence[RunFolder], now: Sequence[Status]) -> list[Row]:
     baselines = scores.baselines(top)
-    every = [*map(scores.of_run, folders), *([score] for score in baselines.values())]
-    chosen, letters = scores.side_by_side(every)
+    settings = [settings_of(folder) for folder in folders]
+    every = [
+        [scores.with_settings(score, own) for score in scores.of_run(folder)]
+        for folder, own in zip(folders, settings, strict=True)
+    ]
+    chosen, letters = scores.side_by_side([*every, *([score] for score in baselines.values())])
     found = [
         Row(
             name=str(folder.path).removeprefix(f"{top.absolute()}/"),
@@ -87,7 +91,7 @@ def rows(top: Path, folders: Sequence[RunFolder], now: Sequence[Status]) -> list
             gpu_hours=gpu_hours(status),
             size=size_of(folder),
         )
-        for folder, status, own in zip(folders, now, _differences(folders), strict=True)
+        for folder, status, own in zip(folders, now, _differences(folders, settings), strict=True)
     ]
     found += [Row(name=name) for name in baselines]
     return [
@@ -162,9 +166,34 @@ def _last_loss(folder: RunFolder) -> float | None:
     return None
 
 
-def _differences(folders: Sequence[RunFolder]) -> list[dict[str, Any]]:
+def _differences(folders: Sequence[RunFolder], every: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return for each run its settings, and the other facts, in which the runs differ."""
+    found = _differing_settings(every)
+    facts = [_facts(folder) if own else {} for folder, own in zip(folders, every, strict=True)]
+    for name in dict.fromkeys(name for own in facts for name in own):
+        values = list(dict.fromkeys(own[name] for own in facts if name in own))
+        is_told = name == "images" and len({own.get("data.path") for own in every if own}) >= len(
+            values
+        )
+        for own, fact in zip(found, facts, strict=True):
+            if name in fact and values[1:] and not is_told:
+                own[name] = f"#{values.index(fact[name]) + 1}" if name == "private" else fact[name]
+    return found
+
+
+def _facts(folder: RunFolder) -> dict[str, Any]:
+    """Runs with the same recipe can still differ in these, and are then not repeats of one run."""
+    facts: dict[str, Any] = {"private": files.read_or_empty(folder.private)}
+    with contextlib.suppress(OSError, InputError):
+        facts["forced-at"] = ",".join(map(str, folder.forced_steps())) or "never"
+        facts["code"] = snapshot.code_of(folder)
+        learned = (files.read_json(folder.learning) or {}).get("settings", {})
+        facts["images"] = learned.get("data.path's list of images")
+    return {name: fact for name, fact in facts.items() if fact is not None}
+
+
+def _differing_settings(every: list[dict[str, Any]]) -> list[dict[str, Any]]:
     defaults = schema.flatten(catalog.load(catalog.RECIPE_CLASS)())
-    every = [_settings(folder) for folder in folders]
     known = [defaults | own for own in every if own]
     keys = [key for key in defaults if any(own[key] != known[0][key] for own in known)]
     keys = [key for key in keys if key not in _NO_DIFFERENCE]
@@ -185,9 +214,9 @@ def _differences(folders: Sequence[RunFolder]) -> list[dict[str, Any]]:
     return [of(own) if own else {} for own in every]
 
 
-def _settings(folder: RunFolder) -> dict[str, Any]:
+def settings_of(folder: RunFolder) -> dict[str, Any]:
     """Parsing config.yaml would take ten times as long. An older run has its learning settings."""
     for file in (folder.settings, folder.learning):
         with contextlib.suppress(OSError, ValueError, KeyError):
-            return dict(json.loads(file.read_bytes())["settings"])
+            return private.without_secrets(json.loads(file.read_bytes())["settings"])
     return {}

@@ -19,6 +19,13 @@ Score = Mapping[str, Any]
 MAIN = {"top1": 1, "linear_top1": 1, "knn_top1": 1, "average_precision": 1, "rmse": -1}
 """Runs are ranked by the first of these that a score has. With -1, lower is better."""
 
+_LEFT_OUT = {
+    "bad_images": "bad",
+    "unlabelled_images": "unlabelled",
+    "other_class_images": "of a class that data.path lacks",
+    "shared_images": "that are in both data.path and data.val_path",
+}
+
 
 def keep(folder: RunFolder, score: Score, *, as_newest: bool) -> Path:
     """Add a score to the run's own, and return its file. eval.json has the newest in full."""
@@ -50,9 +57,23 @@ def baselines(folder: Path) -> dict[str, Score]:
 
 
 def basis(score: Score) -> tuple[Any, ...]:
-    """Two scores can be compared if this is equal. A score from the first release tells little."""
-    images = score.get("measured_on", {}).get("fingerprint")
-    return images, score.get("images"), score.get("bank_images"), main_key(score)
+    """Two scores can be compared if this is equal."""
+    where = score.get("measured_on", {})
+    images = where.get("fingerprint") or (where.get("train"), where.get("val"))
+    return images, where.get("view"), score.get("images"), score.get("bank_images"), main_key(score)
+
+
+def with_settings(score: Score, settings: Mapping[str, Any]) -> Score:
+    """An older score does not say all that it was measured on. Its run's recipe tells the rest."""
+    if "view" in (where := score.get("measured_on", {})) or "views.size" not in settings:
+        return score
+    path, view = settings["data.path"], (settings["views.size"], settings.get("views.eval_crop", 1))
+    told = {"train": path, "val": settings.get("data.val_path") or path}
+    return {**score, "measured_on": told | where | {"view": crop_in_words(*view)}}
+
+
+def crop_in_words(size: int, share: float) -> str:
+    return f"{size} px, from the central {100 * share:g}%"
 
 
 def main_key(score: Score) -> str | None:
@@ -65,7 +86,13 @@ def basis_in_words(score: Score) -> str:
     if score.get("bank_images"):
         text += f", with a bank of {score['bank_images']:,}"
         text += f" of {where['train']}" if where else ""
-    return text
+    return text + (f", seen as {where['view']}" if "view" in where else "")
+
+
+def left_out_in_words(score: Score) -> str:
+    """Return a clause to follow a score, or "" if no image was left out."""
+    said = [f"{score[key]:,} {kind}" for key, kind in _LEFT_OUT.items() if score.get(key)]
+    return f"; images left out: {', '.join(said)}" if said else ""
 
 
 def side_by_side(runs: Sequence[Sequence[Score]]) -> tuple[list[Score | None], dict[Any, str]]:

@@ -21,7 +21,7 @@ from hpc.storage.runfolder import FORMAT_VERSION, RunFolder
 log = logging.getLogger(__name__)
 
 MAX_USER_BYTES = 100_000_000
-USER_FOLDER = "user"
+USER_FOLDER, ELSEWHERE = "user", "elsewhere"
 RECORD = "snapshot.json"
 _SKIPPED = ("__pycache__", "lost+found")
 
@@ -56,6 +56,7 @@ def take(recipe: Recipe, folder: RunFolder) -> None:
         "git": _git_state(),
         "working_folder": str(home),
         "bytes": sum((fresh / name).stat().st_size for name in copies.values()),
+        "code": _with_earlier_code(folder, _hash_of(fresh)),
         "command": list(recipe.run.command),
         "image": container.identity(recipe.container),
     }
@@ -143,11 +144,35 @@ def fingerprint() -> str:
     return digest.hexdigest()[:12]
 
 
+def code_of(folder: RunFolder) -> str | None:
+    """Return a hash of each version of the code that has trained a run, with the user's own."""
+    if not (record := files.read_json(folder.code / RECORD)):
+        return None
+    return str(record.get("code") or _hash_of(folder.code))  # An older record has none.
+
+
+def _with_earlier_code(folder: RunFolder, code: str) -> str:
+    earlier = code_of(folder) if folder.saved_steps() else None
+    return code if not earlier else earlier if earlier.endswith(code) else f"{earlier}+{code}"
+
+
+def _hash_of(snapshot: Path) -> str:
+    """Of our own packages only the Python counts. A file's place does not, since runs move."""
+    ours = (
+        file for package in catalog.PACKAGES for file in sorted(snapshot.glob(f"{package}/**/*.py"))
+    )
+    theirs = (file for name in (USER_FOLDER, ELSEWHERE) for file in _files_under(snapshot / name))
+    digest = hashlib.sha256()
+    for file in itertools.chain(ours, theirs):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:8]
+
+
 def _place_of(file: Path, home: Path) -> Path:
     file = Path(os.path.normpath(file))
     if file.is_relative_to(home):
         return USER_FOLDER / file.relative_to(home)
-    return "elsewhere" / file.relative_to(file.anchor)
+    return ELSEWHERE / file.relative_to(file.anchor)
 
 
 def _files_under(path: Path) -> Iterator[Path]:

@@ -19,11 +19,15 @@ _T = TypeVar("_T")
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Open a temporary file that is renamed to `path` once it has been written without error."""
+def replacing(path: Path, *, durable: bool = True, private: bool = False) -> Iterator[IO[bytes]]:
+    """Open a temporary file that is renamed to `path` once it has been written without error.
+
+    Only its owner can read a `private` file. Any other gets the mode that the umask gives.
+    """
+    mode = 0o600 if private else 0o666
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             if durable:
                 file.flush()
@@ -82,8 +86,8 @@ def read_or_empty(path: Path) -> str:
     return ""
 
 
-def write_text(path: Path, text: str, *, durable: bool = True) -> None:
-    with replacing(path, durable=durable) as file:
+def write_text(path: Path, text: str, *, durable: bool = True, private: bool = False) -> None:
+    with replacing(path, durable=durable, private=private) as file:
         file.write(text.encode(errors="surrogateescape"))
 
 

@@ -101,6 +101,15 @@ def _inside(name: str) -> Path:
     return cast(Path, property(lambda self: self.path / name))
 
 
+def _steps_in(folder: Path, suffix: str = "") -> set[int]:
+    try:  # glob would take a file server's error for an empty folder.
+        found = files.names_in(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+    names = (re.fullmatch(rf"step-(\d+){re.escape(suffix)}", name) for name in found)
+    return {int(name[1]) for name in names if name}
+
+
 @dataclass(frozen=True)
 class Attempt:
     """The logs and records of one start of the ranks."""
@@ -162,6 +171,7 @@ class RunFolder:
     path: Path
 
     config = _inside("config.yaml")
+    private = _inside("private.yaml")  # the keys of the recipe that may hold a secret
     script = _inside("job.sbatch")
     code = _inside("code")
     status_file = _inside("status.json")
@@ -173,7 +183,10 @@ class RunFolder:
     report = _inside("report.html")
     bad_files = _inside("bad-files.jsonl")
     checkpoints = _inside("checkpoints")
+    kept = _inside("kept")  # an empty file for each checkpoint that is never removed
+    earlier = _inside("earlier")  # the run's records from before each --force
     logs = _inside("logs")
+    tensorboard = _inside("tensorboard")
     job_log = _inside("logs/job.log")  # the output of the batch script, srun and the supervisors
     learning = _inside("learning.json")  # the settings and data that trained the checkpoints
     backend = _inside("data/backend.json")  # the backend that has rendered the views
@@ -206,12 +219,33 @@ class RunFolder:
 
     def saved_steps(self) -> list[int]:
         """Return the steps that have a checkpoint, oldest first."""
-        try:  # glob would take a file server's error for an empty folder.
-            found = files.names_in(self.checkpoints)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        names = (re.fullmatch(r"step-(\d+)\.pt", name) for name in found)
-        return sorted(int(name[1]) for name in names if name)
+        return sorted(_steps_in(self.checkpoints, ".pt"))
+
+    def keep_for_good(self, step: int) -> None:
+        self.kept.mkdir(exist_ok=True)
+        (self.kept / self.checkpoint(step).stem).touch()
+
+    def kept_steps(self) -> set[int]:
+        return _steps_in(self.kept)
+
+    def forced_steps(self) -> list[int]:
+        """Return the steps from which the run went on with --force."""
+        return sorted(_steps_in(self.earlier))
+
+    def before_force(self, step: int) -> "RunFolder":
+        return RunFolder(self.earlier / self.checkpoint(step).stem)
+
+    def as_trained(self, step: int | None = None) -> "RunFolder":
+        """Return the folder with the recipe that trained a checkpoint, by default the newest."""
+        step = max(self.saved_steps(), default=0) if step is None else step
+        later = [forced for forced in self.forced_steps() if forced >= step > 0]
+        return self.before_force(later[0]) if later else self
+
+    def own_files(self) -> list[Path]:
+        """Return every file and folder that a run may write, except for its logs."""
+        named = [getattr(self, name) for name, x in vars(RunFolder).items() if type(x) is property]
+        found = [*named, self.index("train"), self.index("val"), *self.path.glob("code.[0-9]*")]
+        return [path for path in found if not path.is_relative_to(self.logs)]
 
     def require_checkpoint(self, step: int | None = None) -> None:
         saved = self.saved_steps()

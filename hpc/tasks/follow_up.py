@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from hpc.scheduler import batch_script, slurm
 from hpc.state import lifecycle
+from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from hpc.tasks import launch
 
@@ -33,9 +34,10 @@ def submit(
 ) -> None:  # fmt: skip
     """Submit the same script again, to start when this job has ended."""
     script = folder.logs / f"job-{job_id}.sbatch"
-    script.write_text(slurm.call_with_retries("scontrol", "write", "batch_script", job_id, "-"))
+    text = slurm.call_with_retries("scontrol", "write", "batch_script", job_id, "-")
+    files.write_text(script, text, private=True)
     options = [f"--dependency=afterany:{job_id}", f"--chdir={os.environ['SLURM_SUBMIT_DIR']}"]
-    if not (folder.script.exists() and folder.script.read_text() == script.read_text()):
+    if not (folder.script.exists() and folder.script.read_text() == text):
         same = same_request(job, os.environ)
         options += batch_script.as_words({k: v for k, v in same.items() if k not in omit})
     if exclude:

@@ -2,11 +2,9 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from hpc import catalog
-from hpc.errors import InputError
 from hpc.settings import recipe, schema
 from pipelines.config import Location
 
@@ -25,12 +23,3 @@ def settings_for(location: Location, overrides: Sequence[str]) -> Any:
     """Return the default recipe, for a command that reads the images at a location."""
     path = [f"data.path={str(location).replace('$', '$$')}"]
     return recipe.load(str(catalog.BUNDLED_RECIPES / catalog.DEFAULT_RECIPE), [*path, *overrides])
-
-
-def check_output(out: Path, *suffixes: str) -> None:
-    if suffixes and out.suffix.lower() not in suffixes:
-        raise InputError(f"--out is {out}, but must end in {' or '.join(suffixes)}.")
-    if out.is_dir():
-        raise InputError(f"--out is {out}, which is a folder.")
-    if not out.absolute().parent.is_dir():
-        raise InputError(f"--out is {out}, but {out.parent} is not a folder.")

@@ -21,6 +21,7 @@ READING_KEYS = (
     "data.format", "data.root", "data.images", "data.labels", "data.channel_axis", "data.nodata",
     "run.code",
 )  # fmt: skip
+JOB_SECTIONS = ("run.", "cluster.", "container.", "nccl.", "watchdog.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,11 +50,15 @@ def main(args: argparse.Namespace) -> int:
         raise InputError("DEST is SOURCE. Choose a new folder.")
     if dest.exists() and not dest.is_dir():
         raise InputError(f"DEST is {dest}, which is not a folder.")
+    given = yaml_reader.from_overrides(args.overrides, type(settings))
+    heeded = (*READING_KEYS, *JOB_SECTIONS * args.submit)
+    if unused := [key for key in given if not key.startswith(heeded)]:
+        raise InputError(
+            f"{unused[0]} would have no effect. The shards hold the images as they are.\n"
+            f"pack takes {', '.join(READING_KEYS)}, and with --submit the keys of a job."
+        )
     if args.submit:
         return _submit(args, settings, dest)
-    given = yaml_reader.from_overrides(args.overrides, type(settings))
-    if unused := [key for key in given if key not in READING_KEYS]:
-        log.warning(f"Without --submit, these settings have no effect: {', '.join(unused)}.")
 
     from pipelines.reading import packing
     from pipelines.reading.sources import open_source

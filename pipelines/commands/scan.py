@@ -96,6 +96,8 @@ def _try(content: Content, pixels: Pixels) -> tuple[int, _Good | str]:
     size = len(content) if isinstance(content, bytes) else content.nbytes
     try:
         values, remark = conversion.converted(decoding.decode(content), pixels)
+        if conversion.bounded(values, pixels) is not values:
+            remark = remark or "have a few values far beyond the range, which are clipped"
     except BadImage as bad:
         return size, str(bad)
     planes = np.moveaxis(values, conversion.channel_axis(pixels), 0)

@@ -1,7 +1,8 @@
 """Checking a data set's first images on the login node, where listing all could take minutes."""
 
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -31,6 +32,12 @@ class QuickCheck:
     unopened: str | None = None
     """If a package is missing that the check needs, this says which."""
 
+    first: str | None = None
+    """The name of the first image."""
+
+    only_class: str | None = None
+    """If all the labels are the same, this is that label."""
+
 
 def quick_check(
     key: str, location: Location, split: Split, count: int, choices: Choices = NO_CHOICES
@@ -56,7 +63,8 @@ def quick_check(
             f'{key} has a folder for each split, so "{first[0].label}" counts as a class.\n'
             f"You may mean {location / 'train'}."
         )
-    return QuickCheck(len(first), first[0].name if _lacks_labels(first, entries) else None)
+    name = os.path.normpath(formats.base(location) / (first[0].shard or "") / first[0].name)
+    return _checked(len(first), name, _up_to_two_labels(chain(first, entries)))
 
 
 def store_kind(path: Path, choices: Choices) -> str | None:
@@ -80,10 +88,20 @@ def folders(
         return [formats.base(location), *root]
 
 
-def _lacks_labels(first: list[Entry], rest: Iterator[Entry]) -> bool:
-    """The first label may come late. If a search finds no end, the job decides."""
-    searched = islice(chain(first, rest), SEARCHED_FOR_LABELS)
-    return not any(entry.label for entry in searched) and next(rest, None) is None
+def _checked(images: int, first: str, classes: Sequence[str] | None) -> QuickCheck:
+    if classes is None or classes[1:]:
+        return QuickCheck(images, first=first)
+    return QuickCheck(images, None if classes else first, None, first, next(iter(classes), None))
+
+
+def _up_to_two_labels(entries: Iterator[Entry]) -> list[str] | None:
+    """A label may come late. If the search finds no end, it gives None, and the job decides."""
+    labels: dict[str, None] = {}
+    for entry in islice(entries, SEARCHED_FOR_LABELS):
+        labels |= {entry.label: None} if entry.label else {}
+        if len(labels) == 2:
+            return list(labels)
+    return None if next(entries, None) else list(labels)
 
 
 def _of_store(path: Path, split: Split, count: int, choices: Choices) -> QuickCheck:
@@ -91,4 +109,4 @@ def _of_store(path: Path, split: Split, count: int, choices: Choices) -> QuickCh
         source = catalog.load("pipelines.reading.sources:open_source")(path, split, choices)
     except (MissingPackage, ModuleNotFoundError) as error:
         return QuickCheck(count, unopened=str(error))
-    return QuickCheck(len(source), None if source.classes else source.name(0))
+    return _checked(len(source), source.name(0), source.classes)

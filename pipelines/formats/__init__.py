@@ -61,6 +61,11 @@ def entries(path: Path, split: Split, watch: Watch = lambda path: None) -> Itera
         raise InputError(f"{path} is not {kinds}." if path.exists() else f"{path} does not exist.")
     check_keys(path, split, listing, getattr(format_, "KEYS", ()))
     found = format_.entries(path, split, listing)
+    if listing.choices.held_out:
+        top = base(path)
+        found = (
+            each for each in found if not listing.holds_out(f"{top}/{each.shard or each.name}")
+        )
     first = next(found, None)
     if first is None:
         lines = [f"{path} holds no images ({', '.join(EXTENSIONS)}).", *listing.remarks.sentences()]
@@ -79,7 +84,7 @@ def folders(path: Path, split: Split = "train", choices: Choices = NO_CHOICES) -
 def check_keys(path: Path, split: Split, listing: Listing, heeded: tuple[str, ...]) -> None:
     """The same keys serve both paths, so one that means nothing here may be for the other."""
     given = listing.choices._replace(
-        format=None, labels=listing.choices.labels * listing.wants_labels
+        format=None, held_out=None, labels=listing.choices.labels * listing.wants_labels
     )
     for key, value in given._asdict().items():
         if value and key not in heeded and split == "train":

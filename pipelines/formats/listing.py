@@ -68,6 +68,13 @@ class Listing:
     def of(cls, watch: Callable[[Path], None]) -> "Listing":
         return watch if isinstance(watch, cls) else cls(watch=watch)
 
+    def holds_out(self, file: str) -> bool:
+        """Whether a file is among the validation images, in which case it is counted."""
+        inner = self.choices.held_out
+        if is_held_out := bool(inner) and f"{file}/".startswith(f"{inner}/"):
+            self.remarks.leave_out("images or files of data.val_path", file)
+        return is_held_out
+
     @property
     def wants_labels(self) -> bool:
         return self.choices.labels != ("none",)

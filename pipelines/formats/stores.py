@@ -44,7 +44,8 @@ def files_of(path: Path, kind: str, split: Split, listing: Listing) -> list[Path
         raise InputError(f"{path} does not exist.")
     if not path.is_dir() or _is_zarr(path):
         return [path]
-    names = sorted(str(file.relative_to(path)) for file in _walk(path, depth=3))
+    found = (file for file in _walk(path, depth=3) if not listing.holds_out(str(file)))
+    names = sorted(str(file.relative_to(path)) for file in found)
     own = [name for name in names if _kind_of_one(path / name) == kind]
     taken = of_split(own, split)
     for name in sorted({*names} - {*taken}):

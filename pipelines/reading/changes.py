@@ -1,11 +1,8 @@
 """Noticing files that have been written since a run listed them."""
 
-import logging
 import os
 import tarfile
 import time
-from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
@@ -13,35 +10,21 @@ from hpc.errors import Problem
 from pipelines.datasets.index import Index
 from pipelines.reading import storage
 
-log = logging.getLogger(__name__)
-
-SAMPLED = 2000
 SHARD_CHECK_S = 30.0
 
 
 class Changes:
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._has_warned = False
+        self.are_seen = False
+        """Whether a file that was read has been written, or only touched, since the listing."""
+
         self._shards: dict[int, tuple[float, int]] = {}
         """When each shard was last looked at, and the time of change that it had then."""
 
     def note(self, path: str, found: os.stat_result) -> None:
-        if self._is_newer(found) and not self._has_warned:
-            self._warn(f"{path} has")
-
-    def look_for_any(self, name: Callable[[int], str]) -> None:
-        """Warn at the start, and not only once a changed file happens to be read."""
-        chosen = np.unique(np.linspace(0, len(self._index) - 1, SAMPLED).astype(int)).tolist()
-
-        def changed(run: range) -> list[str]:
-            paths = filter(os.path.exists, (name(chosen[at]) for at in run))
-            return [path for path in paths if self._is_newer(Path(path).stat())]
-
-        if found := list(storage.in_parallel(changed, len(chosen), storage.READERS)):
-            self._warn(
-                f"{len(found):,} of {len(chosen):,} sampled images, such as {found[0]}, have"
-            )
+        """A copy or a chmod changes only one of the two times, and a wrong clock only the other."""
+        self.are_seen |= min(found.st_mtime_ns, found.st_ctime_ns) > self._index.listed_ns
 
     def check_shard(self, number: int, path: str) -> None:
         """A shard that was written again can be read only if its images lie where they did."""
@@ -67,11 +50,3 @@ class Changes:
             (index.name(at), index.offset[at], index.size[at]) in found or index.name(at) in links
             for at in np.flatnonzero(index.shard == number).tolist()
         )
-
-    def _is_newer(self, found: os.stat_result) -> bool:
-        """A copy or a chmod changes only one of the two times, and a wrong clock only the other."""
-        return min(found.st_mtime_ns, found.st_ctime_ns) > self._index.listed_ns
-
-    def _warn(self, subject: str) -> None:
-        self._has_warned = True
-        log.warning(f"{subject} changed since the run began, and the new content is used.")

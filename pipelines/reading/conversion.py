@@ -18,6 +18,9 @@ HUGE = 1e30
 TAIL_PERCENT = 0.1
 """A measured range leaves this much of the values out at each end, such as hot pixels."""
 
+MOST_CLIPPED = 0.1
+"""An image is bad if more than this share of a channel lies beyond the run's limits."""
+
 _TRANSPARENT = "are partly transparent, and are laid on a plain ground"
 _AS_A_BAND = "data.channels can take their alpha as a band"
 _STRETCHED = (
@@ -39,7 +42,7 @@ def sample_of(
     try:
         if isinstance(content, bytes) and encoded and _is_for_the_backend(content, pixels):
             return images.as_bitmap(content) if by_pil else images.inspect(content)
-        values, _ = converted(decoding.decode(content), pixels)
+        values = bounded(converted(decoding.decode(content), pixels)[0], pixels)
     except BadImage as bad:
         return bad.with_traceback(None)
     return _sample(values, pixels, encoded=encoded)
@@ -81,6 +84,25 @@ def converted(found: Decoded, pixels: Pixels) -> tuple[Values, str | None]:
         return black + values / 255 * (white - black), _EIGHT_BITS
     nodata = found.nodata if pixels.nodata is None else pixels.nodata
     return _on_its_own_range(_with_gaps(values, nodata, clear), pixels), remark
+
+
+def bounded(values: Values, pixels: Pixels) -> Values:
+    """Clip converted values to the run's limits. One wild value would swamp a batch's norm."""
+    if not pixels.limits:
+        return values
+    least, most = along_channels(np.array(pixels.limits).T, values, pixels)
+    extremes = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
+    if least.max() <= float(extremes[0]) and float(extremes[1]) <= most.min():
+        return values
+    is_wild = (values < least) | (values > most)
+    if not is_wild.any():
+        return values
+    if pixels.kind == "rows" or is_wild.mean((0, 1)).max() > MOST_CLIPPED:
+        raise BadImage(
+            f"it has values such as {values[is_wild][0]:g}, far beyond those of the other images. "
+            "If that means no data, pass data.nodata. If not, pass data.range"
+        )
+    return np.asarray(values.clip(least, most), np.promote_types(values.dtype, np.float32))
 
 
 def range_of(channel: Values) -> tuple[float, float]:

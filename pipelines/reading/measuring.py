@@ -10,7 +10,7 @@ import numpy as np
 from hpc.errors import InputError
 from hpc.process import heartbeat
 from pipelines.config import DataConfig, ViewsConfig, asked_of
-from pipelines.pixels import Pixels
+from pipelines.pixels import Pairs, Pixels
 from pipelines.plan import shuffled
 from pipelines.reading import conversion, decoding
 from pipelines.reading.decoded import Decoded, Values
@@ -24,6 +24,13 @@ MOST_BYTES, MOST_CHUNKS = 2**30, 32
 MOST_VALUES = 2**23
 FAINT = 0.05
 """An image is faint if it spans less than this share of the range."""
+
+REACH = 10
+"""An image's values may lie so many times the range below black or above white."""
+
+FAR, STRAY_SHARE = 100, 0.01
+"""A value is a stray if it lies so many times the range of all but this share of the images beyond
+that range."""
 
 _USUAL_NODATA = (-32768, -32767, -9999, -999)
 _FAINT = (
@@ -64,16 +71,25 @@ def measure(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
     if pixels.dtype == "uint8" and pixels.bands == 3 and pixels.kind != "rows" and not data.range:
         pixels = replace(pixels, range=((0.0, 255.0),) * count)
     finds_range = data.range == "auto" or (pixels.kind == "values" and not pixels.range)
-    images = _values(source, pixels) if finds_range or automatic else []
+    is_unbounded = not (pixels.are_photos or pixels.clips)
+    needs_sample = finds_range or automatic or (is_unbounded and pixels.kind == "rows")
+    images = _without_strays(_values(source, pixels)) if needs_sample else []
     if data.range == "each" or (finds_range and _differ_in_scale(images, pixels)):
         pixels = replace(pixels, per_image=True, range=((0.0, 1.0),) * count)
         images = _values(source, pixels) if automatic else []
     elif finds_range:
         pixels = replace(pixels, range=tuple(map(conversion.range_of, np.hstack(images))))
+    if is_unbounded:
+        limits = limits_around(pixels.range) if pixels.range else _limits_of_rows(np.hstack(images))
+        pixels = replace(pixels, limits=limits)
     if automatic:
         statistics = _statistics(np.hstack(images), pixels)
         pixels = replace(pixels, **{key: statistics[key] for key in automatic})
     return replace(pixels, range=()) if pixels.are_photos else replace(pixels, **given)
+
+
+def limits_around(ranges: Pairs, reach: float = REACH) -> Pairs:
+    return tuple((low - reach * (high - low), high + reach * (high - low)) for low, high in ranges)
 
 
 def warnings_about(source: Source, pixels: Pixels) -> list[str]:
@@ -208,6 +224,32 @@ def _values(source: Source, pixels: Pixels) -> list[Values]:
     return parts
 
 
+def _without_strays(images: list[Values]) -> list[Values]:
+    """Blank the values that only a few images have, and that lie far from all the others'.
+
+    One image in the sample can have more values than the percentiles leave out.
+    """
+    if len(images) < 3:
+        return images
+    few = 1 + int(STRAY_SHARE * len(images))
+    lows = np.sort([np.fmin.reduce(image, 1, initial=np.inf) for image in images], 0)[few]
+    highs = np.sort([np.fmax.reduce(image, 1, initial=-np.inf) for image in images], 0)[-1 - few]
+    # Where most images are blank or have no data, the few others are what there is to see.
+    has_span = highs > lows
+    lows, highs = np.where(has_span, lows, 0), np.where(has_span, highs, 0)
+    reach = np.where(has_span, FAR * (highs - lows), np.inf)
+    least, most = (lows - reach)[:, None], (highs + reach)[:, None]
+    return [np.where((image < least) | (image > most), np.nan, image) for image in images]
+
+
+def _limits_of_rows(values: Values) -> Pairs:
+    """A channel that is constant in the sample may still vary as much as all channels together."""
+    ranges = [conversion.range_of(channel) for channel in values]
+    whole = min(low for low, _ in ranges), max(high for _, high in ranges)
+    varies = np.fmax.reduce(values, 1) > np.fmin.reduce(values, 1)
+    return limits_around(tuple(own if varies[n] else whole for n, own in enumerate(ranges)), FAR)
+
+
 def _differ_in_scale(images: list[Values], pixels: Pixels) -> bool:
     """Whether a few images span so much more than the rest that those would be faint.
 
@@ -222,6 +264,7 @@ def _differ_in_scale(images: list[Values], pixels: Pixels) -> bool:
 
 def _statistics(values: Values, pixels: Pixels) -> dict[str, Any]:
     means, stds = [], []
+    values = values.clip(*np.array(pixels.limits).T[..., None]) if pixels.limits else values
     for channel, (black, white) in zip(values, pixels.range or [(0, 1)] * len(values), strict=True):
         known = (channel[~np.isnan(channel)] - black) / (white - black)
         known = known.clip(0, 1) if pixels.clips else known

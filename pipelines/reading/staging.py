@@ -61,6 +61,7 @@ class Staged(Source):
         path = folder / f"simclr-hpc-{key}-{cache.key(stamp)[:8]}"
         try:
             find_or_make(path, lambda: path if path.exists() else None, lambda: _copy(origin, path))
+            path.chmod(0o600)  # An earlier copy may be open to the node's other users.
         except OSError as error:
             raise InputError(f"data.stage_dir is {folder}: {error.strerror}.") from None
         self.path, self._size = str(path), path.stat().st_size
@@ -99,7 +100,7 @@ def _copy(source: Source, path: Path) -> Path:
     log.info(f"Copying {needed / 1e9:,.2f} GB of images to {path}.")
     threads = READERS if isinstance(source, FileSource) else 4
     offsets = np.zeros(len(source) + 1, "<i8")
-    with files.replacing(path, durable=False) as file:
+    with files.replacing(path, durable=False, private=True) as file:
         for count, content in enumerate(in_parallel(source.fetch, len(source), threads), 1):
             heartbeat.beat(_PHASE, alone=True)
             offsets[count] = offsets[count - 1] + file.write(_as_bytes(content))

@@ -1,15 +1,18 @@
 """Storage that fails, data that changes and weights that explode, under a real trainer."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from hpc.errors import Problem
 from hpc.storage.runfolder import RunFolder
+from pipelines.plan import Plan
 from pipelines.reading import changes, packing, staging
 from pipelines.reading.sources import open_source
 from tests import forked
@@ -94,15 +97,37 @@ checkpoints._write_in_pieces = write
     assert os.listdir("run/checkpoints") == ["step-00000024.pt"]  # noqa: PTH208
 
 
-def test_images_that_change_under_a_run_or_a_staged_copy_are_noticed():
+def test_images_that_change_end_a_run_and_keep_it_from_going_on_unless_only_touched():
     forked.hpc("train", *WORDS, "run.dir=run", prelude=STOP_AT_FOUR, expect=75)
     source, stage = open_source(Path("img").absolute(), "train"), Path("stage").absolute()
     staging.staged(source, stage)
-    files = sorted(Path("img").glob("*/*"))[:5]
+    files = sorted(Path("img").glob("*/*"))
     for file in files:
+        file.touch()
+    forked.hpc("train", "run", prelude=STOP_AT_FOUR.replace("== 4", "== 6"), expect=75)
+    for file in files[:5]:
         photo(99, 30, 30).save(file)
-    assert "5 of 48 sampled images, such as" in forked.hpc("train", "run")
+    assert "5 sampled images have changed" in hpc("submit", "run", expect=2)
     assert staging.staged(source, stage).fetch([0]) == [files[0].read_bytes()]
+
+    rewrite = at_step(7, f"[shutil.copy('{files[0]}', x) for x in glob.glob('img/bee/*')]")
+    rewrite += "import shutil, train.loop; train.loop.COMPARE_IMAGES_EVERY_S = 0"
+    said = forked.hpc("train", "run", "--force", prelude=rewrite, expect=1)
+    assert "24 sampled images have changed" in said
+    assert RunFolder(Path("run")).saved_steps()[-1] == len(losses("run")) < 24
+
+
+def test_a_loss_that_is_not_finite_leaves_a_checkpoint_and_names_the_image():
+    Image.new("RGB", (9, 9), "black").save("img/bee/black.png")
+    Path("mine.py").write_text("def blank(x, _): return x / (x.std((2, 3), keepdim=True) > 1e-5)")
+    words = ["views.transform=mine:blank", "run.code=mine.py", "views.color_probability=0"]
+    words += ["views.crop_area=[1, 1]", "train.batch_size=7", "log.every_steps=10", "run.dir=run"]
+    said = forked.hpc("train", *WORDS, *words, ranks=2, expect=1)
+    plan = Plan(seed=0, images=49, batch_size=7)
+    step = next(step + 1 for step in range(7) if 48 in plan.batch(step))
+    assert re.search(rf"Step {step} had these images, .* first: \S+/black.png,", said)
+    assert len(Path("run/logs/attempt-001/not-finite.txt").read_text().splitlines()) == 7
+    assert RunFolder(Path("run")).saved_steps() == [1]
 
 
 def test_a_shard_that_is_repacked_to_the_same_size_is_named_and_a_fresh_copy_is_fine(monkeypatch):

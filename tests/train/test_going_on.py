@@ -99,9 +99,3 @@ def test_a_sweep_an_export_and_a_recipe_are_scored_as_their_runs_are():
     shutil.copy(next(Path("val").glob("*/7.jpg")), "val/twin.jpg")
     forked.hpc("embed", "sweep/1", "val", "--out=features.npz")
     assert names["nearest"]("twin.jpg")[0][0].endswith("/7.jpg")
-
-
-def test_scores_on_a_single_class_come_with_a_warning():
-    photo_folder("photos", 8, ["cat"])
-    words = ["data.path=photos", "data.val_path=photos", "eval.enabled=true", "train.steps=1"]
-    assert "all have one class" in forked.hpc("train", *WORDS, *words)

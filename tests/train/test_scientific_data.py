@@ -84,8 +84,7 @@ def test_a_folder_and_every_store_give_the_same_losses_on_one_rank_and_three():
     forked.hpc(*words, ranks=3, prelude=STOP_AT_FOUR, expect=75)
     fewer = "from pipelines.reading import measuring; measuring.IMAGES_FOR_STATISTICS = 2"
     Path("c-small.npz").touch()
-    said = forked.hpc(*words, ranks=3, prelude=fewer)  # It must not measure again.
-    assert "c-small.npz has changed since the run began" in said
+    forked.hpc(*words, ranks=3, prelude=fewer)  # It must not measure again.
     assert_same_losses("three", "folder")
 
 

@@ -4,13 +4,23 @@ torch draws a mask for a rank's whole batch, so the result would depend on the n
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 _BITS = 2**32 - 1
 _BY_CHANNEL = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_NOISE: dict[Any, tuple[Any, bool]] = {
+    torch.rand: (torch.empty, False),
+    torch.randn: (torch.empty, True),
+    torch.rand_like: (torch.empty_like, False),
+    torch.randn_like: (torch.empty_like, True),
+}
+"""For each function, the one that makes a tensor of its shape, and whether it draws normals."""
 
 
 class Dice:
@@ -19,7 +29,7 @@ class Dice:
 
     def __init__(self) -> None:
         self.start(torch.empty(0, dtype=torch.long))
-        self.for_dropout = True
+        self.for_dropout = self.for_functions = True
 
     def start(self, keys: Tensor) -> None:
         self.keys, self._calls = keys, 0
@@ -61,6 +71,36 @@ class PerImage(nn.Module):
         shape = (*x.shape[:axes], *[1] * (x.ndim - axes))
         kept = self.dice.uniforms(math.prod(shape) // len(self.dice.keys)).view(shape) >= self.p
         return x * kept / (1 - self.p) if self._rescales else x * kept
+
+
+class PerImageFunctions(TorchFunctionMode):
+    """Within this, torch's functions for dropout and noise take their numbers from the dice."""
+
+    def __init__(self, dice: Dice) -> None:
+        super().__init__()
+        self._dice = dice
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        options = kwargs or {}
+        if function is F.dropout and options["training"] and 0 < options["p"] < 1:
+            if (drawn := self._uniforms_like(args[0])) is not None:
+                return args[0] * (drawn >= options["p"]) / (1 - options["p"])
+        elif function in _NOISE and options.get("generator") is None:
+            empty, is_normal = _NOISE[function]
+            blank = empty(*args, **options)
+            if (drawn := self._uniforms_like(blank)) is not None:
+                # Half a step keeps the normal's inverse away from 0, where it is infinite.
+                drawn = torch.special.ndtri(drawn.double() + 2**-25) if is_normal else drawn
+                return drawn.to(blank)
+        return function(*args, **options)
+
+    def _uniforms_like(self, x: Tensor) -> Tensor | None:
+        images = len(self._dice.keys)
+        if not (self._dice.for_functions and x.ndim) or len(x) % images:
+            return None
+        return self._dice.uniforms(x.numel() // images).view(x.shape)
 
 
 def draw_per_image(model: nn.Module, dice: Dice) -> None:

@@ -8,12 +8,12 @@ from hpc.commands import as_job
 from hpc.errors import DONE, InputError
 from hpc.settings import yaml_reader
 from hpc.storage import files
-from pipelines.commands.arguments import add_source, check_output
+from pipelines.commands.arguments import add_source
 from pipelines.config import Choices
 from pipelines.datasets import inputs, published
 from pipelines.pixels import Pixels
 from train import measurements
-from train.commands import arguments, models
+from train.commands import arguments, models, outputs
 from train.commands.models import Model
 from train.distributed import process
 from train.recipe import TrainingRecipe
@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
     path = [f"data.path={str(args.source).replace('$', '$$')}"] * is_recipe
     model = models.named(str(args.run), [*path, *args.overrides], args.step)
     settings = model.settings
-    check_output(args.out, ".npz")
+    outputs.check(args.out, outputs.is_features, ".npz")
     choices = _choices(args, settings)
     inputs.quick_check("IMAGES", args.source, args.split, 1, choices)
     if not args.submit:

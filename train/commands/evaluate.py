@@ -11,9 +11,8 @@ from hpc.errors import DONE, InputError
 from hpc.settings import yaml_reader
 from hpc.state import scores
 from hpc.storage import files
-from pipelines.commands.arguments import check_output
 from pipelines.config import asked_of
-from train.commands import arguments, models
+from train.commands import arguments, models, outputs
 from train.commands.models import Model
 from train.distributed import process
 from train.recipe import TrainingRecipe
@@ -41,10 +40,13 @@ def main(args: argparse.Namespace) -> int:
             "there is nothing to score on. Pass data.val_path=FOLDER.\n"
             "Unless the model is a run whose images have labels, also pass data.path."
         )
-    outputs = [out for out in (args.out, args.predictions) if out]
-    for out in outputs:
-        check_output(out)
-    if outputs and found[1:]:
+    kinds = ((args.out, outputs.is_scores), (args.predictions, outputs.is_predictions))
+    written = {out: is_replaceable for out, is_replaceable in kinds if out}
+    for out, is_replaceable in written.items():
+        outputs.check(out, is_replaceable)
+    if args.out and args.out == args.predictions:
+        raise InputError("--out and --predictions name the same file.")
+    if written and found[1:]:
         raise InputError(
             "--out and --predictions are for one model. Each run keeps its own scores."
         )
@@ -54,14 +56,14 @@ def main(args: argparse.Namespace) -> int:
     for model in found:
         model.settings.check_labels(scoring=True)
     shown = [path for model in found for path in (*model.paths, *model.settings.input_paths())]
-    shown = [*dict.fromkeys(shown), *(out.absolute().parent for out in outputs)]
+    shown = [*dict.fromkeys(shown), *(out.absolute().parent for out in written)]
     return models.submit(found[0], args, shown)
 
 
 def _evaluate(args: argparse.Namespace, found: list[Model], *, is_bounded: bool) -> int:
     from train.data import Data
     from train.distributed import world
-    from train.evaluation import scoring
+    from train.evaluation import held_out, scoring
 
     first = found[0].settings
     with process.exit_on_failure():
@@ -75,7 +77,9 @@ def _evaluate(args: argparse.Namespace, found: list[Model], *, is_bounded: bool)
                 data = data.as_on_rank_zero(ranks)
                 network, step = models.network_of(model, data.recipe, ranks, args.step)
                 bank_size = model.settings.eval.bank_size if is_bounded else sys.maxsize
-                result = scoring.score(network, data.on_this_node(ranks), ranks, bank_size)
+                staged = data.on_this_node(ranks)
+                chosen = held_out.select(staged, network.model, ranks, bank_size)
+                result = scoring.score(network, staged, ranks, chosen)
                 if place.rank == 0:
                     log.info(f"{model.name}:")
                     _tell(result, data, step)
@@ -108,7 +112,7 @@ def _write(
         with files.replacing(args.predictions) as file:
             np.savez(file, allow_pickle=False, **result.predictions)
     if folder := model.folder:
-        own = process.load_recipe(str(folder.path), [])
+        own = process.load_recipe(str(folder.as_trained().path), [])
         is_own = args.step is None and not is_bounded and _measure(model.settings) == _measure(own)
         has_none = own.data.validation is None and not folder.scores.exists()
         try:

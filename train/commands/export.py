@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from hpc.errors import DONE
-from pipelines.commands.arguments import check_output
-from train.commands import arguments
+from train.commands import arguments, outputs
 from train.distributed import process
 from train.encoders import export, trained
 
@@ -18,11 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    folder = arguments.trained_run(args)
-    takes_folder = process.load_recipe(str(folder.path), []).model.backbone.startswith("hf/")
-    if not takes_folder or args.out.suffix.lower() in export.SUFFIXES:
-        check_output(args.out, *export.SUFFIXES)
+    folder, out = arguments.trained_run(args), args.out
+    backbone = process.load_recipe(str(folder.as_trained(args.step).path), []).model.backbone
+    if backbone.startswith("hf/") and out.suffix.lower() not in export.SUFFIXES:
+        outputs.check_nothing_is_lost(out, export.can_be_made_again)
+    else:
+        outputs.check(out, export.can_be_made_again, *export.SUFFIXES)
+        outputs.check(export.description_of(out), export.is_a_description)
     recipe, model, step = trained.load(folder, args.step)
-    beside = export.write(args.out, recipe, model, step, classifier=args.classifier)
-    print(f"Wrote step {step} to {args.out}. {beside} says how to build and feed the model.")
+    beside = export.write(
+        out, recipe, model, step, classifier=args.classifier, checkpoint=folder.checkpoint(step)
+    )
+    print(f"Wrote step {step} to {out}. {beside} says how to build and feed the model.")
     return DONE

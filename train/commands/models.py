@@ -48,7 +48,9 @@ def named(name: str, overrides: list[str], step: int | None = None) -> Model:
     about = path / "simclr-hpc.json" if path.is_dir() else Path(f"{name}.json")
     if path.is_dir() and not about.exists():
         (folder := RunFolder.existing(path)).require_checkpoint(step)
-        return Model(name, process.load_recipe(str(folder.path), overrides), folder)
+        return Model(
+            name, process.load_recipe(str(folder.as_trained(step).path), overrides), folder
+        )
     if step is not None:
         raise InputError(f"--step is for a run folder, and {name} is none.")
     if path.suffix == ".onnx":

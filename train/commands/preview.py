@@ -5,17 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from PIL import ExifTags, Image
 
 from hpc.errors import DONE, InputError
 from hpc.settings import recipe
 from pipelines import pictures
-from pipelines.commands.arguments import check_output
 from pipelines.plan import Plan
+from train.commands import outputs
 from train.data import Data
 from train.distributed import process
 from train.monitoring import data_notes
 
 MOST_IMAGES = 256
+MAKER = "simclr-hpc preview"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not 1 <= args.images <= MOST_IMAGES:
         raise InputError(f"--images is {args.images}, but must be from 1 to {MOST_IMAGES}.")
-    check_output(args.out, ".png", ".jpg", ".jpeg", ".webp")
+    outputs.check(args.out, _is_a_preview, ".png", ".jpg", ".jpeg", ".webp")
     settings = process.load_recipe(args.recipe, args.overrides)
     data = Data.open(settings, scoring=False)
     count = len(data.train)
@@ -39,8 +41,14 @@ def main(args: argparse.Namespace) -> int:
     plan = replace(plan, batch_size=min(count, max(plan.batch_size, args.images)))
     data_notes.tell(data)
     loader = data.loader(data.train, torch.device("cpu"), torch.get_num_threads())
-    pictures.sheet(loader, plan, args.images).save(args.out)
+    (exif := Image.Exif())[ExifTags.Base.Software] = MAKER
+    pictures.sheet(loader, plan, args.images).save(args.out, exif=exif)
     print(f"Wrote {args.out}: each image, and then its views.")
     if legend := pictures.legend(data.recipe.views.pixels):
         print(legend)
     return DONE
+
+
+def _is_a_preview(file: Path) -> bool:
+    with Image.open(file) as image:
+        return bool(image.getexif().get(ExifTags.Base.Software) == MAKER)

@@ -9,16 +9,15 @@ import torch
 from hpc.errors import DONE, InputError, Problem
 from hpc.state import overview
 from hpc.storage.runfolder import RunFolder
-from pipelines.commands.arguments import check_output
 from pipelines.formats import patterns
 from train import report
-from train.commands import arguments
+from train.commands import arguments, outputs
 from train.data import Data
 from train.distributed import process
 from train.distributed.device import Bound
 from train.encoders import checkpoints
 from train.encoders.network import Network
-from train.report import comparison
+from train.report import comparison, page
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     out = args.out or RunFolder(args.run).report
     if not (args.run / "status.json").exists() and (runs := list(overview.runs_in(args.run))):
-        check_output(out)
+        outputs.check(out, page.is_ours)
         comparison.write(out, args.run, runs)
         print(f"Wrote {out}, which compares {len(runs):,} runs.")
         return DONE
     folder = RunFolder.existing(args.run)
-    check_output(out)
-    settings = process.load_recipe(str(folder.path), [*args.overrides, *ON_THE_CPU])
+    outputs.check(out, page.is_ours)
+    trained = folder.as_trained(args.step)
+    settings = process.load_recipe(str(trained.path), [*args.overrides, *ON_THE_CPU])
     network = data = None
     if folder.saved_steps() or args.step is not None:
         state = checkpoints.read(folder, args.step)
@@ -49,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
         for path in (settings.data.path, settings.data.val_path):
             if isinstance(path, Path) and not (path.exists() or patterns.is_pattern(path)):
                 raise InputError(f"{path} is not here. If the images have moved, pass data.path.")
-        data = Data.open(settings, scoring=folder.scores.exists())
+        data = Data.open(settings, scoring=folder.scores.exists(), as_begun=not args.overrides)
         data.train.fetch([0])
     except Problem as problem:
         data = None

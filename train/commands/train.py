@@ -50,8 +50,8 @@ def main(args: argparse.Namespace) -> int:
     attempt = process.supervised_attempt()
     run_state = None if attempt else _OwnRunState(place)
     if run_state and place.rank == 0:
-        recipe.warn_of_idle_keys([settings], args.recipe, args.overrides)
-        settings, attempt = run_state.open(settings, force=args.force)
+        recipe.check_idle_keys([settings], args.recipe, args.overrides)
+        settings, attempt = run_state.open(settings, args)
 
     with process.exit_on_failure(run_state.fail) if run_state else process.exit_on_failure():
         settings.check_packages()
@@ -59,7 +59,9 @@ def main(args: argparse.Namespace) -> int:
         if settings.run.dir and RunFolder(settings.run.dir).learning.exists():
             _wait_for_the_data(settings)
         bound = device.bind(settings, place)
-        data = Data.open(settings, scoring=settings.eval.enabled, device=bound.device)
+        data = Data.open(
+            settings, scoring=settings.eval.enabled, device=bound.device, as_begun=True
+        )
         same = settings.shared_settings() | data.identity()
         with world.join(
             settings, place, bound, same=same, attempt=attempt, rendezvous=args.rendezvous
@@ -118,7 +120,9 @@ class _OwnRunState:
         self._place = place
         self.attempt: Attempt | None = None
 
-    def open(self, settings: TrainingRecipe, *, force: bool) -> tuple[TrainingRecipe, Attempt]:
+    def open(
+        self, settings: TrainingRecipe, args: argparse.Namespace
+    ) -> tuple[TrainingRecipe, Attempt]:
         if settings.run.command:
             raise InputError("run.command is started by hpc submit or hpc run, not by hpc train.")
         if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not settings.run.dir:
@@ -131,9 +135,10 @@ class _OwnRunState:
         restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         if restarted and folder.cancel_request.exists():
             raise Problem(f"{folder.path} was cancelled.")
-        lifecycle.check_folder(settings, folder, force=force)
+        lifecycle.check_folder(settings, folder, force=args.force)
         ownership.claim(folder, ownership.Owner.this_process())
-        lifecycle.prepare_folder(settings, folder, force=force)
+        named = recipe.names_its_data(args.recipe, args.overrides)
+        lifecycle.prepare_folder(settings, folder, force=args.force, names_its_data=named)
         on_gpus = settings.device != "cpu" and torch.cuda.device_count() > 0
         status = lifecycle.begin_attempt(
             folder,

@@ -33,6 +33,10 @@ FORMAT_VERSION = 2
 RETRY_S = 60
 """After a save has failed, the next is due this soon."""
 
+SHARE_FOR_COPIES = 0.002
+"""Copying good steps to the host's memory takes about this share of a run's time."""
+
+KEPT_BY_DEFAULT = 2
 LARGEST_HEALTHY_WEIGHT = 1e4
 
 
@@ -63,6 +67,8 @@ class Saver:
         self._written_step, self._written_at = learner.step, time.monotonic()
         self._due_at = self._written_at + 60 * config.every_minutes
         self._is_failing = False
+        self._good: dict[str, Any] | None = None
+        self._next_good_at = 0.0
         if self._writes:
             patiently(self._clear_up, folder.checkpoints)
 
@@ -84,6 +90,21 @@ class Saver:
             what = f"step {self._learner.step} could not be saved in {self._folder.checkpoints}"
             write = partial(self._write, self._copy_of_state())
             patiently(write, what, limit_s=limit_s, urgent=True)
+
+    def note_good_step(self) -> None:
+        """Keep a copy in memory now and then, so that a loss that is not finite costs little."""
+        if self._writes and (began := time.monotonic()) >= self._next_good_at:
+            state = self._copy_of_state()
+            if _is_finite(state) and not _has_exploded(state["model"]):
+                self._good = state
+            self._next_good_at = began + (time.monotonic() - began) / SHARE_FOR_COPIES
+
+    def save_last_good_step(self) -> None:
+        with contextlib.suppress(Diverged):
+            self.finish_writing()
+        if self._good and self._good["step"] > max(_healthy_steps(self._folder), default=0):
+            with contextlib.suppress(OSError, StorageFailed):
+                self._write(self._good)
 
     def finish_writing(self) -> None:
         writing, self._writing = self._writing, None
@@ -112,8 +133,7 @@ class Saver:
         return copy
 
     def _write(self, state: dict[str, Any]) -> None:
-        tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
-        if not all(tensor.isfinite().all() for tensor in tensors):
+        if not _is_finite(state):
             raise Diverged(
                 f"the weights are not finite at step {state['step']}, so they were not saved."
             )
@@ -140,8 +160,9 @@ class Saver:
 
     def _prune(self) -> None:
         healthy = _healthy_steps(self._folder)[-1:]
-        for step in self._folder.saved_steps()[: -self._config.keep]:
-            if step not in healthy and not (self._keep_every and step % self._keep_every == 0):
+        for step in self._folder.saved_steps()[: -(self._config.keep or KEPT_BY_DEFAULT)]:
+            is_kept = step in healthy or step in self._folder.kept_steps()
+            if not (is_kept or (self._keep_every and step % self._keep_every == 0)):
                 self._folder.checkpoint(step).unlink()
                 self._folder.checkpoint(step).with_suffix(SUSPECT).unlink(missing_ok=True)
 
@@ -152,8 +173,13 @@ def go_back_to_a_healthy_one(folder: RunFolder) -> str:
     for path in (folder.checkpoint(step) for step in folder.saved_steps() if step > last):
         path.replace(path.with_suffix(".diverged"))
         path.with_suffix(SUSPECT).unlink()
-    advice = "Lower optim.lr, or use a higher train.precision."
+    advice = "Unless one is to blame, lower optim.lr, or use a higher train.precision."
     return advice + f" With --force, the run goes on from step {last}." * bool(last)
+
+
+def _is_finite(state: dict[str, Any]) -> bool:
+    tensors = (leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor))
+    return all(tensor.isfinite().all() for tensor in tensors)
 
 
 def _has_exploded(model: dict[str, torch.Tensor]) -> bool:

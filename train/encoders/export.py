@@ -1,6 +1,8 @@
 """Writing an encoder as a file that needs no code of ours."""
 
 import json
+import os
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -25,8 +27,9 @@ SUFFIXES = (".pt", ".pth", ".safetensors", ".onnx")
 
 
 def write(
-    out: Path, recipe: TrainingRecipe, model: Method, step: int, *, classifier: bool = False
-) -> Path:
+    out: Path, recipe: TrainingRecipe, model: Method, step: int, *, classifier: bool = False,
+    checkpoint: Path | None = None,
+) -> Path:  # fmt: skip
     """Write the weights, and beside them a JSON file on how to use them. Return that.
 
     A Hugging Face model can also be written as the folder that its library loads.
@@ -40,21 +43,48 @@ def write(
     about = _description(recipe, model, step, classifier=classifier)
     if isinstance(model.encoder, huggingface.Encoder) and out.suffix.lower() not in SUFFIXES:
         model.encoder.save(out, released.views_of(recipe))
-        files.write_json(beside := out / "simclr-hpc.json", about)
-        return beside
-    with files.replacing(out) as file:
-        if out.suffix.lower() == ".onnx":
-            head = [model.get_submodule("head")] * classifier
+        for weights in out.glob("*.safetensors"):  # Their library ignores the umask.
+            shutil.copymode(out / "config.json", weights)
+    elif out.suffix.lower() == ".onnx":
+        head = [model.get_submodule("head")] * classifier
+        with files.replacing(out) as file:
             onnx_file.write(file, nn.Sequential(model.encoder, *head), recipe.views.shape, about)
-        elif out.suffix.lower() == ".safetensors":
-            import safetensors.torch
+    elif out.suffix.lower() == ".safetensors":
+        import safetensors.torch
 
+        with files.replacing(out) as file:
             file.write(safetensors.torch.save(state, {"simclr-hpc": json.dumps(about)}))
-        else:
+    else:
+        with files.replacing(out) as file:
             torch.save(state, file)
-    beside = out.with_name(f"{out.name}.json")
+    beside = description_of(out)
+    if checkpoint:
+        name = os.path.relpath(checkpoint.resolve(), beside.parent.resolve())
+        about["made_from"] = {"checkpoint": name, "times": _times(checkpoint, out)}
     files.write_json(beside, about)
     return beside
+
+
+def description_of(out: Path) -> Path:
+    return out / "simclr-hpc.json" if out.is_dir() else out.with_name(f"{out.name}.json")
+
+
+def is_a_description(file: Path) -> bool:
+    return {"format_version", "backbone", "preprocessing"} <= set(json.loads(file.read_bytes()))
+
+
+def can_be_made_again(out: Path) -> bool:
+    """Whether an export is as it was written, and the checkpoint that it came from is too."""
+    if out.is_dir() and not any(out.iterdir()):
+        return True
+    beside = description_of(out)
+    made_from = json.loads(beside.read_bytes())["made_from"]
+    return bool(made_from["times"] == _times(beside.parent / made_from["checkpoint"], out))
+
+
+def _times(checkpoint: Path, out: Path) -> list[int]:
+    weights = sorted(out.glob("*.safetensors")) if out.is_dir() else [out]
+    return [file.stat().st_mtime_ns for file in (checkpoint, *weights)]
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -118,6 +148,7 @@ def _preprocessing(config: ViewsConfig) -> dict[str, Any]:
         "channels": pixels.channels or list(range(pixels.bands)),
         "range": "each" if pixels.per_image else pixels.range or [(0, 1)] * pixels.count,
         "clip": pixels.clips,
+        "limits": pixels.limits or None,
         "nodata": pixels.nodata,
         "mean": pixels.mean or [0] * pixels.count,
         "std": pixels.std or [1] * pixels.count,

@@ -33,5 +33,7 @@ def write(
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise InputError(f"torch can't write {about['backbone']} as ONNX: {cause}") from None
     assert program is not None
+    for node in program.model.graph:  # Its notes quote the paths and lines of the source code.
+        node.metadata_props.clear()
     program.model.metadata_props["simclr-hpc"] = json.dumps(about)
     file.write(program.model_proto.SerializeToString())

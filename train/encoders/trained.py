@@ -33,7 +33,7 @@ def load_encoder(run: str | Path, step: int | None = None) -> tuple[nn.Module, "
 
 
 def load(folder: RunFolder, step: int | None) -> tuple[TrainingRecipe, Method, int]:
-    recipe = process.load_recipe(str(folder.path), [])
+    recipe = process.load_recipe(str(folder.as_trained(step).path), [])
     state = checkpoints.read(folder, step)
     with torch.random.fork_rng([]):
         model = methods.build(recipe, state.get("classes", ()))

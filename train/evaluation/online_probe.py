@@ -16,6 +16,9 @@ MOST_CLASSES = 2000
 """With more classes the probe is left out, because its gradient is all-reduced at every step. So
 many labels are usually captions or the names of videos, and not classes."""
 
+LABELLED = "online_labelled"
+"""The probe gives counts. Summed over the ranks, this one divides `online_top1`."""
+
 
 class OnlineProbe:
     def __init__(self, network: Network) -> None:
@@ -38,7 +41,7 @@ class OnlineProbe:
         if not is_alone():
             # With 1,000 classes this is 8 MB. It travels during the next step's forward pass.
             self._summing = dist.all_reduce(self._weight.grad, async_op=True)
-        return {"online_top1": (logits.argmax(1) == labels).sum() / batch_size}
+        return {"online_top1": (logits.argmax(1) == labels).sum(), LABELLED: (labels >= 0).sum()}
 
     def state_dict(self) -> dict[str, Any]:
         self._finish_update()

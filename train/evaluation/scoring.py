@@ -1,6 +1,5 @@
 """Scoring a model on the validation images, each of which counts exactly once."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -12,15 +11,16 @@ from numpy.typing import NDArray
 
 from hpc.errors import Problem
 from hpc.state.live_status import ACCURACIES, headline_scores
+from hpc.state.scores import crop_in_words, left_out_in_words
 from hpc.storage.runfolder import FORMAT_VERSION
-from pipelines.plan import shuffled
-from pipelines.reading.sources import Source
+from pipelines.config import ViewsConfig
 from train import targets
 from train.data import Data, renumbered
 from train.distributed.world import World
 from train.encoders.network import Network
 from train.evaluation import features, metrics, probes, target_metrics
 from train.evaluation.features import Features
+from train.evaluation.held_out import Selection
 
 log = logging.getLogger(__name__)
 
@@ -48,16 +48,12 @@ class Scores:
 
 
 def score(
-    network: Network, data: Data, world: World, bank_size: int,
+    network: Network, data: Data, world: World, chosen: Selection,
     between_batches: Callable[[], None] = lambda: None,
 ) -> Scores:  # fmt: skip
-    """kNN and the probe learn from up to `bank_size` training images. With 0, they are left out."""
+    """With an empty bank, kNN and the probe are left out."""
     assert data.val is not None
-    recipe = data.recipe
-    mixed = shuffled(recipe.run.seed, 0, len(data.train))
-    bank_size *= recipe.train.targets.kind == "class"
-    in_bank = np.sort(mixed[data.train.labels[mixed] >= 0][:bank_size])
-    labelled = np.flatnonzero(data.val.labels >= 0)
+    recipe, in_bank, labelled = data.recipe, chosen.bank, chosen.queries
     bank = features.compute(network, recipe, data.train, in_bank, world, between_batches)
     queries = features.compute(network, recipe, data.val, labelled, world, between_batches)
     if world.rank != 0:
@@ -68,33 +64,33 @@ def score(
             raise Problem(f"no image of {key} can be scored. {name} is bad: {reason}.")
     judge = _judge if recipe.train.targets.kind == "class" else _judge_targets
     scores = judge(network, data, bank, queries)
-    taught = data.train if len(bank.indices) else None
     scores.measured_on = {
         "train": str(recipe.data.path),
         "val": str(recipe.data.validation),
-        "fingerprint": "-".join(_fingerprint(each) for each in (data.val, taught) if each),
+        "fingerprint": chosen.fingerprint,
+        "view": _view_in_words(recipe.views),
     }
     scores.bad = {"train": bank.bad, "val": queries.bad}
     scores.predictions["names"] = np.array([data.val.name(at) for at in queries.indices.tolist()])
     scores.summary |= {
         "images": len(queries.indices),
         "bad_images": len(queries.bad),
-        "unlabelled_images": len(data.val) - len(labelled),
+        **chosen.left_out,
         "bank_images": len(bank.indices),
     }
     return scores
 
 
-def _fingerprint(source: Source) -> str:
-    labels = source.labels.astype("<i8").tobytes()
-    return hashlib.sha256(source.fingerprint().encode() + labels).hexdigest()[:12]
+def _view_in_words(views: ViewsConfig) -> str:
+    if views.kind == "foveated":
+        windows = ", ".join(map(str, views.windows))
+        return f"{views.eval_fixations} fixations of {views.size} px, with windows of {windows}"
+    return "whole rows" if views.kind == "none" else crop_in_words(views.size, views.eval_crop)
 
 
 def in_words(summary: dict[str, Any]) -> str:
     text = ", ".join(f"{title} {value}" for title, value in headline_scores(summary).items())
-    for key, kind in (("bad_images", "bad"), ("unlabelled_images", "unlabelled")):
-        text += f"; {summary[key]:,} {kind} left out" if summary.get(key) else ""
-    return text
+    return text + left_out_in_words(summary)
 
 
 def table(summary: dict[str, Any]) -> str:
@@ -113,16 +109,14 @@ def table(summary: dict[str, Any]) -> str:
 def _judge(network: Network, data: Data, bank: Features, queries: Features) -> Scores:
     assert data.val is not None
     supervised = network.model.classifies
-    taught, bank_labels = renumbered(data.train, network.model.classes if supervised else ())
-    classes, labels = renumbered(data.val, taught)
-    if strangers := classes[len(taught) :]:
-        log.warning(f"no training image is of {', '.join(strangers[:5])}, so those count as wrong.")
+    classes, bank_labels = renumbered(data.train, network.model.classes if supervised else ())
+    labels = renumbered(data.val, classes)[1]
 
     scores = Scores(details={"classes": classes})
     answers: dict[str, Iterable[torch.Tensor]] = {}
     if len(bank.indices):
         known = torch.tensor(bank_labels[bank.indices])
-        teacher = probes.Bank(bank.rows, known, len(taught), network.device)
+        teacher = probes.Bank(bank.rows, known, len(classes), network.device)
         answers["knn"] = probes.knn_in_pieces(teacher, queries.rows)
         if len(known.unique()) * bank.rows.shape[1] <= probes.MOST_WEIGHTS:
             answers["linear"], rate = probes.linear_in_pieces(teacher, queries.rows)
@@ -139,7 +133,10 @@ def _judge(network: Network, data: Data, bank: Features, queries: Features) -> S
         found, whole = _collected(own, truth, len(classes))
         summary, scores.details[name] = metrics.of_answers(found, truth, len(classes))
         scores.summary |= {_key(name, figure): value for figure, value in summary.items()}
-        scores.details[name]["examples"] = metrics.examples(found, truth, queries.indices)
+        examples = metrics.examples(found, truth, queries.indices)
+        scores.details[name]["examples"] = [
+            each | {"name": data.val.name(each["image"])} for each in examples
+        ]
         scores.predictions[f"{name}_class"] = found.predicted
         if whole is not None:
             scores.predictions[name] = whole

@@ -1,5 +1,6 @@
 """The learner takes one training step. It holds all the state that a checkpoint needs."""
 
+import contextlib
 import copy
 import inspect
 import logging
@@ -23,6 +24,7 @@ from train.evaluation.online_probe import MOST_CLASSES, OnlineProbe
 from train.learning import out_of_memory, profiling
 from train.learning.chunks import Chunked, backpropagate
 from train.learning.compiling import Compiler
+from train.learning.schedule import Schedule
 from train.learning.updater import Updater
 from train.methods import Batch, Metrics, Outputs, Step
 from train.recipe import TrainingRecipe
@@ -40,6 +42,7 @@ class Learner:
     ) -> None:  # fmt: skip
         self.step = 0
         self.total_steps = recipe.train.steps or recipe.train.epochs * steps_per_epoch
+        self.schedule = Schedule.of(recipe, steps_per_epoch, self.total_steps)
         self.network = Network(recipe, world.bound, classes)
         self.features = torch.empty(0)
         """The encoder's features for the last batch, shaped (images, views, width)."""
@@ -53,6 +56,9 @@ class Learner:
         self._outputs: Outputs = {}
         self._method = method = self.network.model
         self._dice = dropout.Dice()
+        self._functions: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        """Watching every call to torch takes time, so it is done only for a model that needs it."""
+
         dropout.draw_per_image(method, self._dice)
         batchnorm.share_statistics(method, recipe.train.batch_norm, world)
         self._compiler = Compiler(recipe.train, world)
@@ -65,6 +71,10 @@ class Learner:
     @property
     def is_compiled(self) -> bool:
         return self._compiler.is_on
+
+    @property
+    def has_a_new_optimizer(self) -> bool:
+        return self._updater.starts_afresh
 
     def learn(self, views: Tensor, labels: Tensor, lr: float, groups: Groups = None) -> Metrics:
         """Take one step."""
@@ -123,6 +133,7 @@ class Learner:
             **self._updater.state_dict(),
             "probe": self._probe.state_dict() if self._probe else None,
             "dropout_per_image": self._dice.for_dropout,
+            "functions_per_image": self._dice.for_functions,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -131,8 +142,9 @@ class Learner:
         self.step = state["step"]
         self._method.load_weights(state["model"])
         self._updater.load_state_dict(state)
-        # A run that began with dropout drawn for each rank goes on that way.
+        # A run that began with its numbers drawn for each rank goes on that way.
         self._dice.for_dropout = state.get("dropout_per_image", False)
+        self._dice.for_functions = state.get("functions_per_image", False)
         if self._probe and state.get("probe") and state["classes"] == self._method.classes:
             self._probe.load_state_dict(state["probe"])
 
@@ -146,6 +158,7 @@ class Learner:
             peak_lr=recipe.optim.peak_lr(recipe.train.batch_size),
             batch_size=recipe.train.batch_size,
             seed=recipe.run.seed,
+            left=self.schedule.cosine(self.step),
         )
 
     def _forward(self, inputs: tuple[dict[str, Tensor], Tensor], chunk: int = 0) -> Outputs:
@@ -155,7 +168,7 @@ class Learner:
         are_rows = self._recipe.views.kind == "none"
         groups = {name: _dense(views, are_rows).to(dtype) for name, views in groups.items()}
         epoch = keys.new_full((), self.step / self._steps_per_epoch, dtype=dtype)
-        with self.network.autocast():
+        with self.network.autocast(), self._functions:
             outputs = self._ddp(Batch(groups, self._dice.uniforms, epoch))
         _check_outputs(outputs, len(keys), self._recipe.train.objective)
         return {name: x.to(dtype) if x.is_floating_point() else x for name, x in outputs.items()}
@@ -183,14 +196,21 @@ class Learner:
             channels, *others = views.shape
             shape = (views.per_image * len(labels), *others, channels)
             noise[name] = torch.randn(shape, device=device).movedim(-1, 1)
-        generator = self._seeded_generator(config.chunks - 1)
-        untouched = generator.get_state()
-        self.backward(noise.pop(MAIN_GROUP), labels, noise)
-        if self._world.size > 1 and not torch.equal(generator.get_state(), untouched):
-            log.warning(
-                "the model draws random numbers outside of dropout layers, so its results depend "
-                "on the number of ranks.\nUse nn.Dropout, or the method's batch.uniforms."
-            )
+        main = noise.pop(MAIN_GROUP)
+
+        def draws_from_torch() -> bool:
+            generator = self._seeded_generator(config.chunks - 1)
+            untouched = generator.get_state()
+            self.backward(main, labels, noise)
+            return not torch.equal(generator.get_state(), untouched)
+
+        if draws_from_torch():
+            self._functions = dropout.PerImageFunctions(self._dice)
+            if draws_from_torch() and self._world.size > 1:
+                log.warning(
+                    "the model draws random numbers that belong to no image, as attention dropout "
+                    "does. They are as good on any number of ranks, but not the same ones."
+                )
         self._method.load_state_dict(before)
 
 

@@ -1,4 +1,4 @@
-"""The learning rate of each step, also in a run whose length was changed after it began."""
+"""The schedules of a run, also if its length was changed after it began."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ from train.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LEAST_RAMP = 0.1
 """The rate takes at least this share of the remaining steps to reach the new schedule."""
 
@@ -28,6 +28,9 @@ class Schedule:
     ramp_rate: float = 0.0
     """For so many steps from that one, the rate moves smoothly from this to the schedule's."""
 
+    ramp_cosine: float | None = None
+    """The same for `cosine`. In a run of version 1, that goes straight to the schedule's."""
+
     @classmethod
     def of(cls, recipe: TrainingRecipe, steps_per_epoch: int, total_steps: int) -> "Schedule":
         return cls(
@@ -42,32 +45,44 @@ class Schedule:
             step, peak=self.peak, warmup_steps=self.warmup_steps, total_steps=self.total_steps,
             final_scale=self.final_scale,
         )  # fmt: skip
-        if not self.ramp_from <= step < self.ramp_from + self.ramp_steps:
-            return rate
-        share = (1 - math.cos(math.pi * (step - self.ramp_from) / self.ramp_steps)) / 2
-        return self.ramp_rate + share * (rate - self.ramp_rate)
+        return self._ramped(step, self.ramp_rate, rate)
 
-    def going_on(self, folder: RunFolder, step: int) -> "Schedule":
-        """Return this schedule, joined to the one that the run has followed up to a step."""
+    def cosine(self, step: int) -> float:
+        """Go from 1 to 0 over the run. A teacher's momentum and the weight decay follow this."""
+        plain = (1 + math.cos(math.pi * step / self.total_steps)) / 2
+        return plain if self.ramp_cosine is None else self._ramped(step, self.ramp_cosine, plain)
+
+    def _ramped(self, step: int, start: float, scheduled: float) -> float:
+        if not self.ramp_from <= step < self.ramp_from + self.ramp_steps:
+            return scheduled
+        share = (1 - math.cos(math.pi * (step - self.ramp_from) / self.ramp_steps)) / 2
+        return start + share * (scheduled - start)
+
+    def going_on(self, folder: RunFolder, step: int, *, warms_up: bool = False) -> "Schedule":
+        """Return this schedule, joined to the one that the run has followed up to a step.
+
+        An optimiser with no state `warms_up` from a rate of 0, as it does at the start of a run.
+        """
         stored = files.read_versioned(folder.schedule, FORMAT_VERSION)
         # An older run has recorded only its length.
         earlier = replace(self, total_steps=folder.status().total_steps or self.total_steps)
         earlier = files.to_dataclass(Schedule, stored) if stored else earlier
         if not 0 < step < self.total_steps:
             return self
-        if earlier.total_steps == self.total_steps:
+        if earlier.total_steps == self.total_steps and not warms_up:
             ramp = {key: x for key, x in asdict(earlier).items() if key.startswith("ramp_")}
             return replace(self, **ramp)
-        rest = self.total_steps - step
+        rest, last = self.total_steps - step, min(step, earlier.total_steps) - 1
         steps = max(1, min(rest // 2, max(self.warmup_steps, round(LEAST_RAMP * rest))))
-        last = earlier(min(step, earlier.total_steps) - 1)
-        joined = replace(self, ramp_from=step, ramp_steps=steps, ramp_rate=last)
+        rate = 0.0 if warms_up else earlier(last)
         reached = self(min(step + steps, self.total_steps - 1))
         log.info(
-            f"The run now has {self.total_steps:,} steps. The learning rate moves from {last:.3g} "
+            f"The run now has {self.total_steps:,} steps. The learning rate moves from {rate:.3g} "
             f"to {reached:.3g} over {steps:,} steps, and then follows that length's schedule."
         )
-        return joined
+        return replace(
+            self, ramp_from=step, ramp_steps=steps, ramp_rate=rate, ramp_cosine=earlier.cosine(last)
+        )
 
     def record(self, folder: RunFolder) -> None:
         files.write_json(folder.schedule, {"format_version": FORMAT_VERSION, **asdict(self)})

@@ -1,6 +1,5 @@
 """From gradients to new weights: loss scaling, clipping, the rates and the optimiser's state."""
 
-import logging
 from typing import Any
 
 import torch
@@ -11,8 +10,6 @@ from train.learning import optim
 from train.methods import Step
 from train.recipe import TrainingRecipe
 
-log = logging.getLogger(__name__)
-
 
 class Updater:
     def __init__(self, recipe: TrainingRecipe, network: Network, first: Step) -> None:
@@ -22,6 +19,9 @@ class Updater:
         self.scaler = torch.amp.GradScaler(
             network.device.type, enabled=network.precision == torch.float16
         )
+        self.starts_afresh = False
+        """Whether the checkpoint that was loaded has no state for a parameter that is trained."""
+
         parts = self._method.rates(first)
         self._optimizer = optim.make_optimizer(recipe.optim, self._method, parts)
         if unknown := set(parts) - {group["part"] for group in self._optimizer.param_groups}:
@@ -60,10 +60,9 @@ class Updater:
         saved = state["optimizer"]
         if set(saved) == set(range(len(self._trained))):  # Version 1 numbers the parameters.
             saved = {name: saved[number] for number, name in enumerate(self._trained)}
-        fits = not saved or set(saved) == set(self._trained)
-        if state["optimizer_name"] != self._recipe.optim.name or not fits:
-            log.warning("the checkpoint is of another optimiser: momentum starts afresh.")
-            return
+        is_other = state["optimizer_name"] != self._recipe.optim.name
+        self.starts_afresh = is_other or bool(saved and self._trained.keys() - saved.keys())
+        saved = {} if is_other else saved
         own = self._optimizer.state_dict()
         names = {parameter: name for name, parameter in self._trained.items()}
         in_order = [names[p] for group in self._optimizer.param_groups for p in group["params"]]

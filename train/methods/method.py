@@ -62,6 +62,8 @@ class Step:
     """The images of all ranks."""
 
     seed: int
+    left: float | None = None
+    """How much of its way a cosine has yet to go, if the run's length has changed."""
 
     @cached_property
     def generator(self) -> torch.Generator:
@@ -70,7 +72,8 @@ class Step:
 
     def cosine(self, start: float, end: float) -> float:
         """Return a value that goes from `start` to `end` over the run."""
-        return end + (start - end) * (1 + math.cos(math.pi * self.number / self.total)) / 2
+        plain = (1 + math.cos(math.pi * self.number / self.total)) / 2
+        return end + (start - end) * (plain if self.left is None else self.left)
 
     def mean(self, values: Tensor) -> Tensor:
         """Return this rank's part of the batch's mean, for values with a row for each image."""
@@ -168,7 +171,8 @@ class Method(nn.Module, ABC):
             self.load_state_dict(weights)
         except RuntimeError:
             raise InputError(
-                "the checkpoint's weights don't fit the recipe's model section."
+                "the checkpoint's weights don't fit this recipe's method, model or classes.\n"
+                "To start from its encoder alone, choose a new run.dir, and set model.weights."
             ) from None
 
     def transformer(self, encoder: nn.Module | None = None) -> Transformer:

@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 
 from hpc.process import heartbeat
+from hpc.state import scores
+from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from train.data import Data
 from train.distributed.world import World
@@ -20,8 +22,12 @@ def wrap_up(
 ) -> None:
     assert monitor.journal
     recipe = data.recipe
-    first, last = (monitor.scores.get(step, {}) for step in (0, learner.step))
-    if "linear_top1" in first and "linear_top1" in last:
+    kept = scores.of_run(folder)
+    last = (files.read_json(folder.scores) or {}) if learner.step in monitor.scores else {}
+    alike = (
+        each for each in kept if each["step"] == 0 and scores.basis(each) == scores.basis(last)
+    )
+    if "linear_top1" in last and "linear_top1" in (first := next(alike, {})):
         gain = 100 * (last["linear_top1"] - first["linear_top1"])
         log.info(f"Linear accuracy changed by {gain:+.1f} points from step 0.")
 

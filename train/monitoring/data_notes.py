@@ -2,11 +2,9 @@
 
 import logging
 
-from hpc.storage.runfolder import RunFolder
 from pipelines.config import ViewsConfig
 from pipelines.reading import measuring
-from pipelines.reading.sources import FileSource, Source, Subset
-from pipelines.reading.stores.source import StoreSource
+from pipelines.reading.sources import Source
 from train import targets
 from train.data import Data
 
@@ -22,15 +20,14 @@ def tell(data: Data) -> None:
         log.info(f"The data is {pixels}{taken}.{where}")
     if data.recipe.train.targets.names:
         log.info(targets.in_a_sentence(data.recipe.train.targets))
-    whole = data.train.whole if isinstance(data.train, Subset) else data.train
-    _tell_of_changes(data, whole)
+    if data.recipe.kept_index("train") and "train" not in data.new_indexes:
+        log.info(
+            "The run keeps the list of images and labels that it began with. To list them again, "
+            "pass data.path with --force."
+        )
     tell_of("data.path", data.train, views)
     if data.val is not None:
         tell_of("data.val_path", data.val, views)
-        if not whole.in_memory and _first_and_last(data.val) == _first_and_last(whole):
-            log.warning("data.val_path gives the training images, so the scores are too good.")
-        if len(data.val.classes) == 1 == len(whole.classes):
-            log.warning("The images all have one class, so the scores say nothing.")
     for sentence in dict.fromkeys(map(_without_effect, views.by_group().values())):
         if sentence:
             log.warning(sentence)
@@ -47,19 +44,6 @@ def tell_of(key: str, source: Source, views: ViewsConfig) -> None:
     if not source.in_memory:
         for sentence in measuring.warnings_about(source, views.pixels):
             log.warning(f"{key}: {sentence}")
-
-
-def _tell_of_changes(data: Data, source: Source) -> None:
-    if isinstance(source, FileSource) and not source.sharded and "train" not in data.new_indexes:
-        source.changes.look_for_any(source.name)
-    if isinstance(source, StoreSource) and data.recipe.run.dir and data.recipe.has_checkpoint:
-        last_start = RunFolder(data.recipe.run.dir).backend
-        if last_start.exists() and (file := source.changed_since(last_start.stat().st_mtime_ns)):
-            log.warning(f"{file} has changed since the run began, and the new content is used.")
-
-
-def _first_and_last(source: Source) -> tuple[str, str]:
-    return source.name(0), source.name(len(source) - 1)
 
 
 def _without_effect(views: ViewsConfig) -> str | None:

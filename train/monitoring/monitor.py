@@ -22,6 +22,7 @@ from train.distributed.collectives import sum_over_ranks
 from train.distributed.world import World
 from train.encoders.checkpoints import Diverged
 from train.evaluation import health
+from train.evaluation.online_probe import LABELLED
 from train.evaluation.scoring import Scores
 from train.learning import profiling
 from train.learning.learner import Learner, Metrics
@@ -139,7 +140,12 @@ class Monitor:
         if not math.isfinite(loss):
             raise Diverged(f"the loss is {loss} at step {step}.")
         line = {"step": step, "epoch": self._plan.epoch(step - 1) + 1, "loss": loss, "lr": lr}
-        line |= {name: round(x, 5) for name, x in zip(list(figures)[1:], others, strict=True)}
+        sums = dict(zip(list(figures)[1:], others, strict=True))
+        if labelled := sums.pop(LABELLED, 0):
+            sums["online_top1"] /= labelled
+        else:
+            sums.pop("online_top1", None)
+        line |= {name: round(value, 5) for name, value in sums.items()}
         crossed = step // health.EVERY_STEPS > self._logged_step // health.EVERY_STEPS
         if crossed or step in (1, self._total):
             learner, batch_size = self._learner, self._plan.batch_size

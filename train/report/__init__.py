@@ -9,9 +9,10 @@ import torch
 
 from hpc.errors import Problem
 from hpc.process import logs
+from hpc.settings import recipe
 from hpc.state import overview
 from hpc.state.live_status import headline_scores
-from hpc.state.scores import basis_in_words, of_run
+from hpc.state.scores import basis_in_words, left_out_in_words, of_run
 from hpc.storage import files, history
 from hpc.storage.runfolder import RunFolder
 from pipelines import pictures
@@ -45,7 +46,7 @@ def write(
         sections |= _pictures(data, network, threads)
     if best:
         title = "the classifier" if best == "classifier" else "the linear probe"
-        if data and data.val:
+        if data and data.val and _are_at_hand(details[best]["examples"], data.val):
             answers = _predictions(data, details[best]["examples"], details["classes"])
             sections["Predictions"] = f"<p>Of {title}, at step {scores['step']:,}.</p>{answers}"
         drawn["confusion"] = charts.confusion(details[best]["confusion"], details["classes"])
@@ -59,7 +60,9 @@ def write(
     if of_run(folder):
         sections["Every score"] = _every_score(folder)
     sections["Versions"] = page.table(_versions(folder))
-    sections["Recipe"] = f"<pre>{escape(folder.config.read_text(errors='replace'))}</pre>"
+    sections["Recipe"] = (
+        f"<pre>{escape(recipe.dump_to_share(recipe.load(str(folder.as_trained().path))))}</pre>"
+    )
 
     page.write(out, folder.path.name, _headline(folder, lines, scores), sections)
     return drawn
@@ -85,9 +88,22 @@ def _headline(folder: RunFolder, lines: list[dict[str, Any]], scores: Mapping[st
         figures["bad files"] = f"{bad:,}"
     if hours := overview.gpu_hours(status):
         figures["GPU hours"] = f"{hours:,.2f}"
-    notes = [f"{status.state}: {status.reason}"] * bool(status.reason)
-    notes += [f"Scored at step {scores['step']:,}, {basis_in_words(scores)}."] if scores else []
+    # A reason can quote any line of a log, and so a secret.
+    notes = [f"The run is {status.state}. `hpc status` says why."] * bool(status.reason)
+    notes += [f"Scored at step {scores['step']:,}, {_measured(scores)}."] if scores else []
     return page.cards(figures) + "".join(f"<p>{escape(note)}</p>" for note in notes)
+
+
+def _measured(scores: Mapping[str, Any]) -> str:
+    return basis_in_words(scores) + left_out_in_words(scores)
+
+
+def _are_at_hand(examples: list[dict[str, Any]], source: Source) -> bool:
+    """The scores may be of other images than data.val_path has now."""
+    return all(
+        each["image"] < len(source) and each.get("name") in (None, source.name(each["image"]))
+        for each in examples
+    )
 
 
 def _every_score(folder: RunFolder) -> str:
@@ -95,7 +111,7 @@ def _every_score(folder: RunFolder) -> str:
         (
             f"{each['step']:,}",
             ", ".join(map(" ".join, headline_scores(each).items())),
-            basis_in_words(each),
+            _measured(each),
         )
         for each in of_run(folder)
     )
@@ -159,7 +175,7 @@ def _untrained(data: Data, network: Network) -> Network | None:
 def _predictions(data: Data, examples: list[dict[str, Any]], classes: list[str]) -> str:
     assert data.val is not None
     source, tiles = data.val, []
-    for example in (each for each in examples if each["image"] < len(source)):
+    for example in examples:
         predicted, truth = (escape(classes[example[key]]) for key in ("predicted", "truth"))
         caption = f"{predicted} {example['confidence']:.0%}"
         if example["predicted"] != example["truth"]:

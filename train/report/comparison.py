@@ -4,15 +4,20 @@ import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from hpc.settings import private
 from hpc.state import live_status, overview, scores
 from hpc.state.overview import Row, as_text
 from hpc.storage import history
 from hpc.storage.runfolder import RunFolder
 from train.report import charts, page
+
+Group = tuple[str, str, int]
+"""The settings, the basis and the step of scores that may be pooled."""
 
 SEED = "run.seed"
 MOST_SETTINGS = 12
@@ -25,12 +30,13 @@ _TITLES = live_status.ACCURACIES | {"average_precision": "average precision", "r
 
 def write(out: Path, top: Path, folders: Sequence[RunFolder]) -> None:
     rows = overview.rows(top, folders, overview.statuses(folders))
+    rows = _to_share(rows)
     rows.sort(key=lambda row: (row.merit is None, row.basis, -(row.merit or 0)))
-    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    groups: dict[Group, list[Row]] = defaultdict(list)
     for row in (row for row in rows if row.folder):
-        groups[_without_seed(row), row.basis].append(row)
+        groups[_without_seed(row), row.basis, row.score["step"] if row.score else 0].append(row)
     # Runs that differ only in their seed share a colour.
-    names = dict.fromkeys(name for name, _ in groups)
+    names = dict.fromkeys(name for name, *_ in groups)
     colors = dict(zip(names, charts.colors(len(names)), strict=True))
 
     legend = "".join(f"<p>{escape(line)}</p>" for line in overview.legend(rows))
@@ -59,6 +65,21 @@ def write(out: Path, top: Path, folders: Sequence[RunFolder]) -> None:
     page.write(out, top.absolute().name, page.cards(figures), sections)
 
 
+def _to_share(rows: Sequence[Row]) -> list[Row]:
+    """Of a key that may hold a secret, show only which runs have the same value."""
+    values: dict[str, list[Any]] = defaultdict(list)
+
+    def shown(key: str, value: Any) -> Any:
+        if not key.startswith(private.UNSHARED):
+            return value
+        values[key] += [value] * (value not in values[key])
+        return f"#{values[key].index(value) + 1}"
+
+    return [
+        replace(row, settings={k: shown(k, x) for k, x in row.settings.items()}) for row in rows
+    ]
+
+
 def _without_seed(row: Row) -> str:
     return " ".join(f"{key}={as_text(x)}" for key, x in row.settings.items() if key != SEED)
 
@@ -83,7 +104,7 @@ def _runs(rows: Sequence[Row], colors: dict[str, str]) -> str:
     return page.table(map(cells, rows, found), heading)
 
 
-def _over_seeds(groups: dict[tuple[str, str], list[Row]], colors: dict[str, str]) -> str:
+def _over_seeds(groups: dict[Group, list[Row]], colors: dict[str, str]) -> str:
     scored = {key: own for key, own in groups.items() if key[1]}
     keys = [key for key in _TITLES if any(key in (own[0].score or {}) for own in scored.values())]
 
@@ -93,14 +114,13 @@ def _over_seeds(groups: dict[tuple[str, str], list[Row]], colors: dict[str, str]
         mean = f"{scale * statistics.mean(values):{form}}" if values else ""
         return mean + (f" ± {scale * statistics.stdev(values):{form}}" if values[1:] else "")
 
-    def place(key: tuple[str, str]) -> tuple[str, float]:
+    def place(key: Group) -> tuple[str, float]:
         return key[1], -statistics.mean(row.merit or 0 for row in scored[key])
 
-    has_letters = len({basis for _, basis in scored}) > 1
+    has_letters = len({basis for _, basis, _ in scored}) > 1
     body = []
-    for name, basis in sorted(scored, key=place):
-        own = scored[name, basis]
-        steps = ", ".join(f"{n:,}" for n in sorted({row.score["step"] for row in own if row.score}))
+    for name, basis, step in sorted(scored, key=place):
+        own = scored[name, basis, step]
         figures = [spread(own, key) for key in keys]
         body.append(
             (
@@ -108,7 +128,7 @@ def _over_seeds(groups: dict[tuple[str, str], list[Row]], colors: dict[str, str]
                 name,
                 len(own),
                 *figures,
-                steps + f" ({basis})" * has_letters,
+                f"{step:,}" + f" ({basis})" * has_letters,
             )
         )
     titles = (_TITLES[key] + " %" * (key != "rmse") for key in keys)
@@ -116,7 +136,9 @@ def _over_seeds(groups: dict[tuple[str, str], list[Row]], colors: dict[str, str]
 
 
 def _against_settings(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[str]:
-    alike = [row for row in rows if row.basis == "a"]
+    # A run that is still going has a score from before its end, which says nothing of a setting.
+    ended = (row for row in rows if not row.status or row.status.state == "completed")
+    alike = [row for row in ended if row.basis == "a"]
     if not (alike and alike[0].score and (key := scores.main_key(alike[0].score))):
         return
     baselines = {row.name: row.score[key] for row in alike if row.score and not row.folder}
@@ -138,8 +160,9 @@ def _curves(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[str]:
         lines, _ = history.sample(row.folder.metrics)
         for key, title in CURVES.items():
             if own := [line for line in lines if "step" in line and key in line]:
-                if "bank_images" in own[0]:  # Scores from banks of other sizes get their own chart.
+                if "bank_images" in own[0]:  # Scores that can't be compared get their own chart.
                     title += f": {own[0]['images']:,} images, bank of {own[0]['bank_images']:,}"
+                    title += f" ({row.basis})" * (row.basis != "a")
                 points = charts.thinned([(line["step"], line[key]) for line in own], 150)
                 series[title].append((points, colors[_without_seed(row)]))
     return itertools.starmap(charts.overlaid, series.items())

@@ -47,6 +47,12 @@ def write(out: Path, title: str, headline: str, sections: Mapping[str, str]) -> 
     files.write_text(out, "\n".join(lines).encode(errors="replace").decode())
 
 
+def is_ours(file: Path) -> bool:
+    """Every release's pages begin their style with the same rule."""
+    with file.open("rb") as page:
+        return STYLE.partition("max-width")[0].encode() in page.read(2000)
+
+
 def cards(figures: Mapping[str, str]) -> str:
     each = (f'<div class="figure"><b>{value}</b>{name}</div>' for name, value in figures.items())
     return f'<div class="row">{"".join(each)}</div>'

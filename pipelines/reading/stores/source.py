@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import groupby, islice, pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -120,11 +120,6 @@ class StoreSource(Source):
         for file in (each for top in self._files for each in (top, *sorted(top.rglob("*")))):
             digest.update(f"{file.stat().st_ctime_ns} {file.stat().st_size}".encode())
         return digest.hexdigest()[:16]
-
-    def changed_since(self, time_ns: int) -> Path | None:
-        """Return a file that has been written since then. A Zarr's first files stand for all."""
-        files = (each for top in self._files for each in (top, *islice(top.rglob("*"), 2000)))
-        return next((f for f in files if f.is_file() and f.stat().st_mtime_ns > time_ns), None)
 
     def fetch(self, indices: Sequence[int]) -> list[Content]:
         if self.chunks is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +12,13 @@ from hpc.errors import InputError
 from pipelines import extras
 from pipelines.formats import Split
 from pipelines.formats.listing import Listing
+from pipelines.reading.images import BadImage
 from pipelines.reading.stores import arrays
 from pipelines.reading.stores.part import Part
 
 MOST_CHUNKS_COUNTED = 20_000
+
+_ABSENT = "it is blank, and its chunk has no file. The store may have been only partly copied"
 
 
 class _Level(NamedTuple):
@@ -42,19 +46,40 @@ def parts(path: Path, split: Split, listing: Listing) -> Iterator[Part]:
         yield _planes(path / name, found[name], levels[name].axes)
     if not planes:
         part = arrays.part_of(path, found, split, listing, images=path.name if is_array else None)
-        _count_missing(found.get(part.name.removeprefix(f"{path}/"), found.get(path.name)), listing)
-        yield part
+        array = found.get(part.name.removeprefix(f"{path}/"), found.get(path.name))
+        if array is not None:
+            _count_missing(array, listing)
+        yield part if array is None else _with_absent_rows_as_bad(part, array)
 
 
 def _count_missing(array: Any, listing: Listing) -> None:
-    """A store that was only partly copied would otherwise read as blank images, with no word."""
-    if array is None or array.shards or array.nchunks > MOST_CHUNKS_COUNTED:
+    if array.shards or array.nchunks > MOST_CHUNKS_COUNTED:
         return
     if missing := array.nchunks - array.nchunks_initialized:
         listing.remarks.note(
             f"{missing:,} of the {array.nchunks:,} chunks have no file, and are read as "
-            f"{array.fill_value}. If they should hold more, copy the store again."
+            f"{array.fill_value}. An image that has nothing else is bad."
         )
+
+
+def _with_absent_rows_as_bad(part: Part, array: Any) -> Part:
+    """Zarr reads a chunk that has no file as blank, so a store that was partly copied looks whole.
+
+    It also writes no file for a blank chunk, so an image that is only partly blank is taken.
+    """
+    from zarr.core.sync import sync
+
+    def is_absent(number: int, row: Any) -> bool:
+        if not isinstance(row, np.ndarray) or row.min() < row.max():
+            return False
+        chunk = (number // (array.shards or array.chunks)[0], *[0] * (array.ndim - 1))
+        return not sync((array.store_path / array.metadata.encode_chunk_key(chunk)).exists())
+
+    def read(start: int, end: int) -> Any:
+        rows = enumerate(part.read(start, end), start)
+        return [BadImage(_ABSENT) if is_absent(number, row) else row for number, row in rows]
+
+    return replace(part, read=read)
 
 
 def _ome_levels(nodes: dict[str, Any]) -> Iterator[tuple[str, _Level]]:

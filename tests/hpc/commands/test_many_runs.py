@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from hpc import cli
+from hpc.commands import submit
 from hpc.scheduler import slurm
 from hpc.settings import recipe
 from hpc.state import lifecycle, ownership, scores
+from hpc.state.snapshot import take as take_snapshot
 from hpc.storage.runfolder import RunFolder, Status
-from tests.driver import ROOT, hpc
+from tests.driver import ROOT
 
 WHOLE = ROOT / "tests/kept/version-1/run/checkpoints/step-00000004.pt"
 
@@ -36,7 +38,7 @@ def made_up(name, *overrides, linear=None, bank=500, **status):
 
 
 def score(linear, bank=500, step=9):
-    where = {"train": "t", "val": "v", "fingerprint": "f"}
+    where = {"train": "t", "val": "v", "fingerprint": "f", "view": "9 px"}
     return {
         "step": step,
         "linear_top1": linear,
@@ -58,7 +60,10 @@ def test_status_shows_what_differs_and_never_mixes_scores_in_silence(capsys, mon
     lines = said(capsys, "status", "sweep", "--sort=score").splitlines()
     assert re.match(r"fast optim.lr=0.01 +completed +9 +1.25 +36.0% .* 1.50 ", lines[1])
     assert lines[3].startswith("2 runs (2 completed): 3.00 GPU hours")
-    assert lines[4] == "The scores are on 80 images of v, with a bank of 500 of t."
+    assert (
+        lines[4]
+        == "The scores are on 80 images of v, with a bank of 500 of t, seen as 9 px."
+    )
     assert re.findall(r"3\d\.\d%", said(capsys, "status", "sweep/fast")) == ["36.0%", "39.9%"]
 
     made_up("odd" * 20, "optim.lr=0.1", linear=0.9, bank=7, state="failed", started_at=1e9)
@@ -136,11 +141,45 @@ def test_clean_frees_only_what_is_ours_and_not_needed(capsys):
     assert not stage.exists()
 
 
-def test_a_key_with_no_effect_is_named_unless_a_bundled_recipe_set_it():
-    assert "no effect" not in hpc("submit", "simclr.yaml", "train.steps=5", "--dry-run")
-    Path("mine.yaml").write_text("extends: simclr.yaml\nviews: {max_angle: 90}")
-    output = hpc("submit", "mine.yaml", "optim.lr_in_momentum=false", "--dry-run")
-    assert re.findall(r"warning: (.*)", output) == [
-        "views.max_angle has no effect, because views.kind is simclr.",
-        "optim.lr_in_momentum has no effect, because optim.name is adamw.",
-    ]
+def test_scores_at_other_view_sizes_are_not_ranked_together(capsys):
+    older = score(0.3) | {"measured_on": {"train": "t", "val": "v", "fingerprint": "f"}}
+    for size in (16, 64):
+        scores.keep(made_up(f"at-{100 - size}", f"views.size={size}"), older, as_newest=True)
+    text = " ".join(said(capsys, "status", "sweep").split())
+    assert sorted(re.findall(r"30.0% \((.)\)", text)) == ["a", "b"]
+    assert re.findall(r"seen as (\d+) px", text) == ["64", "16"]
+
+
+@pytest.mark.parametrize("difference", ["code", "step", "images"])
+def test_runs_are_pooled_only_if_nothing_but_their_seed_differs(difference):
+    for seed, linear in enumerate((0.5, 0.6, 0.9)):
+        other = difference if seed == 2 else None
+        Path("mine.py").write_text(f"LOSS = {1 + (other == 'code')}")
+        folder = made_up(str(seed), f"run.seed={seed}", "run.code=mine.py")
+        take_snapshot(recipe.load(str(folder.path)), folder)
+        lifecycle.record_learning(folder, {"data.path's list of images": str(other == "images")})
+        scores.keep(folder, score(linear, step=9 * (other != "step")), as_newest=True)
+    cli.main(["report", "sweep"])
+    assert re.findall(r"[\d.]+ ± [\d.]+", Path("sweep/report.html").read_text()) == ["55.0 ± 7.1"]
+
+
+@pytest.mark.parametrize(
+    ("file", "words", "refused"),
+    [
+        ("", "train.steps=5", None),
+        ("train: {epochs: 3}", "train.steps=5", None),
+        ("", "train.epochs=3 train.steps=5", None),
+        ("train: {temperature: 0.3}", "train.objective=byol", None),
+        ("", "train.temperature=0.3 --sweep=train.objective=byol,simclr", None),
+        ("train: {steps: 5}", "train.epochs=3", "train.epochs has no effect, because train.steps"),
+        ("views: {max_angle: 90}", "", "views.max_angle has no effect, because views.kind is"),
+        ("", "train.objective=byol --sweep=train.temperature=0.1,0.3", "train.temperature has"),
+    ],
+)
+def test_a_key_that_was_set_in_vain_is_refused_unless_the_user_overruled_it(
+    file, words, refused, capsys, monkeypatch
+):
+    monkeypatch.setattr(submit, "_dry_run", lambda *_, **__: 0)
+    Path("mine.yaml").write_text(f"extends: simclr.yaml\n{file}")
+    assert cli.main(["submit", "mine.yaml", *words.split(), "--dry-run"]) == 2 * bool(refused)
+    assert (refused or "") in capsys.readouterr().err

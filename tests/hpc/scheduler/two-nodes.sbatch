@@ -16,7 +16,7 @@
 
 # setup
 export SIMCLR_HPC_RUN_DIR='/my run'
-trap '[[ $BASH_SOURCE != "$0" ]] || { echo "error: cluster.setup failed at: $BASH_COMMAND"; exit 2; }' ERR
+trap '[[ $BASH_SOURCE != "$0" ]] || { echo "error: cluster.setup failed at ${BASH_COMMAND%%[ =]*}, in line $LINENO of the batch script."; exit 2; }' ERR
 module load ${X}
 trap - ERR
 

@@ -151,7 +151,7 @@ def test_a_damaged_store_is_named_and_no_pickle_is_loaded(monkeypatch):
     Path("2.zarr/images/1.0.0.0").write_bytes(b"junk")
     Path("2.zarr/images/2.0.0.0").unlink()
     found = opened("2.zarr")
-    assert [isinstance(row, BadImage) for row in found.fetch([3, 4, 7, 8])] == [0, 1, 1, 0]
+    assert [isinstance(row, BadImage) for row in found.fetch([3, 4, 7, 8, 12])] == [0, 1, 1, 1, 0]
     assert "1 of the 13 chunks have no file" in found.remarks.notes[-1]
 
     np.savez("objects.npz", x=IMAGES, y=LABELS.astype(object))

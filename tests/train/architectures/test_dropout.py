@@ -63,6 +63,28 @@ def test_efficientnet_trains_alike_on_one_rank_and_on_two():
     assert losses("2") == pytest.approx(losses("1"), rel=0, abs=1e-8)
 
 
+def test_dropout_and_noise_as_functions_train_alike_on_one_rank_and_on_two():
+    Path("mine.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        x = x.flatten(1) * torch.rand(len(x), 1) + torch.randn_like(x.flatten(1))\n"
+        "        return super().forward(torch.nn.functional.dropout(x, 0.3, self.training))\n"
+        "def net(): return Net(192, 9)"
+    )
+    words = ["train", *EXACT, "model.backbone=mine:net", "views.size=8", "run.code=mine.py"]
+    for ranks in (1, 2):
+        forked.hpc(*words, "train.device=cpu", f"run.dir={ranks}", ranks=ranks)
+    assert_same_losses("2", "1")
+
+
+def test_those_functions_keep_their_distributions():
+    with dropout.PerImageFunctions(dice_for(300)):
+        normal, kept = torch.randn(600, 50), nn.functional.dropout(torch.ones(600, 50), 0.2)
+    assert scipy.stats.kstest(normal.flatten(), "norm").pvalue > 0.01
+    assert (kept.unique().tolist(), kept.mean().item()) == ([0, 1.25], pytest.approx(1, abs=0.01))
+
+
 def test_a_run_from_before_dropout_was_per_image_goes_on_with_torchs():
     Path("mine.py").write_text(
         "from torch.nn import *\ndef net(): return Sequential(Flatten(), Dropout(), Linear(192, 9))"
