@@ -21,7 +21,7 @@ READING_KEYS = (
     "data.format", "data.root", "data.images", "data.labels", "data.channel_axis", "data.nodata",
     "run.code",
 )  # fmt: skip
-JOB_SECTIONS = ("run.", "cluster.", "container.", "nccl.", "watchdog.")
+JOB_KEYS = ("run.", "cluster.", "container.", "nccl.", "watchdog.", "train.device")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
     if dest.exists() and not dest.is_dir():
         raise InputError(f"DEST is {dest}, which is not a folder.")
     given = yaml_reader.from_overrides(args.overrides, type(settings))
-    heeded = (*READING_KEYS, *JOB_SECTIONS * args.submit)
+    heeded = (*READING_KEYS, *JOB_KEYS * args.submit)
     if unused := [key for key in given if not key.startswith(heeded)]:
         raise InputError(
             f"{unused[0]} would have no effect. The shards hold the images as they are.\n"

@@ -75,7 +75,7 @@ def test_a_folder_and_every_store_give_the_same_losses_on_one_rank_and_three():
     words += ["views.transform=mine:drop_a_band", "run.code=mine.py"]
     said = forked.hpc(*words, "data.path=tiles", "run.dir=folder")
     assert "5 bands of uint16" in said
-    assert "three channels are needed" in said
+    assert "Three channels are needed" in said
     for number, path in enumerate(["c_images.npy", "gzip.h5", "3.zarr", "hub"]):
         forked.hpc(*words, f"data.path={path}", f"run.dir={number}")
         assert losses(str(number)) == losses("folder"), path

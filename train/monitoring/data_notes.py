@@ -30,7 +30,7 @@ def tell(data: Data) -> None:
         tell_of("data.val_path", data.val, views)
     for sentence in dict.fromkeys(map(_without_effect, views.by_group().values())):
         if sentence:
-            log.warning(sentence)
+            log.info(sentence)
     if data.train.chunks and data.train.chunks.lanes:
         if data.recipe.data.shuffle == "global":
             log.warning("data.shuffle=global reads a whole chunk of this store for each image.")
@@ -55,6 +55,6 @@ def _without_effect(views: ViewsConfig) -> str | None:
     if not keys:
         return None
     return (
-        f"three channels are needed for {', and for '.join(keys)}. With {views.channels}, only "
+        f"Three channels are needed for {', and for '.join(keys)}. With {views.channels}, only "
         "brightness and contrast vary."
     )
