@@ -178,20 +178,21 @@ def photo(seed, height, width):
     return Image.fromarray(pixels)
 
 
-def photo_folder(folder, count, classes=("",)):
+def photo_folder(folder, count, classes=("",), first_seed=0):
     for index in range(count):
         path = Path(folder, classes[index % len(classes)], f"{index:03d}.jpg")
         path.parent.mkdir(parents=True, exist_ok=True)
-        photo(index, 60 + 7 * (index % 9), 120 - 9 * (index % 8)).save(path, quality=95)
+        size = 60 + 7 * (index % 9), 120 - 9 * (index % 8)
+        photo(first_seed + index, *size).save(path, quality=95)
     return Path(folder)
 
 
-def clothes_folder(folder, count):
+def clothes_folder(folder, count, first=0):
     """Real images, from the demo set, as JPEG files in class folders."""
     from pipelines.reading.sources import open_source
 
     source = open_source("demo", "val")
-    for index in range(count):
+    for index in range(first, first + count):
         file = Path(folder, source.classes[source.labels[index]], f"{index}.jpg")
         file.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(source.read(index).data).save(file, quality=95)

@@ -48,7 +48,7 @@ def is_the_same(recipe: TrainingRecipe) -> bool:
         found = kept
     recorded = _recorded(recipe)
     if "images" in recorded:
-        return not _rewritten(recipe, found)
+        return len(found) == recorded["count"] and not _rewritten(recipe, found)
     if "train" in recorded:
         return bool(recorded["train"] == _one_hash(found))
     if not file:
@@ -64,6 +64,11 @@ def check_unchanged(recipe: TrainingRecipe, source: Source | None = None) -> Non
     if "images" not in _recorded(recipe):
         return
     source = source or kept_source(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
+    if len(_whole(source)) != (count := _recorded(recipe)["count"]):
+        raise InputError(
+            f"the run began with {count:,} images, and data.path now has {len(_whole(source)):,}.\n"
+            "Put the old ones back, or pass --force to go on with these."
+        )
     if changed := _rewritten(recipe, source):
         raise InputError(
             f"{len(changed):,} sampled images have changed since the run began, such as "
@@ -91,8 +96,6 @@ def _rewritten(recipe: TrainingRecipe, source: Source) -> list[str]:
     """A file that was repaired does not count. Nor does one that is bad now: it is left out."""
     assert recipe.run.dir
     source, recorded = _whole(source), _recorded(recipe)
-    if len(source) != recorded["count"]:
-        return [str(recipe.data.path)]
     now = _hashes(source, map(int, recorded["images"]))
     bad = {line["file"] for line in files.read_lines(RunFolder(recipe.run.dir).bad_files)}
     changed = (int(at) for at, found in now.items() if found != recorded["images"][at])

@@ -60,7 +60,7 @@ def test_bad_files_are_named_once_and_change_nothing_between_ranks_or_across_a_r
         assert [output.count(f"{name} is bad") for name in reasons] == [1] * 7
 
     Path("two/data/train.index").unlink()
-    assert "list of images was 40 files" in forked.hpc("train", "two", expect=2)
+    assert "began with 40 images, and data.path now has 49" in forked.hpc("train", "two", expect=2)
 
 
 def test_too_many_bad_files_stop_the_run_after_a_save():

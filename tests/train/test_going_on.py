@@ -65,7 +65,7 @@ def test_a_copy_goes_on_with_the_same_images_elsewhere_and_with_no_others(path):
 
 
 def test_a_sweep_an_export_and_a_recipe_are_scored_as_their_runs_are():
-    clothes_folder("train", 40), clothes_folder("val", 20)
+    clothes_folder("train", 40, first=20), clothes_folder("val", 20)
     data = ["data.path=train", "data.val_path=val", "train.device=cpu"]
     small = ["train.steps=3", "train.batch_size=8", "eval.bank_size=30", "log.report=false"]
     for seed in (0, 1):

@@ -77,7 +77,7 @@ def test_supervised_views_keep_their_colours():
 
 def test_scores_learn_from_the_training_labels_and_never_from_the_validation_ones():
     plain_images("train", {"a": (200, 0, 0), "b": (0, 0, 200)})
-    plain_images("val", {"a": (0, 0, 200), "b": (200, 0, 0)})
+    plain_images("val", {"a": (0, 0, 190), "b": (190, 0, 0)})
     words = ["data={path: train, val_path: val}", "eval.enabled=true", "train.batch_size=4"]
     forked.hpc(*SMALL, *words)
     assert (metrics("run")[-1]["knn_top1"], metrics("run")[-1]["linear_top1"]) == (0, 0)

@@ -177,15 +177,17 @@ def test_rows_of_18_by_9_learn_a_rare_label_alike_on_one_rank_and_three():
 
 @pytest.mark.parametrize("target", ["multilabel", "regression"])
 def test_several_columns_give_tags_or_numbers_that_are_scored_as_scikit_learn_does(target):
-    rows = RANDOM.normal(size=(120, 3))
+    rows = RANDOM.normal(size=(200, 3))
     labels = rows[:, :2] > 0.5 if target == "multilabel" else 1000 * rows[:, :2] + 5000
     for number, row in enumerate(rows):
         np.save(f"{number}.npy", row)
     lines = [f"{number}.npy,{a},{b}\n" for number, (a, b) in enumerate(labels)]
-    Path("all.csv").write_text("".join(["file,a,b\n", *lines, "0.npy,,\n"]))
+    Path("train.csv").write_text("".join(["file,a,b\n", *lines[:120], "0.npy,,\n"]))
+    Path("val.csv").write_text("".join(["file,a,b\n", *lines[120:]]))
+    labels = labels[120:]
     words = ["simclr.yaml", *QUIET, "views.kind=none", "model.backbone=torch.nn:Flatten"]
     words += ["train={objective: supervised, batch_size: 40, steps: 60}", "optim.lr=0.2"]
-    words += ["data={path: all.csv, val_path: all.csv, labels: [a, b]}", "run.dir=run"]
+    words += ["data={path: train.csv, val_path: val.csv, labels: [a, b]}", "run.dir=run"]
     assert "Left out 1 of the images, which have no label" in forked.hpc("train", *words)
     forked.hpc("evaluate", "run", "--predictions=p.npz")
     scores, saved = scores_of("run"), np.load("p.npz")

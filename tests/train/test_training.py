@@ -121,7 +121,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_debugger():
 def test_a_loss_that_is_not_finite_fails_at_once_and_is_not_saved():
     words = [*EXACT, *LOCAL, "optim.lr=1e300", "checkpoint.every_steps=1", "checkpoint.keep=9"]
     output = hpc("submit", *words, "cluster.tasks_per_node=1", expect=1)
-    assert "Lower optim.lr" in output
+    assert "lower optim.lr" in output
     assert status("run")["restarts"] == 0
     saved = list(Path("run/checkpoints").iterdir())
     assert saved

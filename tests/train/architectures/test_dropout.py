@@ -92,10 +92,11 @@ def test_a_run_from_before_dropout_was_per_image_goes_on_with_torchs():
     words = ["train", *EXACT, "model.backbone=mine:net", "views.size=8", "run.code=mine.py"]
     words += ["train.device=cpu"]
     as_then = "from train.architectures import dropout\ndropout.draw_per_image = lambda *_: None\n"
+    as_then += "import contextlib\ndropout.PerImageFunctions = contextlib.nullcontext\n"
     forked.hpc(*words, "run.dir=unbroken", prelude=as_then)
     forked.hpc(*words, "run.dir=run", prelude=as_then + STOP_AT_FOUR, expect=75)
     state = torch.load(file := "run/checkpoints/step-00000004.pt")
-    del state["dropout_per_image"]
+    del state["dropout_per_image"], state["functions_per_image"]
     torch.save(state, file)
     forked.hpc(*words, "run.dir=run")
     assert_same_losses("run", "unbroken")

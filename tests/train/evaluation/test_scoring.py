@@ -95,7 +95,7 @@ def test_a_rank_may_get_no_image_and_bad_or_unlabelled_ones_are_counted_apart():
     assert "Skipping evaluation" in output
 
     words = ["evaluate", "run", "data.val_path=val", "train.precision=fp32", "--out"]
-    assert "1 bad left out; 1 unlabelled left out" in forked.hpc(*words, "one.json")
+    assert "images left out: 1 bad, 1 unlabelled" in forked.hpc(*words, "one.json")
     forked.hpc(*words, "three.json", ranks=3)
     one, three = (json.loads(Path(name).read_text()) for name in ("one.json", "three.json"))
     assert one == three

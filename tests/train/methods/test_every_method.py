@@ -144,7 +144,7 @@ def test_a_parameter_may_be_unused_or_used_only_by_the_loss(chunks):
 def test_random_numbers_that_depend_on_the_rank_are_warned_of():
     Path("mine.py").write_text(ODD.replace("NOISE", "torch.rand(1)"))
     words = ["train", "simclr.yaml", "train.objective=mine:Odd", "run.code=mine.py", *SMALL]
-    assert "depend on the number of ranks" in forked.hpc(*words, ranks=2)
+    assert "numbers that belong to no image" in forked.hpc(*words, ranks=2)
 
 
 def test_the_docs_example_is_submitted_exported_without_its_teacher_and_kept_from_changes():

@@ -10,9 +10,10 @@ ON_CPUS = [*EXACT, "train.device=cpu"]
 
 def test_the_report_is_one_page_with_restarts_marked_and_names_kept_as_text():
     photo_folder("photos", 12, ["<script>", "$\\frac$ \u732b"])
+    photo_folder("val", 6, ["<script>", "$\\frac$ \u732b"], first_seed=12)
     words = [
         "data.path=photos",
-        "data.val_path=photos",
+        "data.val_path=val",
         "eval.enabled=true",
         "train.batch_size=6",
         "run.dir=<b>",
