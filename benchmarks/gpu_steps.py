@@ -21,10 +21,10 @@ from hpc.errors import STOPPED
 from hpc.settings import recipe
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.datasets import published
+from pipelines.formats import published
 from pipelines.loader import BACKENDS, is_installed
 from tests.driver import ROOT, command, losses, metrics
-from train.data import Data
+from train.data.sets import Data
 from train.distributed import collectives, world
 from train.learning.learner import Learner
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.measuring import heading, row
 from tests.driver import hpc, metrics
-from train.config import METHODS
+from train.settings.config import METHODS
 
 LEAST_GAIN = 0.05
 

@@ -20,7 +20,7 @@ from hpc.settings import recipe
 from pipelines.loader import BACKENDS
 from tests import forked
 from tests.driver import metrics
-from train.data import Data
+from train.data.sets import Data
 from train.distributed import world
 
 WARM_UP_STEPS = 20

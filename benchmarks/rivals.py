@@ -17,10 +17,10 @@ from torchvision import transforms as T
 
 from pipelines.config import ViewsConfig
 from pipelines.reading.sources import Source
-from train.data import Data
+from train.data.sets import Data
 from train.distributed.world import World
-from train.encoders.network import Network
 from train.learning import optim
+from train.network import Network
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # Or it would ask its makers' server.
 

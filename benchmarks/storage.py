@@ -16,7 +16,7 @@ from benchmarks.measuring import apart, heading, per_second, row, spread
 from hpc.settings import recipe
 from pipelines.reading import packing
 from pipelines.reading.sources import open_source
-from train.data import Data
+from train.data.sets import Data
 
 DELAY_S, ROUNDS, WARM_UP_STEPS = 0.005, 5, 8
 

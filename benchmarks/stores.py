@@ -19,7 +19,7 @@ import zarr
 from benchmarks.measuring import apart, heading, peak_growth_mb, row
 from hpc.settings import recipe
 from pipelines.reading.reader import Reader
-from train.data import Data
+from train.data.sets import Data
 
 SHAPE, CHUNK, BATCH = (64, 64, 12), 100, 256
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from hpc.settings import schema
 from train import methods
-from train.config import METHODS
-from train.recipe import TrainingRecipe
+from train.settings.config import METHODS
+from train.settings.recipe import TrainingRecipe
 
 PAGE = Path(__file__).with_name("reference.md")
 HEADING = """\

@@ -14,5 +14,5 @@ def load_encoder(run: str | os.PathLike[str], step: int | None = None) -> tuple[
     from hpc import catalog
 
     with catalog.own_packages():
-        encoder, preprocess = catalog.load("train.encoders.trained:load_encoder")(run, step)
+        encoder, preprocess = catalog.load("train.checkpoints.trained:load_encoder")(run, step)
     return encoder, preprocess

@@ -13,7 +13,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("hpc", "pipelines", "train")
 
-RECIPE_CLASS = "train.recipe:TrainingRecipe"
+RECIPE_CLASS = "train.settings.recipe:TrainingRecipe"
 """The dataclass whose fields are a recipe's sections."""
 
 BUNDLED_RECIPES = ROOT / "train" / "recipes"

@@ -14,11 +14,11 @@ import torch
 
 from hpc.errors import InputError
 from pipelines.config import ViewsConfig
+from pipelines.decoding import conversion
+from pipelines.decoding.images import Sample
 from pipelines.pixels import PHOTOS, Pixels
 from pipelines.plan import Plan, share
-from pipelines.reading import conversion
 from pipelines.reading.feed import LEFT_OUT, Feed, Picked
-from pipelines.reading.images import Sample
 from pipelines.reading.reader import Indices
 from pipelines.reading.sources import Source
 from pipelines.rendering import delivery, finishing, foveation, pieces, views

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from pipelines.config import ViewsConfig
+from pipelines.decoding import conversion, images
+from pipelines.decoding.images import BadImage
 from pipelines.loader import Loader
 from pipelines.pixels import PHOTOS, Pixels
 from pipelines.plan import Plan
-from pipelines.reading import conversion, images
-from pipelines.reading.images import BadImage
 from pipelines.reading.sources import Source
 from pipelines.rendering import views
 

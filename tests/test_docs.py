@@ -12,7 +12,7 @@ import pytest
 from hpc import catalog
 from hpc.settings import schema, yaml_reader
 from tests.driver import EXACT, ROOT, blocks, hpc, photo_folder
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

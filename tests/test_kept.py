@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipelines.datasets.index import Index
-from pipelines.reading import images
+from pipelines.decoding import images
 from pipelines.reading.sources import open_source
 from pipelines.rendering import views
+from pipelines.stores.index import Index
 from tests import forked
 from tests.driver import EXACT, ROOT, STOP_AT_FOUR, hpc, losses, photo, photo_folder, status
 

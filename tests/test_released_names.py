@@ -6,7 +6,7 @@ import re
 from hpc import catalog
 from hpc.settings import schema
 from tests.driver import ROOT
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 
 def released(kind):

@@ -11,7 +11,7 @@ import pytest
 
 from tests import forked
 from tests.driver import blocks, clothes_folder, hpc
-from tests.train.architectures.test_released import fetched
+from tests.train.encoders.test_released import fetched
 
 QUICK = ["train.device=cpu", "train.batch_size=8", "train.steps=2", "log.trackers=[]"]
 HERE = ["cluster.launcher=local", "cluster.tasks_per_node=1"]

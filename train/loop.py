@@ -12,12 +12,12 @@ from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import Attempt, RunFolder
 from pipelines.loader import Batch
 from pipelines.reading.sources import FileSource, Subset
-from train import measurements, moved_data, view_backend
-from train.architectures import released
-from train.data import Data
+from train.checkpoints import saving, weights
+from train.data import facts, recognition, view_backend
+from train.data.sets import Data
 from train.distributed import batchnorm
 from train.distributed.world import World
-from train.encoders import checkpoints, weights
+from train.encoders import released
 from train.evaluation import held_out, scoring
 from train.learning import profiling
 from train.learning.learner import Learner
@@ -25,7 +25,7 @@ from train.monitoring import completion, divergence
 from train.monitoring.bad_files import BadFiles, TooManyBad
 from train.monitoring.monitor import Monitor
 from train.monitoring.stragglers import Stragglers
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Training:
         self.bad_files = BadFiles(folder, world, len(data.train), recipe.data.max_bad_fraction)
         self.stragglers = Stragglers(self.learner.network, world, recipe.eval.batch_size)
         self.monitor = Monitor(recipe, folder, self.plan, world, self.learner, self.total_steps)
-        self.saver = checkpoints.Saver(
+        self.saver = saving.Saver(
             recipe.checkpoint,
             folder,
             self.learner,
@@ -85,7 +85,7 @@ class Training:
                 self._save_and_pause()
             self.world.wait()  # The first rank to fail ends the rest, so let rank 0 save.
             raise
-        except checkpoints.Diverged as problem:
+        except saving.Diverged as problem:
             raise self._after_diverging(problem) from None
         self.monitor.flush()
         if self.monitor.journal:
@@ -155,7 +155,7 @@ class Training:
     def _saving(self, save: Callable[[], None]) -> None:
         try:
             save()
-        except checkpoints.Diverged as problem:
+        except saving.Diverged as problem:
             self._trouble = problem
 
     def _look_for_changed_images(self) -> None:
@@ -166,7 +166,7 @@ class Training:
             source.changes.are_seen = False
             self._compare_images_at = time.monotonic() + COMPARE_IMAGES_EVERY_S
             try:
-                moved_data.check_unchanged(self.recipe, source)
+                recognition.check_unchanged(self.recipe, source)
             except InputError as problem:
                 self._trouble = _DataHasChanged(str(problem))
 
@@ -174,11 +174,11 @@ class Training:
         self.bad_files.check_that_none_is_back()
         self.monitor.write_results()
 
-    def _after_diverging(self, problem: checkpoints.Diverged) -> Problem:
+    def _after_diverging(self, problem: saving.Diverged) -> Problem:
         world, advice = self.world, ""
         if world.rank == 0:
             self.saver.save_last_good_step()
-            advice = checkpoints.go_back_to_a_healthy_one(self.folder)
+            advice = saving.go_back_to_a_healthy_one(self.folder)
         world.wait()
         step = self._losses.first_bad_step() or self.learner.step
         loader = self.data.loader(self.data.train, world.device, world.threads)
@@ -223,8 +223,8 @@ class Training:
         if world.rank == 0:
             lifecycle.refuse_changes(folder, learning)
             if self.recipe.has_checkpoint:
-                moved_data.check_unchanged(self.recipe, self.data.train)
-        if state := checkpoints.load(folder, world):
+                recognition.check_unchanged(self.recipe, self.data.train)
+        if state := saving.load(folder, world):
             self.learner.load_state_dict(state)
             log.info(f"Going on from step {self.learner.step}.")
         elif model.first_weights:
@@ -241,14 +241,14 @@ class Training:
 
     def _record_start(self, learning: dict[str, object]) -> None:
         folder = self.folder
-        checkpoints.set_aside_later_ones(folder, self.learner.step)
+        saving.set_aside_later_ones(folder, self.learner.step)
         folder.sample.parent.mkdir(exist_ok=True)
         self.data.keep_indexes(folder)
         if not self.learner.step:
             folder.sample.unlink(missing_ok=True)
-        moved_data.record(folder, self.recipe, self.data.train)
+        recognition.record(folder, self.recipe, self.data.train)
         self.learner.schedule.record(folder)
         view_backend.record(folder, self.data.backend)
-        measurements.record(folder, self.recipe)
+        facts.record(folder, self.recipe)
         released.record(folder, self.recipe)
         lifecycle.record_learning(folder, learning)

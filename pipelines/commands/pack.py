@@ -13,7 +13,7 @@ from hpc.process import logs
 from hpc.settings import yaml_reader
 from hpc.tasks import launch
 from pipelines.commands import arguments
-from pipelines.datasets import inputs, published
+from pipelines.formats import inputs, published
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,14 @@ from hpc.errors import DONE
 from hpc.process import progress
 from pipelines.commands import arguments
 from pipelines.config import DataConfig, ViewsConfig
+from pipelines.decoding import conversion, decoders
+from pipelines.decoding.decoded import Values
+from pipelines.decoding.images import BadImage
 from pipelines.formats.listing import Remarks
 from pipelines.pixels import PHOTOS, Pixels
-from pipelines.reading import conversion, decoding, measuring, storage
-from pipelines.reading.decoded import Values
-from pipelines.reading.images import BadImage
+from pipelines.reading import measuring
 from pipelines.reading.sources import Content, Source, open_source
+from pipelines.stores import storage
 
 CLASSES_SHOWN = 20
 CHANNELS_SHOWN = 24
@@ -95,7 +97,7 @@ def _try(content: Content, pixels: Pixels) -> tuple[int, _Good | str]:
         return 0, str(content)
     size = len(content) if isinstance(content, bytes) else content.nbytes
     try:
-        values, remark = conversion.converted(decoding.decode(content), pixels)
+        values, remark = conversion.converted(decoders.decode(content), pixels)
         if conversion.bounded(values, pixels) is not values:
             remark = remark or "have a few values far beyond the range, which are clipped"
     except BadImage as bad:

@@ -1,6 +1,6 @@
 """Finding the files of a store: arrays or a table that hold the images themselves.
 
-`pipelines.reading.stores` reads them.
+`pipelines.stores.arrays` reads them.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Getting the bytes of numbered images from storage, ahead of their use.
+"""Opening a source, measuring its images, and reading them ahead of their use.
 
-Retries, bad files, staging and packing belong here, and augmentation does not.
+Bad files, staging and packing belong here, and augmentation does not.
 """

@@ -8,9 +8,9 @@ from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from hpc.errors import Problem
+from pipelines.decoding import conversion, images
+from pipelines.decoding.images import BadImage, Sample
 from pipelines.pixels import PHOTOS, Pixels
-from pipelines.reading import conversion, images
-from pipelines.reading.images import BadImage, Sample
 from pipelines.reading.reader import Found, Indices, Reader, in_background
 from pipelines.reading.sources import Source
 

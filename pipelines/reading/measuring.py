@@ -10,12 +10,12 @@ import numpy as np
 from hpc.errors import InputError
 from hpc.process import heartbeat
 from pipelines.config import DataConfig, ViewsConfig, asked_of
+from pipelines.decoding import conversion, decoders
+from pipelines.decoding.decoded import Decoded, Values
+from pipelines.decoding.images import BadImage
 from pipelines.pixels import Pairs, Pixels
 from pipelines.plan import shuffled
-from pipelines.reading import conversion, decoding
-from pipelines.reading.decoded import Decoded, Values
-from pipelines.reading.images import BadImage
-from pipelines.reading.interface import Source
+from pipelines.stores.interface import Source
 
 IMAGES_FOR_THE_KIND, IMAGES_FOR_STATISTICS = 32, 256
 MOST_BYTES, MOST_CHUNKS = 2**30, 32
@@ -191,8 +191,8 @@ def _sample(source: Source, count: int, *, skips_photos: bool = False) -> Iterat
         try:
             if isinstance(content, BadImage):
                 raise content
-            is_skipped = skips_photos and isinstance(content, bytes) and decoding.is_plain(content)
-            found = _PHOTO if is_skipped else decoding.decode(content)
+            is_skipped = skips_photos and isinstance(content, bytes) and decoders.is_plain(content)
+            found = _PHOTO if is_skipped else decoders.decode(content)
         except BadImage as bad:
             first_bad = first_bad or f"{source.name(index)}: {bad}"
             continue

@@ -22,12 +22,13 @@ from hpc.storage import files
 from hpc.storage.single_writer import find_or_make
 from pipelines import formats
 from pipelines.config import DataConfig, ViewsConfig
+from pipelines.decoding import conversion, decoders, images
+from pipelines.decoding.decoded import Values
+from pipelines.decoding.images import BadImage
 from pipelines.formats.shards import MANIFEST, MANIFEST_VERSION
 from pipelines.pixels import Pixels
 from pipelines.plan import shuffled, shuffled_by_chunks
-from pipelines.reading import conversion, decoding, images, measuring
-from pipelines.reading.decoded import Values
-from pipelines.reading.images import BadImage
+from pipelines.reading import measuring
 from pipelines.reading.sources import Content, Source
 
 log = logging.getLogger(__name__)
@@ -145,7 +146,7 @@ class _Packer:
         """A file keeps its bytes unless it is shrunk. All are decoded, to find the bad ones."""
         if isinstance(content, BadImage):
             raise content
-        found, side, pixels = decoding.decode(content), self._options.max_side, self._pixels
+        found, side, pixels = decoders.decode(content), self._options.max_side, self._pixels
         if side and max(conversion.bands_last(found, pixels).shape[:2]) > side:
             return _shrunk(conversion.converted(found, pixels)[0], side, pixels)
         if isinstance(content, bytes):
@@ -156,7 +157,7 @@ class _Packer:
                 file := io.BytesIO(), "PNG"
             )
             return ".png", file.getvalue()
-        return ".npy", decoding.as_file(content)
+        return ".npy", decoders.as_file(content)
 
     def _note(self, name: str, reason: str) -> None:
         if name not in self._named:
@@ -174,7 +175,7 @@ def _shrunk(values: Values, side: int, pixels: Pixels) -> tuple[str, bytes]:
     for band in bands:
         band.thumbnail((side, side), Image.Resampling.BOX, reducing_gap=None)
     axis = 0 if pixels.channel_axis == "first" else -1
-    return ".npy", decoding.as_file(np.stack([np.asarray(band) for band in bands], axis))
+    return ".npy", decoders.as_file(np.stack([np.asarray(band) for band in bands], axis))
 
 
 def _extension(content: bytes) -> str:

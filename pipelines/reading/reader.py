@@ -9,10 +9,10 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pipelines.decoding.images import BadImage, Sample
 from pipelines.pixels import PHOTOS, Pixels
-from pipelines.reading import storage
-from pipelines.reading.images import BadImage, Sample
 from pipelines.reading.sources import Content, Source, sample_of
+from pipelines.stores import storage
 
 BATCHES_AHEAD = 4
 

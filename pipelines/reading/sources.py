@@ -11,19 +11,18 @@ from numpy.typing import NDArray
 
 from hpc.settings.config import RunConfig
 from pipelines.config import NO_CHOICES, Choices, Location
-from pipelines.datasets import arrays, index, inputs, published
-from pipelines.datasets.index import Index
-from pipelines.formats import Split
-from pipelines.reading import storage
-from pipelines.reading.changes import Changes
-from pipelines.reading.conversion import Content as Content
-from pipelines.reading.conversion import sample_of as sample_of
-from pipelines.reading.dataset import open_dataset
-from pipelines.reading.images import BadImage
-from pipelines.reading.interface import Source as Source
-from pipelines.reading.outages import WITNESSES as WITNESSES
-from pipelines.reading.outages import Outages
-from pipelines.reading.stores.source import open_store
+from pipelines.decoding.conversion import Content as Content
+from pipelines.decoding.conversion import sample_of as sample_of
+from pipelines.decoding.images import BadImage
+from pipelines.formats import Split, inputs, published
+from pipelines.stores import index, published_files, storage
+from pipelines.stores.arrays.source import open_store
+from pipelines.stores.changes import Changes
+from pipelines.stores.dataset import open_dataset
+from pipelines.stores.index import Index
+from pipelines.stores.interface import Source as Source
+from pipelines.stores.outages import WITNESSES as WITNESSES
+from pipelines.stores.outages import Outages
 
 MAX_GAP, LARGEST_IN_A_SPAN = 2**16, 2**24
 """Small images in a shard that lie no further apart than this gap are fetched in one read."""
@@ -54,7 +53,7 @@ class ArraySource(Source):
 
     def __init__(self, files: published.Files, title: str) -> None:
         self._title = title
-        self._pixels, self.labels, self.classes = arrays.read(files)
+        self._pixels, self.labels, self.classes = published_files.read(files)
 
     def name(self, index: int) -> str:
         return f"{self._title} {index}"

@@ -16,10 +16,10 @@ from hpc.errors import InputError
 from hpc.process import heartbeat
 from hpc.storage import cache, files
 from hpc.storage.single_writer import find_or_make
+from pipelines.decoding import decoders
 from pipelines.plan import share
-from pipelines.reading import decoding
 from pipelines.reading.sources import Content, FileSource, Source, Subset
-from pipelines.reading.storage import READERS, in_parallel, read_part
+from pipelines.stores.storage import READERS, in_parallel, read_part
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def _copy(source: Source, path: Path) -> Path:
 
 def _as_bytes(content: Content) -> bytes:
     if isinstance(content, np.ndarray):
-        return decoding.as_file(content)
+        return decoders.as_file(content)
     return content if isinstance(content, bytes) else b""
 
 

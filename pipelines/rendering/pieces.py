@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipelines.decoding.images import BadImage
 from pipelines.pixels import PHOTOS, Pixels
 from pipelines.reading.feed import Picked
-from pipelines.reading.images import BadImage
 from pipelines.reading.sources import Source
 from pipelines.rendering.foveation import Warp
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipelines.config import Chance, ViewsConfig
+from pipelines.decoding.images import Sample
 from pipelines.pixels import PHOTOS, Pixels
-from pipelines.reading.images import Sample
 
 Floats = NDArray[np.float64]
 

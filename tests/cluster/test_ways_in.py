@@ -24,7 +24,7 @@ from tests.driver import (
     status,
     wait_until,
 )
-from tests.train import test_scientific_data as science
+from tests.train.data import test_scientific_data as science
 
 pytestmark = pytest.mark.cluster
 ON_CPUS = [*EXACT, "train.device=cpu"]

@@ -11,9 +11,9 @@ from torchvision.transforms.v2 import functional as F
 
 from hpc.errors import Problem
 from pipelines.config import ViewGroup, ViewsConfig
+from pipelines.decoding import images
 from pipelines.loader import Loader
 from pipelines.plan import Plan
-from pipelines.reading import images
 from pipelines.reading.sources import open_source
 from pipelines.rendering import views
 from tests.driver import photo, photo_folder, run

@@ -13,8 +13,9 @@ from PIL import Image
 from hpc.errors import Problem
 from hpc.storage.runfolder import RunFolder
 from pipelines.plan import Plan
-from pipelines.reading import changes, packing, staging
+from pipelines.reading import packing, staging
 from pipelines.reading.sources import open_source
+from pipelines.stores import changes
 from tests import forked
 from tests.driver import EXACT, STOP_AT_FOUR, altered_code, hpc, losses, photo, photo_folder
 from train.evaluation import probes
@@ -84,14 +85,14 @@ def test_the_last_save_waits_for_a_full_disk():
     full = """
 import errno, time
 from hpc.storage import files
-from train.encoders import checkpoints
+from train.checkpoints import saving
 tries = []
-def write(file, content, write=checkpoints._write_in_pieces):
+def write(file, content, write=saving._write_in_pieces):
     tries.append(1)
     if len(tries) < 5:
         raise OSError(errno.ENOSPC, "No space left on device")
     write(file, content)
-checkpoints._write_in_pieces = write
+saving._write_in_pieces = write
 """
     forked.hpc("train", *WORDS, "run.dir=run", ranks=2, prelude=full)
     assert os.listdir("run/checkpoints") == ["step-00000024.pt"]  # noqa: PTH208

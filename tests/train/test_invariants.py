@@ -16,7 +16,7 @@ from tests import forked
 from tests.driver import EXACT, losses, metrics
 from tests.pipelines.test_loader import batches, loader
 from train.distributed.device import Bound
-from train.encoders.network import Network
+from train.network import Network
 
 SMALL = ["train", *EXACT, "train.device=cpu", "views.size=8", "run.dir=run"]
 

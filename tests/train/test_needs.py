@@ -11,7 +11,7 @@ from hpc.node import contents
 from hpc.node.contents import Contents
 from hpc.settings import recipe
 from hpc.tasks import launch
-from train import needs
+from train.settings import needs
 
 EXTRAS = ["h5py", "imagecodecs", "mlflow", "pillow_heif", "pyarrow", "tifffile", "timm"]
 EXTRAS += ["transformers", "wandb", "zarr"]

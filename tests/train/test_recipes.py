@@ -10,7 +10,7 @@ from hpc.settings import recipe
 from tests import forked
 from tests.driver import metrics
 from train.methods import build
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 
 @pytest.mark.usefixtures("lightly")

@@ -105,7 +105,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken_run):
 def test_a_full_disk_costs_no_good_checkpoint():
     full = """
 import resource, signal
-from train.encoders.checkpoints import Saver
+from train.checkpoints.saving import Saver
 def _write(self, state, write=Saver._write):
     write(self, state)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -172,7 +172,7 @@ def test_the_rank_behind_a_hang_is_named(fault, finding):
 
 SLOW_DEVICE = """
 from train.monitoring import stragglers
-from train.encoders.network import Network
+from train.network import Network
 stragglers.EVERY_STEPS = 3
 def _run(self, *arguments, run=Network.run):
     time.sleep(0.2 * (os.environ["RANK"] == "1"))

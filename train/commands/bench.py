@@ -15,8 +15,9 @@ from hpc.settings import recipe
 from hpc.storage import files
 from hpc.tasks import launch
 from train.commands import arguments
+from train.data import facts
 from train.distributed import process
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 RESULT = "bench.json"
 KEEPS_UP = 0.9
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not 0 < args.seconds < 3600:
         raise InputError(f"--seconds is {args.seconds}, but must be above 0 and under 3600.")
-    settings = process.load_recipe(args.recipe, args.overrides)
+    settings = facts.load_recipe(args.recipe, args.overrides)
     if "RANK" in os.environ or launch.ATTEMPT_VARIABLE in os.environ:
         return _measure(args, settings)
 
@@ -64,7 +65,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace, settings: TrainingRecipe) -> int:
-    from train.data import Data
+    from train.data.sets import Data
     from train.distributed import collectives, world
     from train.monitoring import timing
 

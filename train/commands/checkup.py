@@ -19,13 +19,14 @@ from hpc.node import nccl, network
 from hpc.process import logs
 from hpc.scheduler.ranks import Place
 from hpc.storage import files
+from pipelines.decoding.images import BadImage
 from pipelines.plan import shuffled
-from pipelines.reading.images import BadImage
-from train.data import Data
+from train.data import facts
+from train.data.sets import Data
 from train.distributed import bandwidth, device, process, world
 from train.distributed.collectives import my_share
 from train.distributed.world import World
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 READ_S = 3.0
 SLOW_NODE = 0.5
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    settings = process.load_recipe(str(args.run), [])
+    settings = facts.load_recipe(str(args.run), [])
     with process.exit_on_failure():
         place = world.find_place()
         logs.to_stderr(timed=True, quiet=place.rank != 0)

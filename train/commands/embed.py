@@ -10,13 +10,13 @@ from hpc.settings import yaml_reader
 from hpc.storage import files
 from pipelines.commands.arguments import add_source
 from pipelines.config import Choices
-from pipelines.datasets import inputs, published
+from pipelines.formats import inputs, published
 from pipelines.pixels import Pixels
-from train import measurements
 from train.commands import arguments, models, outputs
 from train.commands.models import Model
+from train.data import facts
 from train.distributed import process
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def _choices(args: argparse.Namespace, settings: TrainingRecipe) -> Choices:
 
 def _is_one_array(path: object, pixels: Pixels) -> bool:
     """An .npy file is one image if it is shaped like those that the model takes."""
-    from pipelines.reading.decoding import array_header
+    from pipelines.decoding.decoders import array_header
 
     if not (isinstance(path, Path) and path.suffix == ".npy" and path.is_file()):
         return False
@@ -79,9 +79,9 @@ def _is_one_array(path: object, pixels: Pixels) -> bool:
 def _embed(args: argparse.Namespace, model: Model) -> int:
     import numpy as np
 
-    from pipelines.reading.images import warn_of
+    from pipelines.decoding.images import warn_of
     from pipelines.reading.sources import open_source
-    from train.data import measured
+    from train.data.sets import measured
     from train.distributed import world
     from train.evaluation import features
     from train.monitoring import data_notes
@@ -101,7 +101,7 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
             )
         same = {"the list of images": source.fingerprint()}
         with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
-            settings = measurements.attached(settings, ranks.from_rank_zero(settings.views.pixels))
+            settings = facts.attached(settings, ranks.from_rank_zero(settings.views.pixels))
             network, _ = models.network_of(model, settings, ranks, args.step)
             found = features.compute(network, settings, source, np.arange(len(source)), ranks)
     if place.rank != 0:

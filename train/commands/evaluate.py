@@ -14,8 +14,9 @@ from hpc.storage import files
 from pipelines.config import asked_of
 from train.commands import arguments, models, outputs
 from train.commands.models import Model
+from train.data import facts
 from train.distributed import process
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _evaluate(args: argparse.Namespace, found: list[Model], *, is_bounded: bool) -> int:
-    from train.data import Data
+    from train.data.sets import Data
     from train.distributed import world
     from train.evaluation import held_out, scoring
 
@@ -89,7 +90,7 @@ def _evaluate(args: argparse.Namespace, found: list[Model], *, is_bounded: bool)
 
 
 def _tell(result: Any, data: Any, step: int) -> None:
-    from pipelines.reading.images import warn_of
+    from pipelines.decoding.images import warn_of
     from train.evaluation import scoring
     from train.monitoring import data_notes
 
@@ -112,7 +113,7 @@ def _write(
         with files.replacing(args.predictions) as file:
             np.savez(file, allow_pickle=False, **result.predictions)
     if folder := model.folder:
-        own = process.load_recipe(str(folder.as_trained().path), [])
+        own = facts.load_recipe(str(folder.as_trained().path), [])
         is_own = args.step is None and not is_bounded and _measure(model.settings) == _measure(own)
         has_none = own.data.validation is None and not folder.scores.exists()
         try:

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from hpc.errors import DONE
+from train.checkpoints import export, trained
 from train.commands import arguments, outputs
-from train.distributed import process
-from train.encoders import export, trained
+from train.data import facts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     folder, out = arguments.trained_run(args), args.out
-    backbone = process.load_recipe(str(folder.as_trained(args.step).path), []).model.backbone
+    backbone = facts.load_recipe(str(folder.as_trained(args.step).path), []).model.backbone
     if backbone.startswith("hf/") and out.suffix.lower() not in export.SUFFIXES:
         outputs.check_nothing_is_lost(out, export.can_be_made_again)
     else:

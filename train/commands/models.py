@@ -14,10 +14,10 @@ from hpc.state import overview
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines.pixels import Pixels, as_tuples
-from train import measurements, torchvision_names
-from train.distributed import process
-from train.model_config import HUB_NAME, hub_hint
-from train.recipe import TrainingRecipe
+from train.data import facts
+from train.settings import torchvision_names
+from train.settings.model_config import HUB_NAME, hub_hint
+from train.settings.recipe import TrainingRecipe
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,7 @@ def named(name: str, overrides: list[str], step: int | None = None) -> Model:
     about = path / "simclr-hpc.json" if path.is_dir() else Path(f"{name}.json")
     if path.is_dir() and not about.exists():
         (folder := RunFolder.existing(path)).require_checkpoint(step)
-        return Model(
-            name, process.load_recipe(str(folder.as_trained(step).path), overrides), folder
-        )
+        return Model(name, facts.load_recipe(str(folder.as_trained(step).path), overrides), folder)
     if step is not None:
         raise InputError(f"--step is for a run folder, and {name} is none.")
     if path.suffix == ".onnx":
@@ -67,7 +65,7 @@ def named(name: str, overrides: list[str], step: int | None = None) -> Model:
         return Model(name, _from_keys([f"model.weights={_plain(path)}", *overrides]))
     if not path.exists() and path.suffix not in (".yaml", ".yml") and "/" in name:
         raise InputError(f"{name} is no run, file or released model.{hub_hint(name)}")
-    return Model(name, process.load_recipe(name, overrides))
+    return Model(name, facts.load_recipe(name, overrides))
 
 
 def in_folder(name: str, overrides: list[str], step: int | None = None) -> list[Model]:
@@ -87,11 +85,11 @@ def network_of(
     model: Model, settings: TrainingRecipe, ranks: Any, step: int | None
 ) -> tuple[Any, int]:
     """Return the network on every rank, and its step. `settings` has what was measured."""
-    from train.encoders import checkpoints, weights
-    from train.encoders.network import Network
+    from train.checkpoints import saving, weights
+    from train.network import Network
 
     if model.folder:
-        state = checkpoints.load(model.folder, ranks, step)
+        state = saving.load(model.folder, ranks, step)
         assert state is not None
         return Network.restored(settings, ranks.bound, state), state["step"]
     network = Network(settings, ranks.bound, ["any", "class"])
@@ -113,7 +111,7 @@ def _exported(path: Path, about: dict[str, Any], overrides: list[str]) -> Traini
     if "pixels" not in about:
         return settings
     stored = {name: as_tuples(value) for name, value in about["pixels"].items()}
-    return measurements.attached(settings, files.to_dataclass(Pixels, stored))
+    return facts.attached(settings, files.to_dataclass(Pixels, stored))
 
 
 def _from_keys(overrides: list[str]) -> TrainingRecipe:

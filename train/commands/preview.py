@@ -12,8 +12,8 @@ from hpc.settings import recipe
 from pipelines import pictures
 from pipelines.plan import Plan
 from train.commands import outputs
-from train.data import Data
-from train.distributed import process
+from train.data import facts
+from train.data.sets import Data
 from train.monitoring import data_notes
 
 MOST_IMAGES = 256
@@ -32,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
     if not 1 <= args.images <= MOST_IMAGES:
         raise InputError(f"--images is {args.images}, but must be from 1 to {MOST_IMAGES}.")
     outputs.check(args.out, _is_a_preview, ".png", ".jpg", ".jpeg", ".webp")
-    settings = process.load_recipe(args.recipe, args.overrides)
+    settings = facts.load_recipe(args.recipe, args.overrides)
     data = Data.open(settings, scoring=False)
     count = len(data.train)
     plan = Plan(seed=settings.run.seed, images=count, batch_size=count)

@@ -11,12 +11,12 @@ from hpc.state import overview
 from hpc.storage.runfolder import RunFolder
 from pipelines.formats import patterns
 from train import report
+from train.checkpoints import saving
 from train.commands import arguments, outputs
-from train.data import Data
-from train.distributed import process
+from train.data import facts
+from train.data.sets import Data
 from train.distributed.device import Bound
-from train.encoders import checkpoints
-from train.encoders.network import Network
+from train.network import Network
 from train.report import comparison, page
 
 log = logging.getLogger(__name__)
@@ -40,10 +40,10 @@ def main(args: argparse.Namespace) -> int:
     folder = RunFolder.existing(args.run)
     outputs.check(out, page.is_ours)
     trained = folder.as_trained(args.step)
-    settings = process.load_recipe(str(trained.path), [*args.overrides, *ON_THE_CPU])
+    settings = facts.load_recipe(str(trained.path), [*args.overrides, *ON_THE_CPU])
     network = data = None
     if folder.saved_steps() or args.step is not None:
-        state = checkpoints.read(folder, args.step)
+        state = saving.read(folder, args.step)
         network = Network.restored(settings, Bound(device=torch.device("cpu")), state)
     try:
         for path in (settings.data.path, settings.data.val_path):

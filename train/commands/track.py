@@ -10,9 +10,9 @@ from hpc.state import live_status
 from hpc.storage import tracking
 from hpc.storage.runfolder import RunFolder
 from train import trackers
+from train.checkpoints import export, trained
 from train.commands import arguments
-from train.distributed import process
-from train.encoders import export, trained
+from train.data import facts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def main(args: argparse.Namespace) -> int:
     status = live_status.current(folder)
     if not (status.is_final or status.state == "stopped"):
         raise InputError(f"{folder.path} is {status.state}. Wait until its job has ended.")
-    recipe = process.load_recipe(str(folder.path), args.overrides)
+    recipe = facts.load_recipe(str(folder.path), args.overrides)
     if not (recipe.log.trackers and folder.metrics.exists()):
         raise InputError(f"{folder.path} has no metrics, or log.trackers names no tracker.")
     behind, failed = tracking.behind(folder), {}

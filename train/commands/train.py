@@ -23,14 +23,14 @@ from hpc.storage.runfolder import Attempt, RunFolder
 from hpc.tasks import launch
 from hpc.tasks.task import ECHO_DELAY_S
 from pipelines.formats import patterns
-from train import view_backend
 from train.commands import arguments
-from train.data import Data
+from train.data import facts, view_backend
+from train.data.sets import Data
 from train.distributed import device, flight_recorder, process, world
 from train.distributed.world import World
 from train.loop import Training
 from train.monitoring import data_notes
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
     heartbeat.start(flight_recorder.read)
     place = world.find_place()
     logs.to_stderr(timed=True, quiet=place.rank != 0)
-    settings = process.load_recipe(args.recipe, args.overrides)
+    settings = facts.load_recipe(args.recipe, args.overrides)
     recipe.refuse_empty(args.recipe, args.overrides)
     attempt = process.supervised_attempt()
     run_state = None if attempt else _OwnRunState(place)

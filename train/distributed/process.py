@@ -1,4 +1,4 @@
-"""Starting and ending a rank's process: loading the recipe, and exiting without a hang."""
+"""Ending a rank's process without a hang."""
 
 import contextlib
 import errno
@@ -10,19 +10,10 @@ from pathlib import Path
 
 from hpc.errors import FAILED, Problem, error_text
 from hpc.process import logs
-from hpc.settings import recipe
 from hpc.state import diagnosis
 from hpc.storage import patience
 from hpc.storage.runfolder import Attempt
 from hpc.tasks import launch
-from train import measurements
-from train.recipe import TrainingRecipe
-
-
-def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
-    loaded = recipe.load(name, overrides)
-    assert isinstance(loaded, TrainingRecipe)
-    return measurements.with_kept(loaded)
 
 
 def exit_quickly(exit_status: int) -> int:

@@ -25,7 +25,7 @@ from hpc.tasks import launch
 from train.distributed import collectives, handshake, process
 from train.distributed.device import Bound, bind
 from train.distributed.handshake import Card
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The model: building it, loading its first weights, and saving and exporting it.
+"""The networks that can be an encoder, with an adapter for each model library.
 
-How it learns is in `train.learning`.
+The heads and losses that train them are in `train.methods`.
 """

@@ -12,10 +12,10 @@ from hpc.errors import InputError
 from hpc.process import heartbeat
 from pipelines.reading.reader import Indices
 from pipelines.reading.sources import Source
-from train.data import loader_for
+from train.data.sets import loader_for
 from train.distributed.world import World
-from train.encoders.network import Network
-from train.recipe import TrainingRecipe
+from train.network import Network
+from train.settings.recipe import TrainingRecipe
 
 
 @dataclass(frozen=True)

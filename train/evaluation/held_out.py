@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpc.process import heartbeat
+from pipelines.decoding import conversion, decoders
+from pipelines.decoding.images import BadImage
 from pipelines.pixels import Pixels
 from pipelines.plan import share, shuffled
-from pipelines.reading import conversion, decoding, storage
-from pipelines.reading.images import BadImage
 from pipelines.reading.reader import Indices
 from pipelines.reading.sources import Source
-from train.data import Data, renumbered
+from pipelines.stores import storage
+from train.data.sets import Data, renumbered
 from train.distributed.world import World
 from train.methods import Method
 
@@ -136,7 +137,7 @@ def _hash(content: conversion.Content, pixels: Pixels) -> int:
     try:
         if isinstance(content, BadImage):
             raise content
-        values, _ = conversion.converted(decoding.decode(content), pixels)
+        values, _ = conversion.converted(decoders.decode(content), pixels)
     except BadImage:
         return BAD
     is_bytes = values.dtype.name == pixels.dtype == "uint8"

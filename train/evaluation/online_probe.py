@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from train.distributed.collectives import is_alone
-from train.encoders.network import Network
+from train.network import Network
 
 RATE = 0.2
 """Adam's learning rate is this, divided by the square root of the number of features."""

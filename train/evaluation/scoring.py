@@ -14,13 +14,13 @@ from hpc.state.live_status import ACCURACIES, headline_scores
 from hpc.state.scores import crop_in_words, left_out_in_words
 from hpc.storage.runfolder import FORMAT_VERSION
 from pipelines.config import ViewsConfig
-from train import targets
-from train.data import Data, renumbered
+from train.data import targets
+from train.data.sets import Data, renumbered
 from train.distributed.world import World
-from train.encoders.network import Network
 from train.evaluation import features, metrics, probes, target_metrics
 from train.evaluation.features import Features
 from train.evaluation.held_out import Selection
+from train.network import Network
 
 log = logging.getLogger(__name__)
 

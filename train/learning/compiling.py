@@ -9,8 +9,8 @@ from torch import nn
 from hpc.errors import Problem
 from hpc.process import heartbeat
 from hpc.storage import cache
-from train.config import TrainConfig
 from train.distributed.world import World
+from train.settings.config import TrainConfig
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from hpc.errors import InputError
 from pipelines.config import MAIN_GROUP
 from pipelines.plan import image_keys
-from train.architectures import dropout
 from train.distributed import batchnorm
 from train.distributed.collectives import my_share
 from train.distributed.world import World
-from train.encoders.network import Network
+from train.encoders import dropout
 from train.evaluation.online_probe import MOST_CLASSES, OnlineProbe
 from train.learning import out_of_memory, profiling
 from train.learning.chunks import Chunked, backpropagate
@@ -27,7 +26,8 @@ from train.learning.compiling import Compiler
 from train.learning.schedule import Schedule
 from train.learning.updater import Updater
 from train.methods import Batch, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.network import Network
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 

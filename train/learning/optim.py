@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from train.config import OptimConfig
+from train.settings.config import OptimConfig
 
 LARS_TRUST = 0.001
 

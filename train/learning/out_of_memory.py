@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from hpc.errors import Problem
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from train.learning import optim
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 

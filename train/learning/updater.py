@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from hpc.errors import InputError
-from train.encoders.network import Network
 from train.learning import optim
 from train.methods import Step
-from train.recipe import TrainingRecipe
+from train.network import Network
+from train.settings.recipe import TrainingRecipe
 
 
 class Updater:

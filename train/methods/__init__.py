@@ -9,10 +9,10 @@ from typing import Any
 
 from hpc.errors import InputError
 from hpc.state import user_code
-from train.config import METHODS
-from train.methods.layers import Teacher, each_view, encode, mlp
+from train.encoders.layers import Teacher, each_view, encode, mlp
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.config import METHODS
+from train.settings.recipe import TrainingRecipe
 
 __all__ = [
     "Batch", "Method", "Metrics", "Outputs", "Step", "Teacher", "build", "each_view",

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from hpc.settings.schema import check_range
-from train.methods.layers import each_view, projector
+from train.encoders.layers import each_view, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 EPSILON = 1e-5
 

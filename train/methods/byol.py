@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from train.methods.layers import Teacher, TeacherConfig, each_view, mlp, projector
+from train.encoders.layers import Teacher, TeacherConfig, each_view, mlp, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 
 class Byol(Method):

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpc.settings.schema import check_positive, check_range
-from train.config import ModelConfig
-from train.methods.layers import (
+from train.encoders.layers import (
     Teacher,
     TeacherConfig,
     across_views,
@@ -20,7 +19,8 @@ from train.methods.layers import (
     mlp,
 )
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.config import ModelConfig
+from train.settings.recipe import TrainingRecipe
 
 
 class Dino(Method):

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from hpc.errors import InputError, SettingError
 from hpc.settings.schema import check_range
-from train.architectures.vit import grid
+from train.encoders.layers import encode, flat
+from train.encoders.vit import grid
 from train.methods.dino import Dino
-from train.methods.layers import encode, flat
 from train.methods.method import Batch, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 BLOCKS = 4
 EPSILON = 1e-8

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from hpc.settings.schema import check_positive, check_range
 from train.distributed.device import sent_to
-from train.methods.layers import encode, projector
+from train.encoders.layers import encode, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 KNOTS, LAST_KNOT = 17, 3.0
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from hpc.errors import SettingError
 from hpc.settings.schema import check_positive
-from train.architectures import vit
-from train.methods.layers import flat
+from train.encoders import vit
+from train.encoders.layers import flat
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 EPSILON = 1e-6
 

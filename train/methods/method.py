@@ -14,11 +14,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from hpc.errors import InputError, SettingError
 from hpc.settings import schema
-from train.architectures import backbones, vit
-from train.architectures.tokens import Transformer, transformer_in
 from train.distributed import collectives
-from train.methods.layers import encode
-from train.recipe import TrainingRecipe
+from train.encoders import backbones, vit
+from train.encoders.layers import encode
+from train.encoders.tokens import Transformer, transformer_in
+from train.settings.recipe import TrainingRecipe
 
 Outputs = dict[str, Tensor]
 """Tensors with a row for each of this rank's images."""

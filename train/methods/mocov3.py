@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from train.architectures.tokens import transformer_in
-from train.methods.layers import Teacher, TeacherConfig, each_view, mlp, projector
+from train.encoders.layers import Teacher, TeacherConfig, each_view, mlp, projector
+from train.encoders.tokens import transformer_in
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 
 class Mocov3(Method):

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from train.config import ModelConfig, TrainConfig
 from train.distributed.collectives import gather_rows, my_share
-from train.methods.layers import projector
+from train.encoders.layers import projector
 from train.methods.method import Metrics, Outputs, Step, WithHead
-from train.recipe import TrainingRecipe
+from train.settings.config import ModelConfig, TrainConfig
+from train.settings.recipe import TrainingRecipe
 
 
 class Simclr(WithHead):

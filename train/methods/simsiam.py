@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpc.settings.schema import check_range
-from train.methods.layers import each_view, mlp, projector
+from train.encoders.layers import each_view, mlp, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 
 class Simsiam(Method):

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from train.config import ModelConfig, TrainConfig
 from train.methods.method import Metrics, Outputs, Step, WithHead
-from train.recipe import TrainingRecipe
+from train.settings.config import ModelConfig, TrainConfig
+from train.settings.recipe import TrainingRecipe
 
 
 class Supervised(WithHead):

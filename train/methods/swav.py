@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpc.settings.schema import check_positive, check_range
-from train.methods.layers import across_views, encode, evenness, projector
+from train.encoders.layers import across_views, encode, evenness, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 
 class Swav(Method):

@@ -8,7 +8,7 @@ from hpc.errors import Problem
 from hpc.storage import files
 from hpc.storage.patience import StorageFailed
 from hpc.storage.runfolder import RunFolder
-from pipelines.reading.images import warn_of
+from pipelines.decoding.images import warn_of
 from train.distributed.world import World
 
 UNOPENED = ("it is missing", "permission denied")

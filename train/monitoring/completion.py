@@ -8,9 +8,9 @@ from hpc.process import heartbeat
 from hpc.state import scores
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from train.data import Data
+from train.checkpoints import export
+from train.data.sets import Data
 from train.distributed.world import World
-from train.encoders import export
 from train.learning.learner import Learner
 from train.monitoring.monitor import Monitor
 

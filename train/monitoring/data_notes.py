@@ -5,8 +5,8 @@ import logging
 from pipelines.config import ViewsConfig
 from pipelines.reading import measuring
 from pipelines.reading.sources import Source
-from train import targets
-from train.data import Data
+from train.data import targets
+from train.data.sets import Data
 
 log = logging.getLogger(__name__)
 

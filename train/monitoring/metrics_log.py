@@ -7,7 +7,7 @@ from typing import Any
 
 from hpc.storage import history
 from hpc.storage.runfolder import RunFolder
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 from train.trackers import Followers
 
 

@@ -18,16 +18,16 @@ from hpc.storage.patience import patiently
 from hpc.storage.runfolder import RunFolder
 from pipelines.loader import Batch
 from pipelines.plan import Plan
+from train.checkpoints.saving import Diverged
 from train.distributed.collectives import sum_over_ranks
 from train.distributed.world import World
-from train.encoders.checkpoints import Diverged
 from train.evaluation import health
 from train.evaluation.online_probe import LABELLED
 from train.evaluation.scoring import Scores
 from train.learning import profiling
 from train.learning.learner import Learner, Metrics
 from train.monitoring.metrics_log import MetricsLog
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from train.distributed.world import World
-from train.encoders.network import Network
+from train.network import Network
 
 log = logging.getLogger(__name__)
 

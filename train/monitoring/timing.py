@@ -12,7 +12,7 @@ from pipelines.loader import BACKENDS, Batch, fastest_backends, is_installed
 from pipelines.plan import share
 from pipelines.reading.feed import Feed
 from pipelines.reading.reader import BATCHES_AHEAD
-from train.data import Data
+from train.data.sets import Data
 from train.distributed.world import World
 from train.learning.learner import Learner
 

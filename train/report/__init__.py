@@ -19,10 +19,10 @@ from pipelines import pictures
 from pipelines.loader import Loader
 from pipelines.pixels import Pixels
 from pipelines.reading.sources import Source
-from train.data import Data
-from train.encoders import weights
-from train.encoders.network import Network
+from train.checkpoints import weights
+from train.data.sets import Data
 from train.evaluation import scoring
+from train.network import Network
 from train.report import charts, neighbours, page
 
 PACKAGES = ("python", "torch", "nvidia-dali", "nvidia_dali", "opencv", "numpy", "pillow", "timm")

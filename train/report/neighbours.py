@@ -11,8 +11,8 @@ from hpc.process import heartbeat
 from pipelines.loader import Loader
 from pipelines.plan import shuffled
 from pipelines.reading.reader import Indices
-from train.encoders.network import Network
-from train.recipe import TrainingRecipe
+from train.network import Network
+from train.settings.recipe import TrainingRecipe
 
 SAMPLE_VIEWS, BATCH_VIEWS = 512, 64
 QUERIES, NEIGHBOURS = 6, 7

@@ -1,6 +1,6 @@
 """Trackers. Each follows metrics.jsonl from a thread of its own, so none can hold training up.
 
-A tracker is a module of this package, named in `train.config.Tracker`, with a class `Tracker`.
+A tracker is a module of this package, named in the settings, with a class `Tracker`.
 One that was down is sent all that it missed once it is back, in this attempt or a later one.
 If the run ends first, tracking.json says so, and `hpc track` sends the rest.
 """
@@ -20,7 +20,7 @@ from hpc.errors import InputError
 from hpc.process import credentials, heartbeat
 from hpc.storage import history, tracking
 from hpc.storage.runfolder import RunFolder
-from train.recipe import TrainingRecipe
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 

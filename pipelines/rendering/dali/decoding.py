@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, types
 
-from pipelines.reading.images import Sample
+from pipelines.decoding.images import Sample
 
 Hints = Mapping[str, int] | None
 """The GPU decoder's memory settings. None for a graph that runs on the CPU."""

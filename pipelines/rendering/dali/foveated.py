@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from nvidia.dali import fn, pipeline_def, types
 
-from pipelines.reading.images import Sample
+from pipelines.decoding.images import Sample
 from pipelines.rendering.dali.crops import outputs
 from pipelines.rendering.dali.decoding import Hints, decoded, memory_hints
 from pipelines.rendering.foveation import Warp

@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from pipelines.decoding import conversion
+from pipelines.decoding.images import Sample
 from pipelines.pixels import Pixels
-from pipelines.reading import conversion
-from pipelines.reading.images import Sample
 from pipelines.rendering.opencv.per_image import Floats
 from pipelines.rendering.opencv.resampling import resize_values
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from pipelines.reading.images import BadImage, Sample
+from pipelines.decoding.images import BadImage, Sample
 from pipelines.rendering.opencv import any_bands, per_image, workers
 from pipelines.rendering.views import Order, OrderShape
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipelines.reading.images import Sample
+from pipelines.decoding.images import Sample
 from pipelines.rendering.foveation import Warp
 from pipelines.rendering.opencv import per_image
 from pipelines.rendering.opencv.crops import by_workers

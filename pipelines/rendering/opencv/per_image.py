@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from pipelines.reading import images
-from pipelines.reading.images import BadImage, Sample
+from pipelines.decoding import images
+from pipelines.decoding.images import BadImage, Sample
 from pipelines.rendering.opencv.resampling import BILINEAR, Pixels, resize
 
 Floats = NDArray[np.float32]

@@ -9,8 +9,8 @@ import torchvision
 from PIL import Image
 from torchvision.transforms.v2 import functional as F
 
-from pipelines.reading import conversion, images
-from pipelines.reading.images import BadImage, Sample
+from pipelines.decoding import conversion, images
+from pipelines.decoding.images import BadImage, Sample
 from pipelines.rendering.views import Order, OrderShape, Views
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torchvision.transforms.v2.functional import resize
 
-from pipelines.reading.images import Sample
+from pipelines.decoding.images import Sample
 from pipelines.rendering.foveation import Warp
 from pipelines.rendering.torchvision.crops import pixels_of
 from pipelines.rendering.views import OrderShape

@@ -60,10 +60,7 @@ def test_status_shows_what_differs_and_never_mixes_scores_in_silence(capsys, mon
     lines = said(capsys, "status", "sweep", "--sort=score").splitlines()
     assert re.match(r"fast optim.lr=0.01 +completed +9 +1.25 +36.0% .* 1.50 ", lines[1])
     assert lines[3].startswith("2 runs (2 completed): 3.00 GPU hours")
-    assert (
-        lines[4]
-        == "The scores are on 80 images of v, with a bank of 500 of t, seen as 9 px."
-    )
+    assert lines[4] == "The scores are on 80 images of v, with a bank of 500 of t, seen as 9 px."
     assert re.findall(r"3\d\.\d%", said(capsys, "status", "sweep/fast")) == ["36.0%", "39.9%"]
 
     made_up("odd" * 20, "optim.lr=0.1", linear=0.9, bank=7, state="failed", started_at=1e9)

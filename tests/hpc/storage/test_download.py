@@ -11,7 +11,7 @@ import pytest
 
 from hpc.errors import InputError
 from hpc.storage import single_writer
-from pipelines.datasets import published
+from pipelines.formats import published
 from tests import forked
 from tests.driver import hpc, losses
 

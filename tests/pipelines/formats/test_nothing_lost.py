@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hpc.errors import InputError
 from pipelines import formats
 from pipelines.config import Choices
-from pipelines.datasets import inputs
+from pipelines.formats import inputs
 from pipelines.formats.listing import Listing
 from tests.pipelines.formats.test_formats import touch
 

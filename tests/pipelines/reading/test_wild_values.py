@@ -8,10 +8,11 @@ import pytest
 from hpc.errors import InputError
 from hpc.settings import recipe
 from pipelines.config import DataConfig, ViewsConfig
-from pipelines.reading import conversion, measuring
-from pipelines.reading.images import BadImage
+from pipelines.decoding import conversion
+from pipelines.decoding.images import BadImage
+from pipelines.reading import measuring
 from pipelines.reading.sources import open_source
-from train import targets
+from train.data import targets
 
 WILD = [1e20, -9999, 1e10]
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from hpc.errors import Problem
 from hpc.state import diagnosis
-from pipelines.reading import images
+from pipelines.decoding import images
 from pipelines.rendering.opencv import per_image, resampling
 from pipelines.rendering.opencv.workers import _pool
 from tests.driver import ROOT, is_alive, photo, wait_until

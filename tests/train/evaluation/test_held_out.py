@@ -14,7 +14,7 @@ from hpc.state import scores
 from pipelines.reading.sources import open_source
 from tests import forked
 from tests.driver import STOP_AT_FOUR, clothes_folder, metrics, photo_folder
-from train.data import Data
+from train.data.sets import Data
 from train.evaluation import held_out
 
 PIXELS = ["simclr.yaml", "model.backbone=torch.nn:Flatten", "views.size=8", "train.device=cpu"]

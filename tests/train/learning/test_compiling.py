@@ -35,7 +35,7 @@ torch.compile = functools.partial(torch.compile, backend="eager")
 """
 
 AS_ON_A_GPU = """
-from train.config import TrainConfig
+from train.settings.config import TrainConfig
 TrainConfig.compiles_on = lambda self, _: bool(self.compile)
 """
 

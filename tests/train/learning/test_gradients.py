@@ -9,11 +9,10 @@ import torch.distributed as dist
 from hpc.settings import recipe
 from tests import forked
 from tests.train.learning import gradients
-from train.config import OptimConfig, TrainConfig
 from train.distributed import batchnorm
 from train.learning import optim
-from train.methods import simclr
-from train.methods import build
+from train.methods import build, simclr
+from train.settings.config import OptimConfig, TrainConfig
 
 
 def nt_xent_written_out(z, temperature=0.2):

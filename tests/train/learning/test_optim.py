@@ -7,8 +7,8 @@ import torch
 from hpc.settings import recipe
 from tests import forked
 from train import methods
-from train.config import OptimConfig
 from train.learning import optim
+from train.settings.config import OptimConfig
 
 
 def test_lars_follows_the_formula_written_out():

@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpc.settings import recipe
-from train.data import Data
+from train.data.sets import Data
 from train.distributed import world
 from train.distributed.collectives import my_share, sum_over_ranks
 from train.learning.learner import Learner

@@ -12,7 +12,7 @@ from tests import forked
 from tests.driver import STOP_AT_FOUR, blocks, hpc, losses, metrics
 from tests.train.methods import steps
 from train import methods
-from train.config import METHODS
+from train.settings.config import METHODS
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from hpc.settings import recipe
 from train import methods
-from train.architectures.dropout import Dice
+from train.encoders.dropout import Dice
 from train.methods import Batch, Step
 
 pytestmark = pytest.mark.usefixtures("alone", "lightly", "_in_fp64")

@@ -1,0 +1,188 @@
+"""A list of files, with or without labels: plain text, or a table that a spreadsheet has saved.
+
+The delimiter, the column of names and the folder that they start from are those under which the
+first rows name real files.
+"""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, filterfalse, islice
+from pathlib import Path
+
+from hpc.errors import InputError
+from pipelines.formats import Entry, Split, Watch, is_image, roots
+from pipelines.formats.filelist import label_columns
+from pipelines.formats.filelist.label_columns import NO_LABEL as NO_LABEL
+from pipelines.formats.filelist.rows import lines_of, rows_in
+from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Listing
+
+SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", "")
+LABEL_HEADINGS = LABEL_NAMES
+KEYS = ("root", "images", "labels")
+
+_DELIMITERS = ("\t", ",", ";", "|", " ")
+_ROWS_FOR_NAMES, _ROWS_FOR_LABELS, _ROWS_FOR_FOLDERS = 50, 10_000, 200_000
+
+
+@dataclass(frozen=True)
+class _Names:
+    """One guess at where a table has its names, and at what they mean."""
+
+    delimiter: str
+    column: int
+    root: Path
+    endings: tuple[str, ...] = ()
+    """If the names have no extension, these are the ones to try."""
+
+    def of(self, row: list[str]) -> str:
+        cell = row[self.column] if self.column < len(row) else ""
+        name = cell.replace("\\", "/").removeprefix("./")
+        if not (name and self.endings) or is_image(name):
+            return name
+        tried = [name + ending for ending in self.endings]
+        return next(filter(self.exists, tried), tried[0]) if tried[1:] else tried[0]
+
+    def exists(self, name: str) -> bool:
+        return os.path.isfile(self.root / name)  # noqa: PTH113 (takes any text)
+
+    def are_in(self, row: list[str]) -> bool:
+        """A missing file is listed too if its name shows that it is an image."""
+        name = self.of(row)
+        return (is_image(name) and not self.endings) or self.exists(name)
+
+
+def recognises(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and path.is_file()
+
+
+def folders(path: Path, split: Split = "train", listing: Listing | None = None) -> list[Path]:
+    """Return the folders that the list's first lines point into."""
+    groups: dict[tuple[str, ...], list[Path]] = {}
+    first = islice(entries(path, split, listing or Listing()), _ROWS_FOR_FOLDERS)
+    for name in {entry.name.rpartition("/")[0] for entry in first}:
+        folder = Path(os.path.normpath(path.parent / name))
+        groups.setdefault(folder.parts[:3], []).append(folder)
+    return [path.parent, *(Path(os.path.commonpath(group)) for group in groups.values())]
+
+
+def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
+    listing = Listing.of(watch)
+    listing(path)
+    if not (lines := _telling_lines(path)):
+        return
+    names = _find_names(path, lines, split, listing)
+    if names.endings:
+        listing(names.root)
+    rows = rows_in(lines_of(path), names.delimiter)
+    first = list(islice(rows, _ROWS_FOR_LABELS))
+    heading, start = _heading(first, names)
+    for row in first[:start]:
+        if row != heading:
+            listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
+
+    sample = [row for row in first[start:] if _is_entry(row, names, heading)]
+    columns = label_columns.choose(path, heading, sample, names.column, listing)
+    label_of = label_columns.reader(columns, sample, listing)
+    inside = names.root.is_relative_to(path.parent)
+    root = str(names.root.relative_to(path.parent) if inside else names.root)
+    for row in chain(first[start:], rows):
+        if _is_entry(row, names, heading):
+            name = names.of(row)
+            yield Entry(name if root == "." else os.path.join(root, name), label_of(row))  # noqa: PTH118
+        elif row != heading:
+            listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
+
+
+def _telling_lines(path: Path) -> list[str]:
+    """Return the first lines. If those are bare names, add a later one that shows the delimiter."""
+    lines = filter(str.strip, lines_of(path))
+    first = list(islice(lines, 4 * _ROWS_FOR_NAMES))
+    if not all(_is_bare(line) for line in first[1:_ROWS_FOR_NAMES]):
+        return first
+    later = filterfalse(_is_bare, chain(first[1:], islice(lines, _ROWS_FOR_FOLDERS)))
+    return [*first[: _ROWS_FOR_NAMES - 5], *islice(later, 5)]
+
+
+def _is_bare(line: str) -> bool:
+    return is_image(line.strip())
+
+
+def _is_entry(row: list[str], names: _Names, heading: list[str]) -> bool:
+    name = names.of(row)
+    if row == heading or (name.startswith("#") and not names.exists(name)):
+        return False
+    return is_image(name) or names.exists(name)
+
+
+def _heading(rows: list[list[str]], names: _Names) -> tuple[list[str], int]:
+    """Return the heading, if there is one, and the number of the first row after it."""
+    start = next((at for at, row in enumerate(rows) if names.are_in(row)), 0)
+    above = [at for at in range(start) if names.of(rows[at]) or sum(map(bool, rows[at])) > 1]
+    usual = [at for at in above if {*map(label_columns.plain, rows[at])} & {*LABEL_NAMES}]
+    # Names with no extension look like a heading when their files are missing.
+    widest = sorted(above, key=lambda at: -len(rows[at]))[:1]
+    plain = [at for at in above if not rows[at][0].startswith("#") or rows[at][1:]]
+    chosen = usual or (widest if names.endings else plain)
+    return (rows[chosen[-1]], chosen[-1] + 1) if chosen else ([], 0)
+
+
+def _find_names(path: Path, lines: list[str], split: Split, listing: Listing) -> _Names:
+    tables = {each: list(islice(rows_in(lines, each), _ROWS_FOR_NAMES)) for each in _DELIMITERS}
+    for group in roots.candidates(path, split, listing, usual=[path.parent]):
+        for by_stem in (False, True):
+            found = {
+                names: count
+                for root in group
+                for names in _guesses(tables, root, by_stem=by_stem)
+                if (count := sum(map(names.exists, set(map(names.of, tables[names.delimiter])))))
+            }
+            if found:
+                most = {each.root: found[each] for each in sorted(found, key=found.__getitem__)}
+                root = roots.choose(path, most, listing, usual=[path.parent])
+                found = {names: count for names, count in found.items() if names.root == root}
+                return _choose_column(path, found, tables, listing)
+    example = lines[min(len(lines), _ROWS_FOR_NAMES) - 1].strip()[:200]
+    raise InputError(
+        f'none of the first lines of {path} names a file, such as "{example}".\n'
+        f"Relative paths in it start at {listing.choices.root or path.parent}. "
+        "data.root changes that."
+    )
+
+
+def _guesses(tables: dict[str, list[list[str]]], root: Path, *, by_stem: bool) -> Iterator[_Names]:
+    endings: Counter[str] = Counter()
+    if by_stem:
+        with contextlib.suppress(OSError), os.scandir(root) as scan:
+            endings.update(Path(each).suffix for each in islice(scan, 2000) if is_image(each.name))
+        if not endings:
+            return
+    for delimiter, rows in tables.items():
+        for column in range(min(100, max(map(len, rows), default=0))):
+            yield _Names(delimiter, column, root, tuple(sorted(endings)))
+
+
+def _choose_column(
+    path: Path, found: dict[_Names, int], tables: dict[str, list[list[str]]], listing: Listing
+) -> _Names:
+    best = max(found, key=found.__getitem__)
+    rows = tables[best.delimiter]
+    heading, _ = _heading(rows, best)
+    if given := listing.choices.images:
+        column = label_columns.number_of("images", given, heading, max(map(len, rows)), path)
+        return _Names(best.delimiter, column, best.root, best.endings)
+    titles = {
+        names: (heading[names.column :] or [f"column {names.column}"])[0]
+        for names, count in found.items()
+        if names.delimiter == best.delimiter and 2 * count > found[best]
+    }
+
+    def preference(names: _Names) -> tuple[bool, ...]:
+        words = label_columns.plain(titles[names]).split("_")
+        return not any(words), "mask" in words, not {*words} & {*IMAGE_NAMES, "file", "path"}
+
+    best = min(titles, key=preference)
+    listing.remarks.chose("images", titles[best], titles.values())
+    return best

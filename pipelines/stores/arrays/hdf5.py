@@ -1,0 +1,48 @@
+"""HDF5 files, and so netCDF-4 files too."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hpc.errors import InputError
+from pipelines import extras
+from pipelines.formats import Split
+from pipelines.formats.listing import Listing, for_split, partner_of
+from pipelines.stores.arrays import named
+from pipelines.stores.arrays.part import Part
+
+
+def parts(path: Path, split: Split, listing: Listing) -> Iterator[Part]:
+    h5py = extras.need("h5py", "HDF5")
+    found = _opened(h5py, path)
+    if len(found) == 1:  # Its labels may be in a file beside it.
+        given = [name for each in listing.choices.labels for name in for_split(each, split)]
+        for file in sorted(path.parent.glob(f"*{path.suffix}")):
+            if file.name in given or (not given and partner_of(file.name) == path.name.lower()):
+                found |= {file.name if given else "labels": x for x in _opened(h5py, file).values()}
+    for dataset in found.values():
+        settings = dataset.id.get_create_plist()
+        filters = (settings.get_filter(at)[0] for at in range(settings.get_nfilters()))
+        if not all(map(h5py.h5z.filter_avail, filters)):
+            extras.need("hdf5plugin", "HDF5")
+    yield named.part_of(path, found, split, listing)
+
+
+def _opened(h5py: Any, path: Path) -> dict[str, Any]:
+    with path.open("rb") as start:
+        if start.read(3) == b"CDF":
+            raise InputError(f"{path} is netCDF-3. Convert it, such as by `nccopy -k nc4`.")
+    # Many parallel file systems have no locks. We keep whole chunks, so HDF5 need not.
+    return dict(_datasets(h5py, h5py.File(path, "r", locking=False, rdcc_nbytes=0), "", set()))
+
+
+def _datasets(h5py: Any, group: Any, prefix: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+    """Unlike `visititems`, this follows links."""
+    seen.add(group.id)
+    for name in sorted(group):
+        with contextlib.suppress(KeyError):  # It is a link to nothing.
+            if isinstance(child := group[name], h5py.Dataset) and child.shape is not None:
+                yield prefix + name, child
+            elif isinstance(child, h5py.Group) and child.id not in seen:
+                yield from _datasets(h5py, child, f"{prefix}{name}/", seen)

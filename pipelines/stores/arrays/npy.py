@@ -1,0 +1,151 @@
+"""One large .npy file, with its labels in a file beside it, or an .npz archive."""
+
+import contextlib
+import math
+import os
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from hpc.errors import InputError
+from hpc.process import heartbeat
+from pipelines.decoding.decoded import Values
+from pipelines.decoding.decoders import array_header
+from pipelines.formats import Split
+from pipelines.formats.listing import LABEL_NAMES, Listing, for_split, words_of
+from pipelines.stores import storage
+from pipelines.stores.arrays import named
+from pipelines.stores.arrays.part import Part
+
+Read = Callable[[int, int], bytes]
+"""It takes an offset and a size."""
+
+LEAST_CHUNK_BYTES, MOST_CHUNKS = 2**21, 2048
+"""A compressed array is divided into chunks. The place where each begins takes 40 kB to keep."""
+
+_PIECE = 2**18
+
+
+def parts(path: Path, split: Split, listing: Listing) -> Iterator[Part]:
+    if zipfile.is_zipfile(path) and path.suffix.lower() != ".npy":
+        yield named.part_of(path, _members(path), split, listing)
+        return
+    found = {path.name: _whole_file(path)}
+    for given in listing.choices.labels * listing.wants_labels:
+        names = (name + end for name in for_split(given, split) for end in ("", ".npy"))
+        if file := next(filter(Path.is_file, (path.parent / name for name in names)), None):
+            found[file.name] = _whole_file(file)
+    with os.scandir(path.parent) as scan:
+        for file in sorted(Path(each) for each in islice(scan, 1000)):
+            if file.suffix == ".npy" and {*words_of(file.stem)} & {*LABEL_NAMES}:
+                with contextlib.suppress(ValueError, OSError, InputError):
+                    found.setdefault(file.name, _whole_file(file))
+    yield named.part_of(path, found, split, listing, images=path.name)
+
+
+class _Array:
+    def __init__(self, header: IO[bytes], title: str, size: int) -> None:
+        """`size` is that of the header and the values together."""
+        self.shape, self.is_fortran, self.dtype = array_header(header)
+        self.is_fortran &= len(self.shape) > 1
+        self.start, self.title = header.tell(), title
+        self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self.chunks: tuple[int, ...] | None = None
+        self.read: Read
+        needed = self.start + math.prod(self.shape) * self.dtype.itemsize
+        if size < needed and not self.dtype.hasobject:
+            raise InputError(f"{title} is cut short: it has {size:,} of {needed:,} bytes.")
+
+    def __getitem__(self, rows: slice) -> Values:
+        if self.dtype.hasobject:
+            raise InputError(
+                f"{self.title} holds pickled objects, which are never loaded.\n"
+                "Save it as numbers or as str, or pass data.labels=none."
+            )
+        first, end, _ = rows.indices(self.shape[0])
+        shape, size = (end - first, *self.shape[1:]), self.dtype.itemsize
+        if not self.is_fortran:
+            content = self.read(self.start + first * self.row_bytes, shape[0] * self.row_bytes)
+            return np.frombuffer(content, self.dtype).reshape(shape)
+        # Each value of a row lies in a run of its own, beside that value of the other rows.
+        runs = (run * self.shape[0] + first for run in range(self.row_bytes // size))
+        content = b"".join(self.read(self.start + at * size, shape[0] * size) for at in runs)
+        return np.frombuffer(content, self.dtype).reshape(shape, order="F")
+
+    def lies_at(self, path: Path, offset: int) -> "_Array":
+        read = partial(storage.read_part, str(path), path.stat().st_size)
+        self.read = lambda at, size: read(offset + at, size)
+        if self.is_fortran:
+            self.chunks = (max(2, 16 * LEAST_CHUNK_BYTES // max(1, self.row_bytes)),)
+        return self
+
+    def is_deflated(self, compressed_size: int) -> "_Array":
+        rows = max(-(-LEAST_CHUNK_BYTES // max(1, self.row_bytes)), self.shape[0] // MOST_CHUNKS)
+        self.chunks = (max(2, self.shape[0] if self.is_fortran else rows),)
+        spacing = max(1, rows * self.row_bytes)
+        self.read = _Deflated(self.read, compressed_size, self.start, spacing).read
+        return self
+
+
+class _Deflated:
+    """Reads from anywhere in a compressed stream. It keeps the decompressor's state at regular
+    places as it first passes them, so that no later read has to start from the beginning."""
+
+    def __init__(self, read: Read, size: int, first: int, spacing: int) -> None:
+        self._read, self._size, self._first, self._spacing = read, size, first, spacing
+        self._states: list[tuple[Any, int]] = []
+        self._finding = threading.Lock()
+
+    def read(self, offset: int, size: int) -> bytes:
+        number, skipped = divmod(offset - self._first, self._spacing)
+        with self._finding:
+            while len(self._states) <= number:
+                heartbeat.beat("looking through a compressed array", alone=True)
+                saved, at = self._states[-1] if self._states else (zlib.decompressobj(-15), 0)
+                length = self._spacing if self._states else self._first
+                self._states.append(self._inflate(saved, at, length)[1])
+        content, state = self._inflate(*self._states[number], skipped + size)
+        if skipped + size == self._spacing and len(self._states) == number + 1:
+            with self._finding:
+                self._states[number + 1 : number + 2] = [state]
+        return content[skipped:]
+
+    def _inflate(self, saved: Any, at: int, length: int) -> tuple[bytes, tuple[Any, int]]:
+        inflater, pieces = saved.copy(), []
+        while length:
+            packed = self._read(at, min(_PIECE, self._size - at))
+            pieces.append(inflater.decompress(packed, length))
+            if not pieces[-1] and (not packed or inflater.eof):
+                raise zlib.error("the compressed array ends early")
+            at += len(packed) - len(inflater.unconsumed_tail)
+            length -= len(pieces[-1])
+        return b"".join(pieces), (inflater, at)
+
+
+def _whole_file(path: Path) -> _Array:
+    with path.open("rb") as file:
+        return _Array(file, str(path), path.stat().st_size).lies_at(path, 0)
+
+
+def _members(path: Path) -> dict[str, _Array]:
+    found = {}
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        for member in (each for each in archive.infolist() if each.filename.endswith(".npy")):
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise InputError(f"{path} was not compressed by NumPy, and can't be read in place.")
+            with archive.open(member) as header:
+                array = _Array(header, f"{path}/{member.filename}", member.file_size)
+            file.seek(member.header_offset + 26)  # the lengths of its name and of its extra field
+            array.lies_at(path, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
+            if member.compress_type == zipfile.ZIP_DEFLATED and array.shape:
+                array.is_deflated(member.compress_size)
+            found[member.filename.removesuffix(".npy")] = array
+    return found

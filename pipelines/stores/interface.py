@@ -1,0 +1,68 @@
+"""What a source is: numbered images, with labels where there are any."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipelines.decoding.conversion import Content, sample_of
+from pipelines.decoding.images import BadImage, Sample
+from pipelines.formats.listing import Remarks
+from pipelines.pixels import PHOTOS, Pixels
+
+
+class Chunks(NamedTuple):
+    """Runs of images that can be read only as a whole."""
+
+    starts: NDArray[np.int64]
+    lanes: int
+    """How many of them a batch may draw on. It is 0 if they all fit in memory."""
+
+
+class Source(ABC):
+    encoded = True
+    """Whether the images are files. If not, they are arrays."""
+
+    in_memory = False
+    sharded = False
+    chunks: Chunks | None = None
+    remarks = Remarks()
+    classes: Sequence[str]
+    labels: NDArray[Any]
+    """Each image's index in `classes`, or -1 if it has no label."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def name(self, index: int) -> str: ...
+
+    @abstractmethod
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        """Return the content of each image. Any number of threads may call this at once."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Return a hash of the list of images."""
+
+    def edition(self) -> str | None:
+        """Return a hash that changes when the files do, or None if that can't be told."""
+        return None
+
+    def fetch_original(self, index: int) -> Content | None:
+        """If this source is a staged copy, return the original's current content."""
+        return None
+
+    def read(self, index: int, pixels: Pixels = PHOTOS) -> Sample:
+        sample = sample_of(self.fetch([index])[0], pixels=pixels, encoded=self.encoded)
+        if isinstance(sample, BadImage):
+            raise sample
+        return sample
+
+    def take_after(self, other: "Source") -> None:
+        """Copy what describes the images, for a source that passes on another's."""
+        self.encoded, self.in_memory, self.sharded = other.encoded, other.in_memory, other.sharded
+        self.chunks, self.remarks = other.chunks, other.remarks
+        self.classes, self.labels = other.classes, other.labels

@@ -1,0 +1,66 @@
+"""Our way through each library's ViT, against that library's own."""
+
+import pytest
+import torch
+import torchvision
+
+from hpc.settings import recipe
+from train.encoders import backbones, huggingface
+from train.encoders.tokens import transformer_in
+
+timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
+
+
+def through_the_parts(encoder, views):
+    parts = transformer_in(encoder)
+    return parts.pool(parts.run(parts.placed(parts.patches(views))))
+
+
+def shaken(encoder):
+    with torch.no_grad():
+        for parameter in encoder.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return encoder.eval()
+
+
+@pytest.mark.parametrize("size", [32, 16, 48])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"reg_tokens": 2, "no_embed_class": True}, {"class_token": False, "global_pool": "avg"}],
+    ids=str,
+)
+def test_timms_at_any_size(options, size):
+    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
+    vit = timm.models.VisionTransformer(**shape, **options, num_classes=0, dynamic_img_size=True)
+    views = torch.randn(2, 3, size, size)
+    torch.testing.assert_close(through_the_parts(shaken(vit), views), vit(views))
+
+
+@pytest.mark.parametrize("size", [32, 16, 48])
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "dinov2_with_registers"])
+def test_hugging_faces_at_any_size(kind, size):
+    shape = {"patch_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    settings = recipe.load("simclr.yaml", ["views.size=32"])
+    encoder = huggingface.Encoder({"model_type": kind, **shape}, settings.model, settings.views)
+    views, more = torch.randn(2, 3, size, size), {"interpolate_pos_encoding": True}
+    theirs = shaken(encoder).model(views, **more if kind == "vit" else {}).last_hidden_state[:, 0]
+    torch.testing.assert_close(through_the_parts(encoder, views), theirs)
+
+
+def test_torchvisions():
+    vit = torchvision.models.VisionTransformer(32, 8, 2, 2, hidden_dim=16, mlp_dim=16)
+    vit.heads, views = torch.nn.Identity(), torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(through_the_parts(shaken(vit), views), vit(views))
+
+
+@pytest.mark.parametrize(
+    "more", [[], ["model.vit_pool=mean", "model.vit_layer_scale=0.5"]], ids=str
+)
+def test_ours_is_timms(more):
+    settings = recipe.load("dinov2.yaml", more)
+    ours = backbones.build(settings.model, settings.views)
+    theirs = timm.models.VisionTransformer(**ours.options, num_classes=0, dynamic_img_size=True)
+    theirs.load_state_dict(shaken(ours.encoder).state_dict())
+    large, small = torch.randn(2, 3, 28, 28), torch.randn(2, 3, 14, 14)
+    torch.testing.assert_close(ours.encoder(large), theirs(large))
+    torch.testing.assert_close(through_the_parts(ours.encoder, small), theirs(small))

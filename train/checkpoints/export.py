@@ -1,0 +1,194 @@
+"""Writing an encoder as a file that needs no code of ours."""
+
+import json
+import os
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hpc.errors import InputError
+from hpc.settings.schema import flatten
+from hpc.storage import files
+from pipelines.config import ViewsConfig
+from pipelines.decoding import conversion
+from pipelines.pixels import Pixels
+from pipelines.rendering import views
+from train.checkpoints import onnx_file
+from train.encoders import huggingface, released
+from train.methods import Method
+from train.settings.recipe import TrainingRecipe
+
+FORMAT_VERSION = 1
+SUFFIXES = (".pt", ".pth", ".safetensors", ".onnx")
+
+
+def write(
+    out: Path, recipe: TrainingRecipe, model: Method, step: int, *, classifier: bool = False,
+    checkpoint: Path | None = None,
+) -> Path:  # fmt: skip
+    """Write the weights, and beside them a JSON file on how to use them. Return that.
+
+    A Hugging Face model can also be written as the folder that its library loads.
+    """
+    state = dict(huggingface.unwrapped(model.encoder).state_dict())
+    if classifier and not (model.classifies and out.suffix.lower() == ".onnx"):
+        if not (model.classifies and model.backbone.classifier):
+            raise InputError("--classifier needs a supervised run of a torchvision or timm model.")
+        state |= model.get_submodule("head").state_dict(prefix=f"{model.backbone.classifier}.")
+    state = {name: _plain(tensor) for name, tensor in state.items()}
+    about = _description(recipe, model, step, classifier=classifier)
+    if isinstance(model.encoder, huggingface.Encoder) and out.suffix.lower() not in SUFFIXES:
+        model.encoder.save(out, released.views_of(recipe))
+        for weights in out.glob("*.safetensors"):  # Their library ignores the umask.
+            shutil.copymode(out / "config.json", weights)
+    elif out.suffix.lower() == ".onnx":
+        head = [model.get_submodule("head")] * classifier
+        with files.replacing(out) as file:
+            onnx_file.write(file, nn.Sequential(model.encoder, *head), recipe.views.shape, about)
+    elif out.suffix.lower() == ".safetensors":
+        import safetensors.torch
+
+        with files.replacing(out) as file:
+            file.write(safetensors.torch.save(state, {"simclr-hpc": json.dumps(about)}))
+    else:
+        with files.replacing(out) as file:
+            torch.save(state, file)
+    beside = description_of(out)
+    if checkpoint:
+        name = os.path.relpath(checkpoint.resolve(), beside.parent.resolve())
+        about["made_from"] = {"checkpoint": name, "times": _times(checkpoint, out)}
+    files.write_json(beside, about)
+    return beside
+
+
+def description_of(out: Path) -> Path:
+    return out / "simclr-hpc.json" if out.is_dir() else out.with_name(f"{out.name}.json")
+
+
+def is_a_description(file: Path) -> bool:
+    return {"format_version", "backbone", "preprocessing"} <= set(json.loads(file.read_bytes()))
+
+
+def can_be_made_again(out: Path) -> bool:
+    """Whether an export is as it was written, and the checkpoint that it came from is too."""
+    if out.is_dir() and not any(out.iterdir()):
+        return True
+    beside = description_of(out)
+    made_from = json.loads(beside.read_bytes())["made_from"]
+    return bool(made_from["times"] == _times(beside.parent / made_from["checkpoint"], out))
+
+
+def _times(checkpoint: Path, out: Path) -> list[int]:
+    weights = sorted(out.glob("*.safetensors")) if out.is_dir() else [out]
+    return [file.stat().st_mtime_ns for file in (checkpoint, *weights)]
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _description(
+    recipe: TrainingRecipe, model: Method, step: int, *, classifier: bool
+) -> dict[str, Any]:
+    targets = recipe.train.targets
+    return {
+        "format_version": FORMAT_VERSION,
+        "backbone": recipe.model.backbone,
+        "step": step,
+        "features": model.width,
+        "classes": model.classes if classifier else None,
+        "build": _build_lines(recipe, model, len(model.classes) if classifier else 0),
+        "preprocessing": _preprocessing(released.views_of(recipe)),
+        "recipe": _settings_of_the_encoder(recipe),
+        "pixels": asdict(_pixels(recipe)),
+        **({"targets": asdict(targets)} if classifier and targets.names else {}),
+    }
+
+
+def _settings_of_the_encoder(recipe: TrainingRecipe) -> dict[str, Any]:
+    """Return the keys under which `embed` and `evaluate` build the encoder again."""
+    own = ("model.", "data.channel", "data.range", "data.nodata")
+    views = "kind size eval_crop windows eval_fixations mean std"
+    settings = flatten(recipe)
+    kept = {
+        key: value
+        for key, value in settings.items()
+        if key.startswith(own) or key.removeprefix("views.") in views.split()
+        if not key.startswith(("model.weights", "model.head_"))
+    }
+    return kept | ({} if recipe.views.kind == "foveated" else {"views.count": 2})
+
+
+def _pixels(recipe: TrainingRecipe) -> Pixels:
+    """A released model's mean and deviation are in no key, so they go in here."""
+    steps = _preprocessing(released.views_of(recipe))
+    return replace(recipe.views.pixels, mean=(*steps["mean"],), std=(*steps["std"],))
+
+
+def _preprocessing(config: ViewsConfig) -> dict[str, Any]:
+    pixels = config.pixels
+    steps: dict[str, Any] = {"size": config.size}
+    if config.kind == "foveated":
+        steps["windows"] = config.windows
+    elif config.kind == "none":
+        steps = {"shape": pixels.shape, "channel_axis": conversion.channel_axis(pixels)}
+    else:
+        steps |= {"center_crop": config.eval_crop, "interpolation": "bicubic"}
+    if pixels.are_photos:
+        mean, std = ([round(x / 255, 8) for x in each] for each in views.statistics(config))
+        return steps | {"mean": mean, "std": std}
+    if pixels.per_image:  # Each image's channels have these percentiles of their own as the range.
+        steps["range_percentiles"] = [conversion.TAIL_PERCENT, 100 - conversion.TAIL_PERCENT]
+    return steps | {
+        "channels": pixels.channels or list(range(pixels.bands)),
+        "range": "each" if pixels.per_image else pixels.range or [(0, 1)] * pixels.count,
+        "clip": pixels.clips,
+        "limits": pixels.limits or None,
+        "nodata": pixels.nodata,
+        "mean": pixels.mean or [0] * pixels.count,
+        "std": pixels.std or [1] * pixels.count,
+        "formula": "((value - range[0]) / (range[1] - range[0]) - mean) / std, and 0 for no data",
+    }
+
+
+def _build_lines(recipe: TrainingRecipe, model: Method, classes: int) -> list[str]:
+    """Return Python that makes `model`, an empty network which the weights fit."""
+    name, backbone = recipe.model.backbone, model.backbone
+    options = "".join(f", {key}={value!r}" for key, value in (backbone.options or {}).items())
+    if name.startswith("timm/"):
+        call = f"timm.create_model({name.removeprefix('timm/')!r}, num_classes={classes}{options})"
+        return ["import timm", f"model = {call}"]
+    if name == "vit":
+        return [
+            "import timm",
+            f"model = timm.models.VisionTransformer(num_classes={classes}{options})",
+        ]
+    if isinstance(model.encoder, huggingface.Encoder):
+        return model.encoder.build_lines()
+    if ":" in name:
+        call = f"pkgutil.resolve_name({name!r})({options.removeprefix(', ')})"
+        return ["import pkgutil", f"model = {call}"]
+    if name == "convnet":
+        layers = ", ".join(repr(layer) for layer in model.encoder.children())
+        layers = layers.replace("SharedBatchNorm", "BatchNorm2d")
+        return ["from torch.nn import *", f"model = Sequential({layers})"]
+    lines = ["import torchvision", "from torch.nn import Conv2d, Identity, Linear"]
+    lines.append(f"model = torchvision.models.get_model({name!r}{options})")
+    changed = {backbone.classifier: model.get_submodule("head") if classes else nn.Identity()}
+    if recipe.model.is_resnet:
+        stem = recipe.model.small_stem or recipe.views.channels != 3
+        parts = ["conv1", "maxpool"] * stem + ["avgpool"] * (not recipe.model.pool)
+        changed |= {part: model.encoder.get_submodule(part) for part in parts}
+    elif recipe.views.channels != 3:
+        layers_by_name = model.encoder.named_modules()
+        changed |= [next(each for each in layers_by_name if isinstance(each[1], nn.Conv2d))]
+    return lines + [
+        f"model.set_submodule({part!r}, {layer!r})"
+        for part, layer in changed.items()
+        if not isinstance(layer, nn.MaxPool2d)
+    ]

@@ -1,0 +1,75 @@
+"""Building a recipe's model on the login node, so that a mistake is found before the queue."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from hpc.errors import MissingPackage
+from hpc.storage.runfolder import RunFolder
+from pipelines.config import asked_of
+from pipelines.reading.sources import open_source
+from train import methods
+from train.checkpoints import saving, weights
+from train.data import facts, sets
+from train.encoders import released
+from train.methods import Method
+from train.settings.recipe import TrainingRecipe
+
+log = logging.getLogger(__name__)
+
+FIRST_IMAGES = 32
+
+_tried: set[str] = set()
+
+
+def build(recipe: TrainingRecipe) -> None:
+    """This also fetches published weights, since the nodes may have no internet."""
+    # Most runs of a sweep have the same model.
+    model = repr((recipe.data, recipe.model, recipe.views, recipe.train.objective, recipe.method))
+    if model in _tried:
+        return
+    try:
+        built, method = _built(recipe, ["any", "class"])
+    except MissingPackage as error:
+        if not (recipe.container.image or recipe.cluster.python):
+            raise
+        log.info(f"The job will check the model. On this machine, {error}")
+        return
+    released.views_of(built)
+    if recipe.model.first_weights and not recipe.has_checkpoint:
+        weights.load_into(method, weights.read(recipe.model))
+    _tried.add(model)
+
+
+def go_on(recipe: TrainingRecipe) -> None:
+    """Refuse a recipe whose model can't take the weights of the run's checkpoint."""
+    assert recipe.run.dir
+    state = saving.read(RunFolder(recipe.run.dir))
+    classes = state.get("classes", ())
+    if recipe.train.supervised:  # The last layer depends on all of the labels.
+        opened = sets.Data.open(recipe, scoring=False)
+        recipe, classes = opened.recipe, opened.outputs
+    _built(recipe, classes)[1].load_weights(state["model"])
+
+
+def _built(recipe: TrainingRecipe, classes: Sequence[str]) -> tuple[TrainingRecipe, Method]:
+    recipe = facts.with_kept(recipe)
+    if recipe.run.code and all(path.exists() for path in recipe.run.code):
+        # The run is about to get a new copy of these files.
+        recipe = replace(recipe, run=replace(recipe.run, dir=None))
+    recipe = _with_first_images(recipe)
+    sets.transform_of(recipe)
+    with torch.random.fork_rng([]):
+        return recipe, methods.build(recipe, classes)
+
+
+def _with_first_images(recipe: TrainingRecipe) -> TrainingRecipe:
+    """The model depends on the images' channels. Listing all of them could take minutes."""
+    if recipe.views.pixels.asked == asked_of(recipe.data, recipe.views):
+        return recipe
+    path, choices = recipe.data.path, recipe.data.choices_for("train")
+    if isinstance(path, str) and not choices.is_users_own:
+        path = "demo"  # Every published set is photos, and this one needs no download.
+    return sets.measured(recipe, open_source(path, "train", choices, recipe.run, most=FIRST_IMAGES))

@@ -1,0 +1,163 @@
+"""Knowing a run's own images again: at another path, and after their files have been written."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpc.errors import InputError
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
+from pipelines.config import Location
+from pipelines.decoding import decoders
+from pipelines.decoding.images import BadImage
+from pipelines.formats import Split
+from pipelines.reading.sources import Content, FileSource, Source, Subset, open_source
+from pipelines.stores import storage
+from pipelines.stores.index import Index
+from train.settings.recipe import TrainingRecipe
+
+FORMAT_VERSION = 2
+"""Version 1 has one hash of a few images, and version 2 has a hash for each of many."""
+
+SAMPLED, SAMPLED_IN_CHUNKS, MOST_BYTES = 1024, 8, 2**28
+
+
+def kept_source(recipe: TrainingRecipe, location: Location, split: Split) -> FileSource | None:
+    """Return the run's own list of images, with its names under this location."""
+    if not (isinstance(location, Path) and (file := recipe.kept_index(split))):
+        return None
+    index, choices = Index.read(file), recipe.data.choices
+    if index.is_of(location, choices):
+        index.listed_ns = file.stat().st_mtime_ns
+    elif not (split == "train" and index.move_to(location, choices)):
+        return None
+    return FileSource(index)
+
+
+def is_the_same(recipe: TrainingRecipe) -> bool:
+    """Whether `data.path` has every image that the run has trained on, under the same label."""
+    found = _as_it_is_now(recipe)
+    if file := recipe.kept_index("train"):
+        kept = kept_source(recipe, recipe.data.path, "train")
+        if not kept or not _labelled_names(kept) <= _labelled_names(found):
+            return False
+        found = kept
+    recorded = _recorded(recipe)
+    if "images" in recorded:
+        return len(found) == recorded["count"] and not _rewritten(recipe, found)
+    if "train" in recorded:
+        return bool(recorded["train"] == _one_hash(found))
+    if not file:
+        return False
+    # A run with no record is compared with its original images, or else by their names alone.
+    original = FileSource(Index.read(file))
+    is_gone = not Path(original.shard_of(0) if original.sharded else original.name(0)).exists()
+    return is_gone or _one_hash(original) == _one_hash(found)
+
+
+def check_unchanged(recipe: TrainingRecipe, source: Source | None = None) -> None:
+    """Refuse to go on with images that are not those that trained the checkpoint."""
+    if "images" not in _recorded(recipe):
+        return
+    source = source or kept_source(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
+    if len(_whole(source)) != (count := _recorded(recipe)["count"]):
+        raise InputError(
+            f"the run began with {count:,} images, and data.path now has {len(_whole(source)):,}.\n"
+            "Put the old ones back, or pass --force to go on with these."
+        )
+    if changed := _rewritten(recipe, source):
+        raise InputError(
+            f"{len(changed):,} sampled images have changed since the run began, such as "
+            f"{changed[0]}.\nPut the old ones back, or pass --force to go on with these."
+        )
+
+
+def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:
+    """A published set has a checksum, and a user's own Dataset may give another item each time."""
+    is_files = isinstance(recipe.data.path, Path) and not recipe.data.choices.is_users_own
+    if "images" in _recorded(recipe) or source.in_memory:
+        return
+    source = _whole(source)
+    if not is_files:
+        content: dict[str, Any] = {"train": _one_hash(source)}
+    else:
+        (first,) = source.fetch([0])
+        size = first.nbytes if isinstance(first, np.ndarray) else len(_as_bytes(first))
+        count = SAMPLED_IN_CHUNKS if source.chunks else min(SAMPLED, 2 + MOST_BYTES // (size + 1))
+        content = {"count": len(source), "images": _hashes(source, _spread(source, count))}
+    files.write_json(folder.sample, {"format_version": FORMAT_VERSION, **content})
+
+
+def _rewritten(recipe: TrainingRecipe, source: Source) -> list[str]:
+    """A file that was repaired does not count. Nor does one that is bad now: it is left out."""
+    assert recipe.run.dir
+    source, recorded = _whole(source), _recorded(recipe)
+    now = _hashes(source, map(int, recorded["images"]))
+    bad = {line["file"] for line in files.read_lines(RunFolder(recipe.run.dir).bad_files)}
+    changed = (int(at) for at, found in now.items() if found != recorded["images"][at])
+    return [
+        source.name(at) for at in changed if source.name(at) not in bad and _is_good(source, at)
+    ]
+
+
+def _hashes(source: Source, indices: Iterable[int]) -> dict[str, str]:
+    """Files that are missing are passed over, since reading would wait for them to come back."""
+    chosen = list(indices)
+    if isinstance(source, FileSource):
+        file_of = source.shard_of if source.sharded else source.name
+        chosen = [at for at in chosen if os.path.exists(file_of(at))]  # noqa: PTH110
+
+    def hashed(run: range) -> list[tuple[str, str]]:
+        contents = ((chosen[n], _as_bytes(source.fetch([chosen[n]])[0])) for n in run)
+        return [(str(at), hashlib.sha256(each).hexdigest()[:12]) for at, each in contents if each]
+
+    return dict(storage.in_parallel(hashed, len(chosen), threads=8))
+
+
+def _is_good(source: Source, index: int) -> bool:
+    (content,) = source.fetch([index])
+    with contextlib.suppress(BadImage):
+        return not isinstance(content, BadImage) and decoders.decode(content).values.size > 0
+    return False
+
+
+def _labelled_names(source: Source) -> set[tuple[str, str | None]]:
+    classes = [*source.classes, None]
+    return {
+        (os.path.normpath(source.name(at)), classes[label])
+        for at, label in enumerate(source.labels.tolist())
+    }
+
+
+def _as_it_is_now(recipe: TrainingRecipe) -> Source:
+    return open_source(recipe.data.path, "train", recipe.data.choices_for("train"), recipe.run)
+
+
+def _recorded(recipe: TrainingRecipe) -> dict[str, Any]:
+    folder = recipe.run.dir
+    return files.read_versioned(RunFolder(folder).sample, FORMAT_VERSION) if folder else {}
+
+
+def _one_hash(source: Source) -> str:
+    chosen = _spread(source, 2 if source.chunks else 32)
+    contents = (_as_bytes(source.fetch([index])[0]) for index in chosen)
+    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
+
+
+def _as_bytes(content: Content) -> bytes:
+    if isinstance(content, BadImage):
+        return b""
+    return content if isinstance(content, bytes) else content.tobytes()
+
+
+def _spread(source: Source, count: int) -> list[int]:
+    return sorted({*np.linspace(0, len(source) - 1, count).astype(int).tolist()})
+
+
+def _whole(source: Source) -> Source:
+    return source.whole if isinstance(source, Subset) else source

@@ -1,0 +1,246 @@
+"""Opening a recipe's training and validation images, and making loaders for them."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hpc.errors import InputError
+from hpc.state import user_code
+from hpc.storage.runfolder import RunFolder
+from pipelines.config import Backend, Location, asked_of
+from pipelines.formats import Split
+from pipelines.loader import Loader
+from pipelines.plan import BLOCK_SIZE, Plan, shuffled
+from pipelines.reading import measuring, staging
+from pipelines.reading.sources import FileSource, Source, Subset, open_source
+from pipelines.reading.staging import staged
+from pipelines.rendering.finishing import Transform
+from pipelines.stores.index import Index
+from train.data import facts, recognition, targets, view_backend
+from train.distributed.world import World
+from train.encoders import released
+from train.settings.recipe import TrainingRecipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    recipe: TrainingRecipe
+    backend: str
+    train: Source
+    val: Source | None
+    new_indexes: dict[Split, Index]
+    """The lists of images that the run folder does not have yet."""
+
+    @classmethod
+    def open(
+        cls, recipe: TrainingRecipe, *, scoring: bool, device: torch.device | None = None,
+        as_begun: bool = False,
+    ) -> "Data":  # fmt: skip
+        """`device` is the model's, for which the backend is chosen. None is the CPU.
+
+        The paths are read as they are now. With `as_begun`, a run's own lists of images are used.
+        """
+        new_indexes: dict[Split, Index] = {}
+
+        def opened(location: Location, split: Split) -> Source:
+            kept = recognition.kept_source(recipe, location, split) if as_begun else None
+            choices = recipe.data.choices_for(split)
+            source = kept or open_source(location, split, choices, recipe.run)
+            if isinstance(source, FileSource) and not kept:
+                new_indexes[split] = source.index
+            return source
+
+        train = opened(recipe.data.path, "train")
+        location = recipe.data.validation if scoring else None
+        val = opened(location, "val") if location else None
+        recipe = measured(recipe, train)
+        if val is not None or recipe.train.supervised:
+            _check_labelled(recipe, train, val)
+        if recipe.train.supervised:
+            recipe = facts.attached(recipe, targets=targets.measure(train, recipe))
+            train = _labelled_share(train, recipe)
+        if val is not None:
+            _check_comparable(recipe, train, val)
+        backend = view_backend.choose(recipe, device)
+        return cls(recipe=recipe, backend=backend, train=train, val=val, new_indexes=new_indexes)
+
+    def as_on_rank_zero(self, world: World) -> "Data":
+        """Rank 0 decides how images are read, since the others may not see the run folder."""
+        own = self.backend, self.recipe.views.pixels, self.recipe.train.targets
+        backend, pixels, kinds = world.from_rank_zero(own)
+        recipe = facts.attached(self.recipe, pixels, kinds)
+        return replace(self, recipe=recipe).with_backend(backend)
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The classes, or else the names of what a supervised run predicts."""
+        return self.recipe.train.targets.names or self.train.classes
+
+    def with_backend(self, backend: str) -> "Data":
+        """Return the same images, with a recipe that names a backend for all of its loaders."""
+        device = "auto" if backend == "opencv" else self.recipe.data.device
+        named = replace(self.recipe.data, backend=cast(Backend, backend), device=device)
+        return replace(self, backend=backend, recipe=replace(self.recipe, data=named))
+
+    def on_this_node(self, world: World) -> "Data":
+        """Copy the images to the node's disk, if `data.stage_dir` is set.
+
+        This comes after the ranks have connected, because one node may take an hour longer than
+        another.
+        """
+        if (folder := self.recipe.data.stage_folder()) is None:
+            return self
+
+        def copy_of(source: Source) -> Source:
+            own = staging.stamp_of(source, world.rank, world.size)
+            world.wait()
+            return staged(source, folder, sum(world.from_all(own)))
+
+        train, val = copy_of(self.train), self.val and copy_of(self.val)
+        world.wait()
+        return replace(self, train=train, val=val)
+
+    def keep_indexes(self, folder: RunFolder) -> None:
+        for split, index in self.new_indexes.items():
+            index.copy_to(folder.index(split))
+
+    def staged_copies(self) -> list[str]:
+        wholes = (own.whole if isinstance(own, Subset) else own for own in (self.train, self.val))
+        return [each.path for each in wholes if isinstance(each, staging.Staged)]
+
+    def plan(self) -> Plan:
+        images, batch_size = len(self.train), self.recipe.train.batch_size
+        if images < batch_size:
+            raise InputError(
+                f"train.batch_size is {batch_size}, but there are only {images} images to train on."
+            )
+        blocks = self.recipe.data.reads_blocks(sharded=self.train.sharded, images=images)
+        plan = Plan(seed=self.recipe.run.seed, images=images, batch_size=batch_size)
+        chunks, shuffle = self.train.chunks, self.recipe.data.shuffle
+        if chunks and chunks.lanes and shuffle != "global":
+            lanes = min(chunks.lanes, batch_size)
+            return replace(plan, chunk_starts=tuple(chunks.starts.tolist()), lanes=lanes)
+        return replace(plan, block_size=BLOCK_SIZE if blocks else 1)
+
+    def labels(self, indices: NDArray[np.int64]) -> torch.Tensor:
+        """Return each image's class, or a row of its targets if they are not classes."""
+        labels = self.train.labels[indices].astype(np.int64)
+        return torch.from_numpy(labels if self._targets is None else self._targets[labels])
+
+    @cached_property
+    def _targets(self) -> targets.Table | None:
+        kinds = self.recipe.train.targets
+        if kinds.kind == "class":
+            return None
+        table = targets.table(self.train.classes, kinds)
+        return (table - kinds.mean) / kinds.std if kinds.mean else table
+
+    def identity(self) -> dict[str, str]:
+        sources = {"the list of images": self.train, "the list of validation images": self.val}
+        return {
+            name: f"{len(source)} files ({source.fingerprint()})" if source else "none"
+            for name, source in sources.items()
+        }
+
+    def loader(self, source: Source, device: torch.device, threads: int) -> Loader:
+        return loader_for(self.recipe, source, device, threads)
+
+
+def loader_for(
+    recipe: TrainingRecipe, source: Source, device: torch.device, threads: int
+) -> Loader:
+    """`device` is the model's, and `threads` the number of CPUs that the rank has."""
+    return Loader(
+        source=source,
+        config=released.views_of(recipe),
+        backend=view_backend.choose(recipe, device),
+        device=view_backend.rendering_device(recipe, device),
+        threads=recipe.data.threads or threads,
+        destination=device,
+        transform=transform_of(recipe),
+    )
+
+
+def transform_of(recipe: TrainingRecipe) -> Transform | None:
+    name = recipe.views.transform
+    return user_code.load("views.transform", name, recipe.run) if name else None
+
+
+def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
+    """Attach what the images are like: as the run has kept it, or else as measured on `source`."""
+    recipe, asked = facts.with_kept(recipe), asked_of(recipe.data, recipe.views)
+    if recipe.views.pixels.asked == asked:
+        return recipe
+    pixels, earlier = (
+        measuring.measure(source, recipe.data, recipe.views),
+        facts.of_first_weights(recipe),
+    )
+    # An encoder that goes on from another run needs its input on that run's scale.
+    if earlier and earlier.mean and asked in (earlier.asked, "{}"):
+        is_alike = (earlier.dtype, earlier.bands) == (pixels.dtype, pixels.bands)
+        limits = earlier.limits or (pixels.limits and measuring.limits_around(earlier.range))
+        pixels = replace(earlier, asked=asked, limits=limits) if is_alike else pixels
+    return facts.attached(recipe, pixels)
+
+
+def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray[np.int64]]:
+    """Return the known classes followed by any others, and the source's labels among those."""
+    exact = set(known)
+    by_number = {int(name): name for name in known if name.isdecimal()}  # 7 is the folder 07.
+    own = [
+        by_number.get(int(name), name) if name.isdecimal() and name not in exact else name
+        for name in source.classes
+    ]
+    classes = list(dict.fromkeys([*known, *own]))
+    place = {name: number for number, name in enumerate(classes)}
+    numbers = np.array([*(place[name] for name in own), -1], np.int64)
+    return classes, numbers[source.labels]
+
+
+def _check_labelled(recipe: TrainingRecipe, train: Source, val: Source | None) -> None:
+    for key, source in (("data.path", train), ("data.val_path", val)):
+        if source is not None and not source.classes:
+            raise recipe.no_labels(key, source.name(0))
+
+
+def _check_comparable(recipe: TrainingRecipe, train: Source, val: Source) -> None:
+    kind, classes = recipe.train.targets.kind, renumbered(val, train.classes)[0]
+    if kind != "class":
+        targets.table(val.classes, recipe.train.targets)
+    elif len(train.classes) == 1:
+        raise recipe.one_class(train.classes[0])
+    has_strangers = len(classes) > len(train.classes)
+    has_only_strangers = len(classes) == len(train.classes) + len(val.classes)
+    if (kind == "class" and has_only_strangers) or (kind == "binary" and has_strangers):
+        raise InputError(
+            f"data.val_path has {'no class of' if has_only_strangers else 'other labels than'} "
+            f"data.path. It has {', '.join(val.classes[:3])}, "
+            f"and data.path has {', '.join(train.classes[:3])}."
+        )
+
+
+def _labelled_share(source: Source, recipe: TrainingRecipe) -> Source:
+    """Take the same fraction of every class. A smaller fraction is a subset of a larger one."""
+    fraction = recipe.train.label_fraction
+    if fraction == 1 and source.labels.min() >= 0:
+        return source
+    mixed = shuffled(recipe.run.seed, 0, len(source))
+    mixed = mixed[source.labels[mixed] >= 0]
+    has_classes = recipe.train.targets.kind in ("class", "binary")
+    classes = source.labels[mixed] * has_classes
+    by_class = mixed[np.argsort(classes, kind="stable")]
+    groups = np.split(by_class, np.cumsum(np.bincount(classes))[:-1])
+    chosen = [group[: math.ceil(round(fraction * len(group), 6))] for group in groups]
+    subset = Subset(source, np.sort(np.concatenate(chosen)))
+    if len(unlabelled := np.flatnonzero(source.labels < 0)):
+        subset.remarks = copy.deepcopy(source.remarks)
+        example = source.name(int(unlabelled[0]))
+        subset.remarks.leave_out("images, which have no label", example, len(unlabelled))
+    return subset

@@ -1,0 +1,254 @@
+"""The recipe sections for learning. Nothing here imports torch.
+
+The model section is in `model_config.py`, and its released names can be imported from here too.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from hpc.errors import SettingError
+from hpc.settings.schema import NOT_A_KEY, UsersOwn, check_positive, check_range
+from train.settings.model_config import ModelConfig as ModelConfig
+from train.settings.model_config import Pretrained as Pretrained
+
+Objective = Literal[
+    "simclr", "supervised", "byol", "mocov3", "simsiam", "vicreg", "barlow", "swav", "dino",
+    "dinov2", "mae", "lejepa",
+]  # fmt: skip
+"""The modules of `train.methods`."""
+
+METHODS: tuple[str, ...] = get_args(Objective)
+
+Tracker = Literal["tensorboard", "mlflow", "wandb"]
+"""The modules of `train.trackers`."""
+
+TargetKind = Literal["class", "binary", "multilabel", "regression"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets:
+    """What a supervised run predicts. It is measured once, and kept with the run."""
+
+    kind: TargetKind = "class"
+    names: tuple[str, ...] = ()
+    """The model's outputs, unless they are the source's classes."""
+
+    weights: tuple[float, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    """A regression's outputs are standardised by these."""
+
+    asked: str | None = None
+    """The value of `train.target` that it was measured under."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    objective: Objective | UsersOwn = "simclr"
+    """The [method](methods.md). Its own settings go under `method`."""
+
+    batch_size: int = 256
+    """Images in a step, over all ranks. It need not divide by their number."""
+
+    chunk_size: int | None = None
+    """Saves memory by passing at most so many images through the model at once, counted over all
+    ranks. The loss still sees the whole batch, and batch norm sees one chunk. It costs one more
+    forward pass."""
+
+    epochs: int = 100
+    """Passes over the images. A pass leaves out the few that don't fill a batch."""
+
+    steps: int | None = None
+    """The length of the run in steps. It wins over `epochs`."""
+
+    temperature: float = 0.1
+    """Divides the cosine similarities in the loss of SimCLR, MoCo v3, SwAV, DINO and DINOv2."""
+
+    clip_norm: float | None = None
+    """The largest gradient norm. A larger gradient is scaled down to it."""
+
+    clip_each: bool = False
+    """Apply `clip_norm` to each tensor's gradient on its own, as DINO does."""
+
+    freeze_encoder: bool = False
+    """Train only the head. With `supervised`, this is the linear protocol."""
+
+    label_fraction: float = 1.0
+    """With `supervised`, train on this share of each class."""
+
+    target: Literal["auto"] | TargetKind = "auto"
+    """With `supervised`, what a label is. `auto` takes lists for `multilabel`, fractions for
+    `regression`, two classes of rows for `binary`, and anything else for `class`."""
+
+    class_weight: Literal["balanced"] | tuple[float, ...] = ()
+    """With `supervised`, the weight of each class in the loss. For yes-or-no targets, it is the
+    weight of a yes. `balanced` makes up for how rare each is."""
+
+    targets: Targets = field(default=Targets(), metadata=NOT_A_KEY)
+    """What was measured on the run's labels."""
+
+    batch_norm: Literal["global", "node", "gpu", "frozen"] = "global"
+    """Whether batch norm takes its statistics over all ranks, one node or one GPU. `node` and `gpu`
+    are faster, but the results then depend on the number of GPUs. `frozen` uses the running
+    statistics, and does not update them."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is a GPU if the job asked for one or the machine has one."""
+
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
+    """`auto` is bf16 on GPUs that have it, fp16 with loss scaling on others, and fp32 on CPUs."""
+
+    compile: Literal["auto"] | bool = "auto"
+    """Run the model through torch.compile. `auto` does so on a GPU where the compiler works, and
+    not on a CPU. What it builds is cached for later starts."""
+
+    compress_gradients: bool = False
+    """Send gradients as bf16, which halves the traffic and rounds them."""
+
+    deterministic: bool = False
+    """Use only GPU algorithms that repeat bit for bit. It costs speed."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "batch_size", least=2)
+        check_range(self, "epochs", "steps", least=1)
+        check_range(self, "chunk_size", least=2)
+        check_range(self, "label_fraction", least=0, most=1)
+        check_positive(self, "temperature", "label_fraction", "clip_norm")
+        check_positive(self, "class_weight")
+        for key in ("label_fraction", "target", "class_weight"):
+            if getattr(self, key) != getattr(TrainConfig, key) and not self.supervised:
+                raise SettingError(key, "is only for train.objective=supervised.")
+
+    @property
+    def supervised(self) -> bool:
+        return self.objective == "supervised"
+
+    def compiles_on(self, device_type: str) -> bool:
+        """Runs on a CPU are short, so there `auto` saves the minutes that compiling takes."""
+        return device_type == "cuda" if self.compile == "auto" else self.compile
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.batch_size / (self.chunk_size or self.batch_size))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig:
+    name: Literal["lars", "sgd", "adamw"] = "lars"
+    """The optimiser."""
+
+    lr: float = 0.075
+    """The peak learning rate, before scaling."""
+
+    lr_scaling: Literal["none", "linear", "sqrt"] = "sqrt"
+    """`linear` multiplies `lr` by batch_size / 256, and `sqrt` by the root of batch_size."""
+
+    warmup_epochs: float = 10.0
+    """The learning rate rises linearly for this long, and then decays along a cosine."""
+
+    final_lr_scale: float = 0.0
+    """The learning rate ends at this share of its peak."""
+
+    layer_decay: float = 1.0
+    """Each block of the encoder learns at this share of the next one's rate."""
+
+    bias_lr_scale: float = 1.0
+    """Biases and the parameters of norm layers learn at this share of the rate."""
+
+    weight_decay: float = 1e-6
+    """The weight decay."""
+
+    final_weight_decay: float | None = None
+    """The weight decay goes to this along a cosine. Unset: it is constant."""
+
+    decay_biases: bool = False
+    """Apply weight decay, and LARS's scaling, to biases and norm layers too."""
+
+    momentum: float = 0.9
+    """The momentum of LARS and SGD, or AdamW's first beta."""
+
+    beta2: float = 0.999
+    """AdamW's second beta."""
+
+    lr_in_momentum: bool = True
+    """Whether LARS applies the rate before its momentum, as in SimCLR's code, or after it."""
+
+    nesterov: bool = False
+    """Use Nesterov's momentum, in SGD."""
+
+    def __post_init__(self) -> None:
+        check_positive(self, "lr")
+        check_range(self, "warmup_epochs", "weight_decay", least=0)
+        check_range(self, "momentum", "beta2", least=0, most=0.9999)
+        check_range(self, "final_weight_decay", "bias_lr_scale", least=0)
+        check_range(self, "final_lr_scale", "layer_decay", least=0, most=1)
+        if self.nesterov and not (self.name == "sgd" and self.momentum):
+            raise SettingError("nesterov", "is only for optim.name=sgd, with momentum.")
+
+    def peak_lr(self, batch_size: int) -> float:
+        scale = {"none": 1.0, "linear": batch_size / 256, "sqrt": math.sqrt(batch_size)}
+        return self.lr * scale[self.lr_scaling]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every_minutes: float = 15.0
+    """Wall-clock time between saves: the most work that a node failure can cost."""
+
+    every_steps: int | None = None
+    """Also save at each multiple of this step."""
+
+    keep: int | None = None
+    """How many of the newest checkpoints to keep. Unset: 2, of which `hpc clean` removes the
+    older."""
+
+    keep_every_epochs: int | None = None
+    """Also save at each multiple of this epoch, and keep those for good."""
+
+    def __post_init__(self) -> None:
+        check_positive(self, "every_minutes")
+        check_range(self, "every_steps", "keep", "keep_every_epochs", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    enabled: bool = True
+    """Score the model at step 0 and at the end: by kNN and a linear probe, or a classifier by its
+    own answers."""
+
+    every_epochs: int | None = None
+    """Also score it this often."""
+
+    bank_size: int = 50_000
+    """The most training images that kNN and the probe learn from during training.
+    `hpc evaluate` takes all, unless you give it this key."""
+
+    batch_size: int = 256
+    """Views that a rank scores at a time."""
+
+    online_probe: bool = True
+    """Where there are labels, train a linear classifier on detached features as the run goes."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "every_epochs", "batch_size", least=1)
+        check_range(self, "bank_size", least=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig:
+    every_steps: int = 10
+    """Steps between lines of metrics.jsonl. Each such step waits for the GPU."""
+
+    trackers: tuple[Tracker, ...] = ("tensorboard",)
+    """Where else rank 0 sends the metrics."""
+
+    report: bool = True
+    """Write report.html at the end."""
+
+    profile_steps: int = 0
+    """Record so many steps with torch.profiler and NVTX ranges, soon after each start."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "profile_steps", least=0, most=1000)
+        check_range(self, "every_steps", least=1)

@@ -1,0 +1,98 @@
+"""Which packages a recipe needs, and whether its image or this Python has them."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import get_args
+
+from hpc import catalog
+from hpc.errors import InputError
+from hpc.node import builds, contents
+from hpc.node.contents import Contents
+from pipelines import extras, formats
+from pipelines.formats import inputs
+from pipelines.formats.listing import Listing
+from train.settings.config import Tracker
+from train.settings.recipe import TrainingRecipe
+
+SEARCHED_FOR_FORMATS = 1000
+
+_ALWAYS = (
+    "torch", "torchvision", "numpy", "PIL", "braceexpand", "omegaconf", "psutil", "rich",
+    "submitit", "yaml",
+)  # fmt: skip
+_MODELS = {"timm": "timm", "hf": "transformers"}
+_BACKENDS = {"dali": "nvidia.dali", "opencv": "cv2"}
+_READERS = sorted({module for modules in extras.READERS.values() for module in modules})
+MODULES = (*_ALWAYS, *_MODELS.values(), *_BACKENDS.values(), *get_args(Tracker), *_READERS)
+
+
+def check_image(recipe: TrainingRecipe) -> None:
+    """Ask the recipe's image from outside."""
+    if recipe.runs_own_code and (found := contents.of(recipe, MODULES)):
+        refuse_if_lacking(recipe, found)
+
+
+def check_this_python(recipe: TrainingRecipe) -> None:
+    absent = [module for module in MODULES if not _is_here(module)]
+    if recipe.container.image:  # This is its job.
+        refuse_if_lacking(recipe, Contents(absent, catalog.load("torch.version:cuda")))
+        return
+    for module, key in _of_keys(recipe):
+        if module in absent:
+            raise InputError(f"{key} needs the package {module}. Run: pip install {module}")
+
+
+def refuse_if_lacking(recipe: TrainingRecipe, image: Contents) -> None:
+    needs = [*((module, "the trainer") for module in _ALWAYS), *_of_keys(recipe)]
+    if backend := _BACKENDS.get(recipe.data.backend):
+        needs.append((backend, "data.backend"))
+    # A run that goes on has read its data before. Looking at the data can take seconds.
+    goes_on = recipe.has_checkpoint and not recipe.run.command
+    if {*_READERS} & {*image.absent} and not goes_on:
+        needs += _of_data(recipe)
+    if lacking := [(module, key) for module, key in needs if module in image.absent]:
+        modules, keys = (", ".join(dict.fromkeys(words)) for words in zip(*lacking, strict=True))
+        cuda = int(image.cuda.partition(".")[0]) if image.cuda else None
+        raise InputError(
+            f"container.image lacks {modules}, needed by {keys}. "
+            f"To fix it, build an image: {builds.command(recipe.container.image, 'new', cuda)}"
+        )
+
+
+def _of_keys(recipe: TrainingRecipe) -> Iterator[tuple[str, str]]:
+    """Yield each module that a key names, with that key."""
+    for key, name in (("backbone", recipe.model.backbone), ("weights", recipe.model.weights)):
+        if module := _MODELS.get(str(name).partition("/")[0]):
+            yield module, f"model.{key}"
+    if recipe.run.command[1:2] in ((), ("checkup",)):  # A job that scores or packs logs nothing.
+        yield from ((tracker, "log.trackers") for tracker in recipe.log.trackers)
+
+
+def _of_data(recipe: TrainingRecipe) -> Iterator[tuple[str, str]]:
+    """Yield the modules that read the first files of the data, each with its key."""
+    data = recipe.data
+    paths: list[tuple[str, object, formats.Split]] = [("data.path", data.path, "train")]
+    if recipe.eval.enabled or recipe.run.command:
+        paths.append(("data.val_path", data.val_path, "val"))
+    for key, path, split in paths:
+        if not isinstance(path, Path) or data.choices.is_users_own:
+            continue
+        kinds = set()
+        with contextlib.suppress(InputError):  # The check of the inputs reports that.
+            if store := inputs.store_kind(path, data.choices):
+                kinds = {store}
+            else:
+                entries = formats.entries(path, split, Listing(data.choices))
+                first = islice(entries, SEARCHED_FOR_FORMATS)
+                kinds = {Path(entry.name).suffix.lower() for entry in first}
+        yield from ((name, key) for kind in sorted(kinds) for name in extras.READERS.get(kind, ()))
+
+
+def _is_here(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # The package above it is missing too.
+        return False

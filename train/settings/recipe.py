@@ -1,0 +1,274 @@
+"""The whole recipe, and the checks that span its sections. Nothing here imports torch."""
+
+import contextlib
+import logging
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from hpc import catalog
+from hpc.errors import InputError, MissingPackage, SettingError
+from hpc.settings.config import Idle, Recipe
+from hpc.settings.schema import flatten
+from hpc.storage import files
+from hpc.storage.runfolder import RunFolder
+from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig, asked_of
+from pipelines.formats import inputs, patterns, published
+from pipelines.formats.inputs import QuickCheck
+from train.settings import idle_keys, torchvision_names
+from train.settings.config import (
+    CheckpointConfig,
+    EvalConfig,
+    LogConfig,
+    ModelConfig,
+    OptimConfig,
+    TrainConfig,
+)
+from train.settings.model_config import hub_hint
+
+log = logging.getLogger(__name__)
+
+_LEARNING = (
+    "run.seed", "data.path", "data.shuffle", "data.images", "data.labels", "data.channel",
+    "data.range", "data.nodata", "views.", "model.", "train.", "method", "optim.",
+)  # fmt: skip
+_FREE = ("train.device", "train.deterministic", "train.compile")
+_PATHS = ("data.path", "model.weights")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRecipe(Recipe):
+    data: DataConfig = field(default_factory=DataConfig)
+    views: ViewsConfig = field(default_factory=ViewsConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    method: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
+    """The method's own settings, as text. Its class needs torch, and checks them when it is built.
+    """
+
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data.device == "cuda" and self.train.device == "cpu":
+            raise SettingError("data.device", "is cuda, but train.device is cpu.")
+        if self.train.objective == "simclr" and self.views.per_image < 2:
+            raise SettingError(
+                "views.kind", "gives one view, and train.objective=simclr needs two."
+            )
+
+    @property
+    def device(self) -> Literal["auto", "cpu", "cuda"]:
+        return "cuda" if self.data.device == "cuda" else self.train.device
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(self.run.dir and RunFolder(self.run.dir).saved_steps())
+
+    def kept_index(self, split: str) -> Path | None:
+        """Return the run's own list of images. It has one from its first step on."""
+        file = self.run.dir and RunFolder(self.run.dir).index(split)
+        return file if file and file.exists() else None
+
+    def input_paths(self) -> list[Path]:
+        weights = [self.model.weights] if isinstance(self.model.weights, Path) else []
+        train = inputs.folders(self.data.path, "train", self.data.choices)
+        return [*train, *inputs.folders(self.data.val_path, "val", self.data.choices), *weights]
+
+    def node_folders(self) -> dict[str, Path]:
+        stage = self.data.stage_folder()
+        return super().node_folders() | ({STAGE_VARIABLE: stage} if stage else {})
+
+    def learning_settings(self) -> dict[str, Any]:
+        settings = flatten(self)
+        if self.model.weights == "auto":  # Runs of the first release have recorded it as unset.
+            settings["model.weights"] = None
+        if self._has_its_images_elsewhere:
+            del settings["data.path"]
+        return {
+            key: value
+            for key, value in settings.items()
+            if key.startswith(_LEARNING) and key not in _FREE
+        }
+
+    def idle_keys(self) -> dict[str, Idle]:
+        return {} if self.run.command else idle_keys.of(flatten(self))
+
+    def first_checkpoint(self) -> Path | None:
+        weights = self.model.weights
+        return weights if isinstance(weights, Path) and not self.has_checkpoint else None
+
+    def check_going_on(self, *, force: bool) -> None:
+        """What a light install can't check is left to the job. The run keeps its earlier recipe."""
+        with contextlib.suppress(ModuleNotFoundError, MissingPackage):
+            if force:
+                catalog.load("train.checkpoints.trial:go_on")(self)
+            else:
+                catalog.load("train.data.recognition:check_unchanged")(self)
+
+    def shared_settings(self) -> dict[str, str]:
+        """Return what every rank must have alike. Paths may differ between machines."""
+        return {
+            key: str(value)
+            for key, value in flatten(self).items()
+            if key.startswith((*_LEARNING, "data.max_bad_fraction", "eval.", "log."))
+            and key not in (*_FREE, *_PATHS)
+        }
+
+    def fetch_inputs(self) -> None:
+        for location in (self.data.path, self.data.val_path):
+            if isinstance(location, str) and not self.data.choices.is_users_own:
+                published.fetch(location)
+
+    def check_before_queue(self) -> None:
+        """Build the model and load its first weights, unless the checks of the keys were enough."""
+        before, now = self._learned(), flatten(self)
+        if any(before.get(key, now[key]) != now[key] for key in ("train.epochs", "train.steps")):
+            log.info(
+                "The run's length changes. Its learning rate will move smoothly from where it "
+                "stopped to the schedule of the new length, and then follow that."
+            )
+        is_plain = self.train.objective in ("simclr", "supervised") and not (
+            self.method or self.views.groups or self.views.transform or self.model.first_weights
+        )
+        is_plain &= asked_of(self.data, self.views) == "{}" and not self.data.choices.is_users_own
+        if is_plain and self.model.backbone in ("convnet", *torchvision_names.NAMES):
+            return
+        try:
+            catalog.load("train.checkpoints.trial:build")(self)
+        except ModuleNotFoundError as error:
+            log.info(f"The job will check and fetch the model, since {error.name} is not here.")
+
+    def check_inputs(self, world_size: int) -> None:
+        self._check_batch(world_size)
+        if not self._goes_on_with_its_list():
+            self._check_images()
+        elif self.data.val_path and self.eval.enabled:
+            self.check_labels(scoring=True)
+        if isinstance(self.model.weights, Path) and not self.has_checkpoint:
+            self._check_weights(self.model.weights)
+        if not (self.container.image or self.cluster.python):  # The job has this Python.
+            self.check_packages()
+
+    def check_labels(self, *, scoring: bool, seen: QuickCheck | None = None) -> None:
+        """Raise InputError if labels are needed and missing. `seen` is an earlier check of
+        data.path."""
+        data = self.data
+        checks = {
+            "data.path": seen
+            or inputs.quick_check("data.path", data.path, "train", 1, data.choices_for("train"))
+        }
+        if scoring and data.val_path:
+            checks["data.val_path"] = inputs.quick_check(
+                "data.val_path", data.val_path, "val", 1, data.choices
+            )
+        for key, check in checks.items():
+            if check.unlabelled and (self.train.supervised or len(checks) > 1):
+                raise self.no_labels(key, check.unlabelled)
+        if val := checks.get("data.val_path"):
+            train = checks["data.path"]
+            if train.only_class and not self.train.supervised:
+                raise self.one_class(train.only_class)
+            if data.path == data.val_path and val.first and val.first == train.first:
+                raise self.nothing_held_out()
+
+    def check_packages(self) -> None:
+        catalog.load("train.settings.needs:check_this_python")(self)
+
+    def check_image(self) -> None:
+        catalog.load("train.settings.needs:check_image")(self)
+
+    def _learned(self) -> dict[str, Any]:
+        """Return the settings that the run's checkpoints were trained with."""
+        file = self.run.dir and self.has_checkpoint and RunFolder(self.run.dir).learning
+        return dict((files.read_json(file) or {}).get("settings", {})) if file else {}
+
+    @cached_property
+    def _has_its_images_elsewhere(self) -> bool:
+        before, path = self._learned().get("data.path", ""), self.data.path
+        if not (before.startswith("/") and isinstance(path, Path)) or before == str(path):
+            return False
+        try:
+            return bool(catalog.load("train.data.recognition:is_the_same")(self))
+        except (ModuleNotFoundError, MissingPackage):  # The job will compare them.
+            return True
+        except InputError:
+            return False
+
+    def _goes_on_with_its_list(self) -> bool:
+        """Such a run does not list its images again, so what that would find is of no account."""
+        is_same = self._learned().get("data.path") == str(self.data.path)
+        is_there = Path(self.data.path).exists() or patterns.is_pattern(Path(self.data.path))
+        return bool(is_same and self.kept_index("train") and is_there)
+
+    def _check_batch(self, world_size: int) -> None:
+        batch_size, chunks = self.train.batch_size, self.train.chunks
+        if batch_size < world_size:
+            raise InputError(
+                f"train.batch_size is {batch_size}, fewer than the {world_size} ranks that share "
+                "it. It counts the images of all ranks together."
+            )
+        if batch_size // world_size < chunks:
+            least = math.ceil(batch_size / (batch_size // world_size))
+            raise InputError(
+                f"train.chunk_size is {self.train.chunk_size}, but {world_size} ranks need at "
+                f"least {least}. It counts the images of all ranks together."
+            )
+
+    def _check_images(self) -> None:
+        batch_size = self.train.batch_size
+        seen = inputs.quick_check(
+            "data.path", self.data.path, "train", batch_size, self.data.choices_for("train")
+        )
+        if seen.unopened and not (self.container.image or self.cluster.python):
+            raise InputError(f"data.path: {seen.unopened}")
+        if seen.unopened:
+            log.info("The job will check data.path, since this machine lacks its library.")
+        if seen.images < batch_size:
+            raise InputError(
+                f"train.batch_size is {batch_size}, but data.path has only {seen.images} images."
+            )
+        self.check_labels(scoring=self.eval.enabled, seen=seen)
+
+    def _check_weights(self, path: Path) -> None:
+        if not path.exists():
+            hint = path.parent.parent == Path.cwd() and not path.parent.exists()
+            raise InputError(
+                f"model.weights is {path}, which does not exist."
+                + hub_hint(f"{path.parent.name}/{path.name}") * hint
+            )
+        if not path.is_dir() or (path / "config.json").exists():  # It is Hugging Face's kind.
+            return
+        if not RunFolder(path).saved_steps():
+            raise InputError(f"model.weights is {path}, a folder with no checkpoint.")
+        learned = files.read_json(RunFolder(path).as_trained().learning) or {}
+        theirs, ours = learned.get("settings", {}).get("model.backbone"), self.model.backbone
+        # Other libraries' models may have the same weights under another name.
+        if theirs != ours and {theirs, ours} <= {"convnet", *torchvision_names.NAMES}:
+            raise InputError(f"model.weights is a run of {theirs}. Pass model.backbone={theirs}.")
+
+    def no_labels(self, key: str, example: str) -> InputError:
+        lack = f"{example} in {key} is in no class folder, and has no label"
+        if self.train.supervised:
+            return InputError(f"train.objective=supervised needs labels, but {lack}.")
+        return InputError(
+            f"scores need labels, but {lack}.\n"
+            f"Point {key} at labelled images. To train without scores, leave data.val_path unset."
+        )
+
+    def one_class(self, name: str) -> InputError:
+        return InputError(
+            f"scores need two classes or more, but every label in data.path is {name}.\n"
+            "To train without scores, leave data.val_path unset."
+        )
+
+    def nothing_held_out(self) -> InputError:
+        return InputError(
+            "data.path and data.val_path have the same images, so a score would mean nothing.\n"
+            "Point data.val_path at other images. To train without scores, leave it unset."
+        )
