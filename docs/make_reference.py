@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the recipe's dataclasses: python docs/make_reference.py"""
+"""Write docs/reference/keys.md from the recipe's dataclasses: python docs/make_reference.py"""
 
 import ast
 import inspect
@@ -12,13 +12,13 @@ from train import methods
 from train.settings.config import METHODS
 from train.settings.recipe import TrainingRecipe
 
-PAGE = Path(__file__).with_name("reference.md")
+PAGE = Path(__file__).parent / "reference/keys.md"
 HEADING = """\
 # Recipe keys
 
 Generated from the dataclasses by `python docs/make_reference.py`. These are the defaults, which
 suit ResNet-50 on photographs. The bundled `simclr.yaml` changes some for the demo set.
-[Recipes](recipes.md) explains how to set them.
+[Recipes](../guides/recipes.md) explains how to set them.
 """
 
 

@@ -14,7 +14,12 @@ from hpc.settings import schema, yaml_reader
 from tests.driver import EXACT, ROOT, blocks, hpc, photo_folder
 from train.settings.recipe import TrainingRecipe
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+CHANGELOG = ROOT / "CHANGELOG.md"
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def test_the_reference_is_up_to_date():
@@ -22,16 +27,33 @@ def test_the_reference_is_up_to_date():
     assert maker["PAGE"].read_text() == maker["page"](), "run python docs/make_reference.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_commands_and_keys_exist(page):
+def links_in(page):
+    """Yield the file and the anchor of each link that stays in the repository."""
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        yield (page.parent / target).resolve() if target else page, anchor
+
+
+def anchors_in(page):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=name_of)
+def test_links_lead_somewhere(page):
+    for target, anchor in links_in(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors_in(target)
+
+
+def test_the_readme_lists_every_page():
+    readme, *others = PAGES
+    assert set(others) <= {target for target, _ in links_in(readme)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_commands_keys_and_files_exist(page):
     text = page.read_text()
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
-        assert (page.parent / target).exists()
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text())
-            assert anchor in [
-                re.sub(r"[?,]", "", each).lower().replace(" ", "-") for each in headings
-            ]
     assert set(re.findall(r"-m hpc[ .](\w+)", text)) <= set(catalog.COMMANDS)
     sections = "|".join(schema.field_types(TrainingRecipe).keys() - {"method"})
     others = r"py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict|shape\b|device\)"
@@ -43,10 +65,23 @@ def test_links_commands_and_keys_exist(page):
         assert (ROOT / name).exists()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def command_lines_in(page):
+    """Return the name and the arguments of each command that the page shows."""
+    return re.findall(r"-m hpc[ .](\w+)([^`\n]*)", page.read_text().replace("\\\n", ""))
+
+
+def test_every_command_for_users_is_shown():
+    shown = {name for page in PAGES for name, _ in command_lines_in(page)}
+    run_by_jobs = {"guard", "finish", "checkup"}
+    assert shown == set(catalog.COMMANDS) - run_by_jobs
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_command_lines_parse(page):
-    text = page.read_text().replace("\\\n", "")
-    for name, rest in re.findall(r"python -m hpc[ .](\w+) ([^`\n]+)", text):
+    lines = command_lines_in(page)
+    if page.parent.name in ("tutorials", "guides"):
+        assert lines, "a tutorial or a guide shows at least one command"
+    for name, rest in lines:
         parser = argparse.ArgumentParser(allow_abbrev=False)
         catalog.load(catalog.COMMANDS[name][0]).add_arguments(parser)
         words = shlex.split(rest, comments=True)
@@ -73,14 +108,16 @@ def test_the_messages_to_look_up_are_ones_that_we_give():
     source = "\n".join(
         text for file in files if file.stem != "diagnosis" for text in strings_in(file)
     )
-    messages = re.findall(r"(?m)^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text())
+    messages = re.findall(
+        r"(?m)^\| `(.*?)` \|", (ROOT / "docs/guides/troubleshooting.md").read_text()
+    )
     assert len(messages) > 20
     assert [message for message in messages if message not in source] == []
 
 
 def test_the_example_of_choosing_where_to_look_runs():
     names = {}
-    exec(*blocks("foveation.md", "python"), names)
+    exec(*blocks("guides/foveation.md", "python"), names)
     assert names["glimpse"].shape == (8, 15, 30, 30)
 
 
@@ -88,8 +125,8 @@ def test_the_example_of_choosing_where_to_look_runs():
 def test_a_source_and_a_profile_each_take_one_file_and_one_line():
     for package in catalog.PACKAGES:
         shutil.copytree(ROOT / package, Path("code", package))
-    _, *sources = blocks("extending.md", "python")  # test_every_method.py runs the first.
-    for source, diff in zip(sources, blocks("extending.md", "diff"), strict=True):
+    _, *sources = blocks("guides/extending.md", "python")  # test_every_method.py runs the first.
+    for source, diff in zip(sources, blocks("guides/extending.md", "diff"), strict=True):
         Path("code", source.splitlines()[0].removeprefix("# ")).write_text(source)
         name, old, new = (line.lstrip("-+ ") for line in diff.splitlines())
         text = Path("code", name).read_text()

@@ -37,7 +37,7 @@ def test_adapting_a_released_model():
     clothes_folder("train", 24), clothes_folder("val", 12)
     small = ["views.size=28", "train.device=cpu"]
     added = {"evaluate": small, "submit": [*small, *QUICK, *HERE, "log.report=false"]}
-    said = follow("tutorial-adapting.md", added)
+    said = follow("tutorials/adapting.md", added)
     assert re.search(r"(?m)^released +baseline .*%", said["status"])
     assert "The scores are on 12 images" in said["status"]
     first = json.loads(next(Path("study/adapted/scores").glob("step-00000000*")).read_text())
@@ -57,7 +57,7 @@ def test_multi_band_data_to_onnx_which_gives_the_features_of_embed():
     tiles[8] = tiles[3]
     for number, tile in enumerate(tiles):
         np.save(f"tiles/{number}.npy", tile)
-    follow("tutorial-bands.md", {"submit": [*QUICK, *HERE, "views.size=16"]})
+    follow("tutorials/bands.md", {"submit": [*QUICK, *HERE, "views.size=16"]})
     page = Path("run/report.html").read_text()
     assert all(text in page for text in ("Before training", "effective rank", "1 pairs among 9"))
 

@@ -166,7 +166,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """docs/run-folder.md describes each of these files."""
+    """docs/reference/run-folder.md describes each of these files."""
 
     path: Path
 

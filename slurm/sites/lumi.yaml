@@ -1,5 +1,5 @@
 # LUMI-G, with AMD MI250X. Written from the site's guide (docs.lumi-supercomputer.eu), and not run.
-# Add your cluster.account. The image needs a ROCm build of torch: see docs/containers.md.
+# Add your cluster.account. The image needs a ROCm build of torch: see docs/guides/containers.md.
 cluster:
   partition: standard-g
   gpus_per_node: 8 # Each of the four MI250X counts as two.

@@ -16,12 +16,12 @@ pytestmark = pytest.mark.cluster
 
 
 def light_install():
-    """Follow docs/install.md, from a wheel. Return the Python that has it."""
+    """Follow docs/guides/install.md, from a wheel. Return the Python that has it."""
     run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT])
     (wheel,) = Path().glob("*.whl")
     run([sys.executable, "-m", "venv", "--without-pip", "light"])
     python = Path("light/bin/python").absolute()
-    section = (ROOT / "docs/install.md").read_text().partition("## Light")[2]
+    section = (ROOT / "docs/guides/install.md").read_text().partition("## Light")[2]
     for line in re.findall(r"(?m)^pip (install .*)", section):
         words = shlex.split(line.replace("SOURCE", wheel.name))
         run([sys.executable, "-m", "pip", "--python", python, *words])

@@ -14,7 +14,7 @@ def test_the_tutorial_on_photos(cluster, image):
     clothes_folder("train", 24), clothes_folder("val", 12)
     small = ["model.backbone=convnet", "views.size=16", "log.report=false", "cluster.nodes=1"]
     small += ["cluster.gpus_per_node=1", f"container.image={image}", "checkpoint.every_steps=1"]
-    said = follow("tutorial-photos.md", {"submit": [*QUICK, *small]}, hpc)
+    said = follow("tutorials/photos.md", {"submit": [*QUICK, *small]}, hpc)
     assert "2 runs (2 completed)" in said["status"]
     first, second = json.loads(hpc("status", "sweep", "--json"))
     assert 2 < 3600 * first["gpu_hours"] < second["started_at"] - first["started_at"]

@@ -90,7 +90,7 @@ def test_a_sweep_an_export_and_a_recipe_are_scored_as_their_runs_are():
         assert found["measured_on"] == expected["measured_on"]
 
     names = {}
-    for code in blocks("results.md", "python"):
+    for code in blocks("guides/results.md", "python"):
         exec(code if "def " in code else "", names)
     photo(0, 75, 51).save("one.png")
     forked.hpc("embed", "encoder.pt", "one.png", "--out=one.npz")

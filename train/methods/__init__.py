@@ -1,6 +1,6 @@
 """The ways to train an encoder, with one file for each. `method.py` says what a method is.
 
-docs/extending.md shows how to write your own, outside this package.
+docs/guides/extending.md shows how to write your own, outside this package.
 """
 
 import pkgutil

@@ -34,7 +34,7 @@ def _the_examples_from_the_docs():
 
 
 def write_examples():
-    for code in blocks("science.md", "python") + blocks("science.md", "yaml"):
+    for code in blocks("guides/science.md", "python") + blocks("guides/science.md", "yaml"):
         Path(code.split()[1]).write_text(code)
 
 

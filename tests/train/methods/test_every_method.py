@@ -33,7 +33,7 @@ IN_FP64 = [*SMALL, "train.precision=fp64"]
 
 @pytest.fixture(autouse=True)
 def _the_example_from_the_docs():
-    Path("mine.py").write_text(blocks("extending.md", "python")[0])
+    Path("mine.py").write_text(blocks("guides/extending.md", "python")[0])
 
 
 def last_checkpoint(run):
