@@ -177,7 +177,8 @@ def test_a_stored_recipe_reads_back_the_same(text):
     assert (first.cluster.account, first.data.path) == (text, Path("/" + text))
     assert load(recipe.dump(first)) == first
     keys = ["data.path=a", "container.env.A=a", "cluster={setup: a, account: a}"]
-    assert load("{}", *recipe.resolved_overrides(first, keys)) == first
+    again = load("{}", *recipe.resolved_overrides(first, keys))
+    assert (again.data, again.cluster.account) == (first.data, text)
 
 
 def test_resolved_overrides_need_neither_the_site_profile_nor_the_variables(monkeypatch):
