@@ -107,6 +107,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--real-image", action="store_true", help="run only the tests that use an image, in ours"
     )
+    parser.addoption("--record-losses", action="store_true", help="record the methods' losses anew")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,6 @@
 """What every method promises, a user's own included."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -41,11 +42,42 @@ def last_checkpoint(run):
     return state["model"], state["optimizer"]
 
 
+@pytest.fixture(scope="module")
+def on_one_rank(tmp_path_factory):
+    """Return a function that gives the folder of a method's run, which is trained only once."""
+
+    @functools.cache
+    def train(name):
+        folder = tmp_path_factory.mktemp(name) / "run"
+        forked.hpc("train", *RECIPES[name], *IN_FP64, f"run.dir={folder}")
+        return folder
+
+    return train
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_the_losses_are_the_recorded_ones(name, on_one_rank, pytestconfig):
+    """After a change that is meant to move them, record them again with --record-losses.
+
+    No tolerance could allow for other pixels: if one in 10,000 rounds the other way, the sixth
+    loss moves by several percent. These recipes do not blur, and OpenCV gives the same pixels for
+    them from SSE to AVX-512. The first weights are drawn in fp32, and are the same from AVX2 on.
+    """
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("this kind of CPU rounds the first weights differently")
+    file = Path(__file__).with_name("losses.json")
+    recorded, found = json.loads(file.read_text()), losses(on_one_rank(name))
+    if pytestconfig.getoption("--record-losses"):
+        recorded[name] = [round(loss, 10) for loss in found]
+        file.write_text(json.dumps(recorded, indent=1) + "\n")
+    assert found == pytest.approx(recorded[name], rel=1e-6, abs=1e-6)
+
+
 @EACH_METHOD
-def test_three_ranks_train_as_one_and_a_resumed_run_is_identical(name):
+def test_three_ranks_train_as_one_and_a_resumed_run_is_identical(name, on_one_rank):
     words = ["train", *RECIPES[name], *IN_FP64]
     assert "warning" not in forked.hpc(*words, "run.dir=three", ranks=3)
-    forked.hpc(*words, "run.dir=one")
+    Path("one").symlink_to(on_one_rank(name))
     forked.hpc(*words, "run.dir=resumed", prelude=STOP_AT_FOUR, expect=75)
     assert "Going on from step 4" in forked.hpc(*words, "run.dir=resumed")
     assert losses("three") == pytest.approx(losses("one"), rel=0, abs=1e-8)
