@@ -13,13 +13,23 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PACK = ROOT / ".gpu-pack"
-PACKED = ["braceexpand", "omegaconf", "psutil", "pytest", "pyyaml", "rich", "submitit>=1.5.4,<1.6"]
+PACKED = [
+    "braceexpand", "jinja2", "omegaconf", "psutil", "pytest", "pyyaml", "rich",
+    "submitit>=1.5.4,<1.6",
+]  # fmt: skip
+
+PYDANTIC = PACK / "with-pydantic"
+"""It comes before the machine's packages, whose typing_extensions may be too old for pydantic."""
+
+PYTHONS = ("3.11", "3.12", "3.13", "3.14")
+"""pydantic's core is compiled for one Python, and the other machine may have any of these."""
 
 PARTS = {
     1: ["main_job"],
@@ -68,8 +78,15 @@ def parse() -> argparse.Namespace:
 
 def pack() -> int:
     shutil.rmtree(PACK, ignore_errors=True)
-    pip = [sys.executable, "-m", "pip", "install", "--no-compile", f"--target={PACK}"]
-    return subprocess.run([*pip, *PACKED]).returncode
+    pip = [sys.executable, "-m", "pip", "install", "--no-compile"]
+    for version in PYTHONS:
+        with tempfile.TemporaryDirectory() as folder:
+            wheels = [f"--python-version={version}", "--only-binary=:all:", "pydantic"]
+            if status := subprocess.run([*pip, f"--target={folder}", *wheels]).returncode:
+                return status
+            # Each Python's compiled file has its own name, so one folder holds them all.
+            shutil.copytree(folder, PYDANTIC, dirs_exist_ok=True)
+    return subprocess.run([*pip, f"--target={PACK}", *PACKED]).returncode
 
 
 def python_with_pack(folder: Path) -> Path:
@@ -78,7 +95,7 @@ def python_with_pack(folder: Path) -> Path:
     PYTHONPATH would not do, because the tests and each run's snapshot replace it.
     """
     venv.create(folder, clear=True, symlinks=True)
-    places = [str(ROOT), *filter(None, sys.path), str(PACK)]
+    places = [str(ROOT), str(PYDANTIC), *filter(None, sys.path), str(PACK)]
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     lines = (f"import site; site.addsitedir({place!r})\n" for place in places)
     (packages / "places.pth").write_text("".join(lines))

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from hpc.settings import schema
+from hpc.settings.values import describe
 from train import methods
 from train.settings.config import METHODS
 from train.settings.recipe import TrainingRecipe
@@ -40,9 +41,7 @@ def table(title: str, name: str, section: type) -> list[str]:
     docs, kinds = field_docs(section), schema.field_types(section)
     for key, value in schema.flatten(section()).items():
         default = "unset" if value in (None, [], {}) else f"`{json.dumps(value)}`".replace('"', "")
-        lines.append(
-            f"| `{name}.{key}` | {default} | {schema.describe(kinds[key])} | {docs[key]} |"
-        )
+        lines.append(f"| `{name}.{key}` | {default} | {describe(kinds[key])} | {docs[key]} |")
     return [*lines, ""]
 
 

@@ -5,10 +5,13 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from annotated_types import Interval
 
 from hpc.errors import InputError, SettingError
-from hpc.settings.schema import NOT_A_KEY, UsersOwn, Verbatim, check_positive, check_range
+from hpc.settings.schema import NOT_A_KEY, check_bounds
+from hpc.settings.values import Count, Positive, Share, UsersOwn, Verbatim, Whole
 from pipelines.pixels import PHOTOS, ChannelAxis, Pixels
 
 Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Path
@@ -67,7 +70,7 @@ class DataConfig:
     """The column, array, tar member or JSON key that holds the labels, or several columns, or
     `none`. Unset: the likeliest."""
 
-    channels: tuple[int, ...] = ()
+    channels: tuple[Whole, ...] = ()
     """The bands to take, counted from 0. Unset: all."""
 
     channel_axis: ChannelAxis = "auto"
@@ -90,7 +93,7 @@ class DataConfig:
     """Where images are decoded and views rendered. `auto` is where the model is. opencv always
     renders on the CPU."""
 
-    threads: int | None = None
+    threads: Count | None = None
     """Threads for decoding and rendering on each rank, or opencv's worker processes. Unset: the
     CPUs that the rank has."""
 
@@ -102,15 +105,13 @@ class DataConfig:
     """A folder on each node's own disk to copy the images to. Variables such as `$TMPDIR` are
     those of the node."""
 
-    max_bad_fraction: float = 0.05
+    max_bad_fraction: Share = 0.05
     """The run stops once more than this share of the files has been found bad."""
 
     def __post_init__(self) -> None:
-        check_range(self, "threads", least=1)
-        check_range(self, "max_bad_fraction", least=0, most=1)
+        check_bounds(self)
         if self.backend == "opencv" and self.device == "cuda":
             raise SettingError("device", "is cuda, but data.backend=opencv renders on the CPU.")
-        check_range(self, "channels", least=0)
         for black, white in self.pairs:
             if black >= white:
                 raise SettingError("range", f"has [{black}, {white}], but black comes first.")
@@ -162,7 +163,7 @@ class DataConfig:
         return Path(path).absolute()
 
 
-Chance = float | tuple[float, ...]
+Chance = Share | tuple[Share, ...]
 """A probability for all of an image's views, or one for each in turn."""
 
 MAIN_GROUP = "main"
@@ -193,35 +194,35 @@ class ViewsConfig:
     only mirrored. `foveated` is several stacks of concentric windows. With `none`, rows of any
     shape go to the backbone as they are."""
 
-    count: int | None = None
+    count: Annotated[int, Interval(ge=1, le=64)] | None = None
     """How many crops each image gives. Unset: as `kind` says."""
 
-    size: int = 224
+    size: Annotated[int, Interval(ge=8, le=4096)] = 224
     """The side of a view, in pixels."""
 
     crop_area: tuple[float, float] = (0.08, 1.0)
     """The smallest and the largest fraction of an image's area that a crop covers."""
 
-    flip_probability: float = 0.5
+    flip_probability: Share = 0.5
     """How often a view is mirrored."""
 
-    vertical_flip_probability: float = 0.0
+    vertical_flip_probability: Share = 0.0
     """How often a view is flipped upside down."""
 
     quarter_turns: bool = False
     """Turn each view by 0, 90, 180 or 270 degrees, at random."""
 
-    color_strength: float = 1.0
+    color_strength: Annotated[float, Interval(ge=0, le=2.5)] = 1.0
     """Multiplies `color_jitter`."""
 
-    color_jitter: tuple[float, float, float, float] = (0.8, 0.8, 0.8, 0.2)
+    color_jitter: tuple[Share, Share, Share, Share] = (0.8, 0.8, 0.8, 0.2)
     """How far brightness, contrast, saturation and hue vary, at a `color_strength` of 1. The last
     two need three channels."""
 
-    color_probability: float = 0.8
+    color_probability: Share = 0.8
     """How often a view's colours are jittered."""
 
-    gray_probability: float = 0.2
+    gray_probability: Share = 0.2
     """How often a view is made grey. It needs three channels."""
 
     blur_probability: Chance = 0.5
@@ -242,23 +243,23 @@ class ViewsConfig:
     measured. Unset: for photos, that of the released model that the run starts from, or else
     ImageNet's; `auto` for other images; and nothing for rows."""
 
-    std: Literal["auto"] | tuple[float, ...] = ()
+    std: Literal["auto"] | tuple[Positive, ...] = ()
     """What each channel is then divided by. Unset: as for `mean`."""
 
-    eval_crop: float = 0.875
+    eval_crop: Annotated[float, Interval(ge=0.1, le=1)] = 0.875
     """The share of an image's shorter side that the centre crop keeps, for scoring."""
 
     windows: tuple[int, ...] = (640, 400, 240, 100, 30)
     """For foveated views: the side of each window in pixels. The image is first stretched to a
     square as large as the first window."""
 
-    fixations: int = 11
+    fixations: Annotated[int, Interval(ge=2, le=256)] = 11
     """For foveated views: how many each image gives. Each makes a positive pair with the next."""
 
-    max_angle: float = 30.0
+    max_angle: Annotated[float, Interval(ge=0, le=180)] = 30.0
     """For foveated views: the largest rotation in either direction, in degrees."""
 
-    eval_fixations: int = 5
+    eval_fixations: Annotated[int, Interval(ge=1, le=256)] = 5
     """For foveated views: how many fixed views of an image have their features concatenated for
     scoring."""
 
@@ -296,24 +297,13 @@ class ViewsConfig:
         return self.pixels.shape or (self.channels, self.size, self.size)
 
     def __post_init__(self) -> None:
-        check_range(self, "fixations", least=2, most=256)
-        check_range(self, "eval_fixations", least=1, most=256)
-        check_range(self, "max_angle", least=0, most=180)
+        check_bounds(self)
         if not self.windows or not 0 < min(self.windows) <= max(self.windows) == self.windows[0]:
             raise SettingError("windows", "must be sides above 0, with the widest first.")
         if self.kind == "foveated" and self.size * self.windows[0] > 4096 * min(self.windows):
             raise SettingError(
                 "size", f"is {self.size}, too large for foveated windows. They usually have 30."
             )
-        check_range(self, "size", least=8, most=4096)
-        check_range(self, "color_strength", least=0, most=2.5)
-        check_range(self, "eval_crop", least=0.1, most=1)
-        check_range(self, "flip_probability", "color_probability", least=0, most=1)
-        check_range(self, "gray_probability", "blur_probability", least=0, most=1)
-        check_range(self, "solarize_probability", "color_jitter", least=0, most=1)
-        check_range(self, "vertical_flip_probability", least=0, most=1)
-        check_range(self, "count", least=1, most=64)
-        check_positive(self, "std")
         for key in ("blur_probability", "solarize_probability"):
             if isinstance(each := getattr(self, key), tuple) and len(each) != self.per_image:
                 raise SettingError(key, f"has {len(each)} values, for {self.per_image} views.")

@@ -15,7 +15,7 @@ from hpc.errors import InputError, Problem
 from hpc.node import runtimes
 from hpc.node.runtimes import Mount
 from hpc.settings.config import ContainerConfig, Recipe
-from hpc.settings.schema import Address
+from hpc.settings.values import Address
 from hpc.storage import cache, files
 
 log = logging.getLogger(__name__)

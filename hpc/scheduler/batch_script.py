@@ -15,11 +15,12 @@ from hpc.errors import InputError, SettingError, suggest
 from hpc.scheduler import slurm
 from hpc.scheduler.layout import Layout
 from hpc.settings.config import ClusterConfig, Recipe
-from hpc.settings.schema import BOOLEANS
 from hpc.storage import files
 from hpc.storage.runfolder import RUN_DIR_VARIABLE, RunFolder
 
 DEFAULT_WARN_S = 120
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 FLAGS = (
     "contiguous", "exclusive", "get-user-env", "hold", "no-kill", "no-requeue", "overcommit",
     "oversubscribe", "reboot", "requeue", "spread-job", "use-min-nodes",

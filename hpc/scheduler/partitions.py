@@ -10,7 +10,7 @@ from hpc.errors import InputError, suggest
 from hpc.scheduler import batch_script, slurm
 from hpc.scheduler.layout import Layout
 from hpc.settings.config import ClusterConfig, slurm_seconds
-from hpc.settings.schema import Names
+from hpc.settings.values import Names
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,13 @@ import re
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+
+from annotated_types import Interval
 
 from hpc.errors import SettingError
 from hpc.nccl_profiles import Profile
-from hpc.settings.schema import Address, Names, Verbatim, check_positive, check_range
+from hpc.settings.values import Address, Count, Names, NonNegative, Positive, Verbatim, Whole
 from hpc.storage import cache
 
 RECIPE_VERSION = 1
@@ -29,7 +31,7 @@ class RunConfig:
     name: str = "run"
     """Names the Slurm job and the new folder. Unless set, it is the recipe file's name."""
 
-    seed: int = 0
+    seed: Annotated[int, Interval(ge=0, le=2**63 - 1)] = 0
     """Decides the first weights, the batches and the views."""
 
     command: tuple[Verbatim, ...] = ()
@@ -44,7 +46,6 @@ class RunConfig:
     """
 
     def __post_init__(self) -> None:
-        check_range(self, "seed", least=0, most=2**63 - 1)
         if not re.fullmatch(r"[^/\n]{1,100}", self.name):
             raise SettingError("name", "must be 1 to 100 characters on one line, with no /.")
         if len(self.command) == 1 and " " in self.command[0] and not Path(self.command[0]).exists():
@@ -76,29 +77,29 @@ class ClusterConfig:
     nodes: int | str = 1
     """A count, or a range such as `2-8` to start with what is free."""
 
-    gpus_per_node: int | None = None
+    gpus_per_node: Whole | None = None
     """One task is started for each. Unset: 1 under Slurm, and every GPU of a local machine."""
 
-    tasks_per_node: int | None = None
+    tasks_per_node: Count | None = None
     """Ranks on each node of a run without GPUs. Unset: 1 under Slurm, and 2 locally."""
 
-    cpus_per_task: int = 4
+    cpus_per_task: Count = 4
     """CPUs that Slurm gives each task, for reading and decoding."""
 
-    mem_gb: float | None = None
+    mem_gb: NonNegative | None = None
     """Memory on each node. 0 asks for all of it. Unset: the site's default."""
 
     time: str | None = None
     """The time limit as Slurm writes it: `90` (minutes), `12:00:00`, `2-00:00:00`."""
 
-    warn_s: int | None = None
+    warn_s: Annotated[int, Interval(ge=1, le=65535)] | None = None
     """How long before the time limit to save and requeue. Unset: 120, or a quarter of a shorter
     limit."""
 
-    max_restarts: int = 3
+    max_restarts: Whole = 3
     """How often in a row to restart after a machine fault. A new checkpoint resets the count."""
 
-    max_parallel: int | None = None
+    max_parallel: Count | None = None
     """How many runs of a sweep may go at once under Slurm. Unset: all."""
 
     setup: tuple[Verbatim, ...] = ()
@@ -120,9 +121,6 @@ class ClusterConfig:
     request."""
 
     def __post_init__(self) -> None:
-        check_range(self, "gpus_per_node", "mem_gb", "max_restarts", least=0)
-        check_range(self, "tasks_per_node", "cpus_per_task", "max_parallel", least=1)
-        check_range(self, "warn_s", least=1, most=65535)
         counts = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", str(self.nodes))
         if not counts or not 1 <= self.min_nodes <= self.max_nodes:
             raise SettingError(
@@ -233,21 +231,18 @@ def _check_variable_names(env: dict[str, Verbatim]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class WatchdogConfig:
-    startup_s: float = 600.0
+    startup_s: Positive = 600.0
     """How long the ranks may take to start and connect to each other."""
 
-    stall_s: float = 600.0
+    stall_s: Positive = 600.0
     """How long every rank may go without progress before the run is ended and restarted."""
 
-    compile_s: float = 3600.0
+    compile_s: Positive = 3600.0
     """How long the ranks may take to compile the model, at each start."""
 
-    storage_s: float = 600.0
+    storage_s: Positive = 600.0
     """How long a job waits for storage that is full, read-only or away. A save that must succeed
     waits longer if the work that it holds took longer."""
-
-    def __post_init__(self) -> None:
-        check_positive(self, "startup_s", "stall_s", "compile_s", "storage_s")
 
 
 @dataclass(frozen=True)

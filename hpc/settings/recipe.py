@@ -17,6 +17,7 @@ from hpc import catalog
 from hpc.errors import InputError, SettingError, suggest
 from hpc.settings import private, schema, yaml_reader
 from hpc.settings.config import Recipe
+from hpc.settings.values import Text, Verbatim, mentions
 from hpc.settings.yaml_reader import Entry, Layer
 from hpc.storage import files
 from hpc.storage.runfolder import FORMAT_VERSION, RunFolder
@@ -281,10 +282,10 @@ def _build(cls: type[Recipe], layer: Layer) -> Recipe:
         raise InputError(f"{entry.origin}: {error}" if entry else error) from None
 
 
-def _resolve(cls: type[Recipe], layer: Layer) -> dict[str, schema.Text]:
+def _resolve(cls: type[Recipe], layer: Layer) -> dict[str, Text]:
     """Lay the settings over the defaults in OmegaConf, and substitute variables and keys."""
     tree = OmegaConf.create(_nest(schema.flatten(cls())))
-    resolved: dict[str, schema.Text] = {}
+    resolved: dict[str, Text] = {}
     key = ""
     try:
         for key, entry in layer.items():
@@ -303,12 +304,12 @@ def _resolve(cls: type[Recipe], layer: Layer) -> dict[str, schema.Text]:
     return resolved
 
 
-def _for_omegaconf(text: schema.Text, kind: Any) -> Any:
+def _for_omegaconf(text: Text, kind: Any) -> Any:
     if not isinstance(text, str):
         return text and [_for_omegaconf(item, kind) for item in text]
-    if schema.mentions(kind, schema.Verbatim):
+    if mentions(kind, Verbatim):
         return text.replace("$", _DOLLAR)
-    if schema.mentions(kind, Path):
+    if mentions(kind, Path):
         text = re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", text.replace("$$", _DOLLAR))
     return re.sub(r"\$\{([A-Za-z_]\w*)\}", r"${oc.env:\1}", text.replace("$${", _DOLLAR + "{"))
 
@@ -325,9 +326,9 @@ def _escape(value: Any, kind: Any) -> Any:
         return [_escape(item, kind) for item in value]
     if isinstance(value, dict):
         return {name: _escape(item, kind) for name, item in value.items()}
-    if not isinstance(value, str) or schema.mentions(kind, schema.Verbatim):
+    if not isinstance(value, str) or mentions(kind, Verbatim):
         return value
-    return value.replace("$", "$$") if schema.mentions(kind, Path) else value.replace("${", "$${")
+    return value.replace("$", "$$") if mentions(kind, Path) else value.replace("${", "$${")
 
 
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:

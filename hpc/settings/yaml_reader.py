@@ -1,7 +1,7 @@
 """Reading a YAML file, or the command line's overrides, into text values under dotted keys.
 
 PyYAML only parses the structure. It would read `12:00:00` as 43200, `0123` as 83 and `no` as false,
-so every value stays text here, and `schema.py` converts it to its key's type.
+so every value stays text here, and `values.py` converts it to its key's type.
 """
 
 import re
@@ -14,6 +14,7 @@ import yaml
 
 from hpc.errors import InputError, SettingError
 from hpc.settings import schema
+from hpc.settings.values import Names, Text, mentions
 from hpc.storage import files
 
 EXTENDS = "extends"
@@ -28,7 +29,7 @@ CHARACTERS_A_NODE = 50
 
 @dataclass(frozen=True)
 class Entry:
-    text: schema.Text
+    text: Text
     origin: str
     """Where it was set, for error messages."""
 
@@ -55,7 +56,7 @@ def from_overrides(overrides: Sequence[str], recipe_class: type) -> Layer:
             raise InputError("extends belongs in a recipe file, not on the command line.")
         reader = _Reader(recipe_class, None)
         kind = reader.type_of(key, reader.where(None))
-        takes_many = any(schema.mentions(kind, each) for each in (tuple, dict, schema.Names))
+        takes_many = any(mentions(kind, each) for each in (tuple, dict, Names))
         node: yaml.Node | None
         if text.startswith(("[", "{")) and (takes_many or schema.is_section(kind)):
             node = reader.compose(text)
@@ -161,7 +162,7 @@ class _Reader:
             own |= found
         yield from own.items()
 
-    def _value(self, key: str, node: yaml.Node, origin: str, depth: int) -> schema.Text:
+    def _value(self, key: str, node: yaml.Node, origin: str, depth: int) -> Text:
         if not isinstance(node, yaml.SequenceNode):
             return None if _is_null(node) else self._scalar(key, node, origin)
         self._count(len(node.value), origin)

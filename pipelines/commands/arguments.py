@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from hpc import catalog
-from hpc.settings import recipe, schema
+from hpc.settings import recipe, values
 from pipelines.config import Location
 
 
 def add_source(parser: argparse.ArgumentParser, metavar: str) -> None:
     def location(text: str) -> Location:
-        found: Location = schema.convert(metavar, text, Location)
+        found: Location = values.convert(metavar, text, Location)
         return found
 
     add = parser.add_argument

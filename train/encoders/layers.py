@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hpc.errors import SettingError
-from hpc.settings.schema import check_range
+from hpc.settings.values import Share
 from train.encoders import dropout
 from train.encoders.tokens import transformer_in
 from train.settings.config import ModelConfig
@@ -71,14 +71,11 @@ def projector(config: ModelConfig, width: int) -> nn.Sequential:
 
 @dataclass(frozen=True, kw_only=True)
 class TeacherConfig:
-    momentum: float = 0.996
+    momentum: Share = 0.996
     """How much of itself the teacher keeps at a step, at the start of the run."""
 
-    final_momentum: float = 1.0
+    final_momentum: Share = 1.0
     """The momentum goes to this along a cosine."""
-
-    def __post_init__(self) -> None:
-        check_range(self, "momentum", "final_momentum", least=0, most=1)
 
 
 class Teacher(nn.Module):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hpc.settings.schema import check_range
+from hpc.settings.values import NonNegative
 from train.encoders.layers import each_view, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
 from train.settings.recipe import TrainingRecipe
@@ -17,11 +17,8 @@ EPSILON = 1e-5
 class Barlow(Method):
     @dataclass(frozen=True, kw_only=True)
     class Config:
-        redundancy_weight: float = 0.0051
+        redundancy_weight: NonNegative = 0.0051
         """Weighs the squared correlations between different features."""
-
-        def __post_init__(self) -> None:
-            check_range(self, "redundancy_weight", least=0)
 
     view_counts = range(2, 3)
     multi_crop = False

@@ -3,12 +3,14 @@ from every other view."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
+from annotated_types import Ge
 from torch import Tensor, nn
 
-from hpc.settings.schema import check_positive, check_range
+from hpc.settings.values import NonNegative, Positive, Share
 from train.encoders.layers import (
     Teacher,
     TeacherConfig,
@@ -26,31 +28,23 @@ from train.settings.recipe import TrainingRecipe
 class Dino(Method):
     @dataclass(frozen=True, kw_only=True)
     class Config(TeacherConfig):
-        prototypes: int = 65_536
+        prototypes: Annotated[int, Ge(2)] = 65_536
         """How many outputs the head has."""
 
-        frozen_epochs: float = 1.0
+        frozen_epochs: NonNegative = 1.0
         """The prototypes stay as they are for so long."""
 
-        teacher_temperature: float = 0.04
+        teacher_temperature: Positive = 0.04
         """Sharpens the teacher's output. `train.temperature` is the student's."""
 
-        first_teacher_temperature: float = 0.04
+        first_teacher_temperature: Positive = 0.04
         """The teacher's temperature starts here."""
 
-        temperature_epochs: float = 30.0
+        temperature_epochs: Positive = 30.0
         """It takes so long to reach `teacher_temperature`."""
 
-        centre_momentum: float = 0.9
+        centre_momentum: Share = 0.9
         """How much of itself the centre keeps at a step."""
-
-        def __post_init__(self) -> None:
-            super().__post_init__()
-            check_range(self, "prototypes", least=2)
-            check_positive(self, "temperature_epochs")
-            check_positive(self, "teacher_temperature", "first_teacher_temperature")
-            check_range(self, "frozen_epochs", least=0)
-            check_range(self, "centre_momentum", least=0, most=1)
 
     view_counts = range(2, 1000)
     against_collapse = "Lower method.teacher_temperature, or raise method.momentum."

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpc.errors import InputError, SettingError
-from hpc.settings.schema import check_range
+from hpc.settings.values import NonNegative, Positive, Share
 from train.encoders.layers import encode, flat
 from train.encoders.vit import grid
 from train.methods.dino import Dino
@@ -28,21 +28,19 @@ EPSILON = 1e-8
 class Dinov2(Dino):
     @dataclass(frozen=True, kw_only=True)
     class Config(Dino.Config):
-        momentum: float = 0.992
-        teacher_temperature: float = 0.07
+        momentum: Share = 0.992
+        teacher_temperature: Positive = 0.07
 
         mask_ratio: tuple[float, float] = (0.1, 0.5)
         """The least and the most of a masked view's patches that are masked."""
 
-        ibot_weight: float = 1.0
+        ibot_weight: NonNegative = 1.0
         """Weighs the loss on masked patches."""
 
-        koleo_weight: float = 0.1
+        koleo_weight: NonNegative = 0.1
         """Weighs the term that spreads the features out."""
 
         def __post_init__(self) -> None:
-            super().__post_init__()
-            check_range(self, "ibot_weight", "koleo_weight", least=0)
             if not 0 < self.mask_ratio[0] <= self.mask_ratio[1] <= 1:
                 raise SettingError("mask_ratio", "needs 0 < least <= most <= 1.")
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpc.settings.schema import check_positive, check_range
+from hpc.settings.values import Count, Share
 from train.distributed.device import sent_to
 from train.encoders.layers import encode, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
@@ -20,15 +20,11 @@ KNOTS, LAST_KNOT = 17, 3.0
 class Lejepa(Method):
     @dataclass(frozen=True, kw_only=True)
     class Config:
-        sigreg_weight: float = 0.05
+        sigreg_weight: Share = 0.05
         """SIGReg's share of the loss. SIGReg grows with `train.batch_size`."""
 
-        directions: int = 1024
+        directions: Count = 1024
         """Along how many random directions each step tests the distribution."""
-
-        def __post_init__(self) -> None:
-            check_range(self, "sigreg_weight", least=0, most=1)
-            check_positive(self, "directions")
 
     view_counts = range(2, 1000)
     against_collapse = "Raise method.sigreg_weight."

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpc.errors import SettingError
-from hpc.settings.schema import check_positive
+from hpc.settings.values import Count
 from train.encoders import vit
 from train.encoders.layers import flat
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
@@ -24,20 +24,19 @@ class Mae(Method):
         mask_ratio: float = 0.75
         """The share of the patches that the encoder does not see."""
 
-        decoder_depth: int = 8
+        decoder_depth: Count = 8
         """The decoder's blocks."""
 
-        decoder_width: int = 512
+        decoder_width: Count = 512
         """The width of its tokens."""
 
-        decoder_heads: int = 16
+        decoder_heads: Count = 16
         """Its attention heads."""
 
         normalize_patches: bool = True
         """Standardise each patch to be rebuilt by its own mean and variance."""
 
         def __post_init__(self) -> None:
-            check_positive(self, "decoder_depth", "decoder_width", "decoder_heads")
             if self.decoder_width % self.decoder_heads:
                 raise SettingError("decoder_heads", "must divide method.decoder_width.")
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hpc.settings.values import Share
 from train.encoders.layers import Teacher, TeacherConfig, each_view, mlp, projector
 from train.encoders.tokens import transformer_in
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
@@ -16,7 +17,7 @@ from train.settings.recipe import TrainingRecipe
 class Mocov3(Method):
     @dataclass(frozen=True, kw_only=True)
     class Config(TeacherConfig):
-        momentum: float = 0.99
+        momentum: Share = 0.99
 
     view_counts = range(2, 3)
     multi_crop = False

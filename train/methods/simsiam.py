@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpc.settings.schema import check_range
+from hpc.settings.values import Count
 from train.encoders.layers import each_view, mlp, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
 from train.settings.recipe import TrainingRecipe
@@ -15,11 +15,8 @@ from train.settings.recipe import TrainingRecipe
 class Simsiam(Method):
     @dataclass(frozen=True, kw_only=True)
     class Config:
-        predictor_width: int = 512
+        predictor_width: Count = 512
         """The predictor's hidden layer. A quarter of `model.head_out` works well."""
-
-        def __post_init__(self) -> None:
-            check_range(self, "predictor_width", least=1)
 
     view_counts = range(2, 3)
     multi_crop = False

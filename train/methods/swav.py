@@ -3,12 +3,14 @@ view's assignment from every other view."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
+from annotated_types import Ge
 from torch import Tensor, nn
 
-from hpc.settings.schema import check_positive, check_range
+from hpc.settings.values import Count, Whole
 from train.encoders.layers import across_views, encode, evenness, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
 from train.settings.recipe import TrainingRecipe
@@ -17,23 +19,17 @@ from train.settings.recipe import TrainingRecipe
 class Swav(Method):
     @dataclass(frozen=True, kw_only=True)
     class Config:
-        prototypes: int = 3000
+        prototypes: Annotated[int, Ge(2)] = 3000
         """How many prototypes there are."""
 
-        frozen_steps: int = 313
+        frozen_steps: Whole = 313
         """The prototypes stay as they are for so many steps."""
 
-        sinkhorn_temperature: float = 0.05
-        """The lower it is, the sharper the assignments are."""
+        sinkhorn_temperature: Annotated[float, Ge(0.015)] = 0.05
+        """The lower it is, the sharper the assignments are. exp(1 / it) must fit in fp32."""
 
-        sinkhorn_iterations: int = 3
+        sinkhorn_iterations: Count = 3
         """How often the assignments are balanced."""
-
-        def __post_init__(self) -> None:
-            check_range(self, "prototypes", least=2)
-            check_positive(self, "sinkhorn_iterations")
-            check_range(self, "frozen_steps", least=0)
-            check_range(self, "sinkhorn_temperature", least=0.015)  # exp(1 / it) must fit in fp32.
 
     view_counts = range(2, 1000)
     against_collapse = "Lower method.sinkhorn_temperature, or raise method.frozen_steps."

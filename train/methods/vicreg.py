@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpc.settings.schema import check_range
+from hpc.settings.values import NonNegative
 from train.encoders.layers import each_view, projector
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
 from train.settings.recipe import TrainingRecipe
@@ -18,17 +18,14 @@ EPSILON = 1e-4
 class Vicreg(Method):
     @dataclass(frozen=True, kw_only=True)
     class Config:
-        invariance_weight: float = 25.0
+        invariance_weight: NonNegative = 25.0
         """Weighs the mean squared difference between the views."""
 
-        variance_weight: float = 25.0
+        variance_weight: NonNegative = 25.0
         """Weighs how far each feature's standard deviation is below 1."""
 
-        covariance_weight: float = 1.0
+        covariance_weight: NonNegative = 1.0
         """Weighs the squared covariances between features."""
-
-        def __post_init__(self) -> None:
-            check_range(self, "invariance_weight", "variance_weight", "covariance_weight", least=0)
 
     view_counts = range(2, 3)
     multi_crop = False

@@ -5,10 +5,13 @@ The model section is in `model_config.py`, and its released names can be importe
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
+
+from annotated_types import Ge, Interval
 
 from hpc.errors import SettingError
-from hpc.settings.schema import NOT_A_KEY, UsersOwn, check_positive, check_range
+from hpc.settings.schema import NOT_A_KEY
+from hpc.settings.values import Count, NonNegative, Positive, Share, UsersOwn
 from train.settings.model_config import ModelConfig as ModelConfig
 from train.settings.model_config import Pretrained as Pretrained
 
@@ -48,24 +51,24 @@ class TrainConfig:
     objective: Objective | UsersOwn = "simclr"
     """The [method](methods.md). Its own settings go under `method`."""
 
-    batch_size: int = 256
+    batch_size: Annotated[int, Ge(2)] = 256
     """Images in a step, over all ranks. It need not divide by their number."""
 
-    chunk_size: int | None = None
+    chunk_size: Annotated[int, Ge(2)] | None = None
     """Saves memory by passing at most so many images through the model at once, counted over all
     ranks. The loss still sees the whole batch, and batch norm sees one chunk. It costs one more
     forward pass."""
 
-    epochs: int = 100
+    epochs: Count = 100
     """Passes over the images. A pass leaves out the few that don't fill a batch."""
 
-    steps: int | None = None
+    steps: Count | None = None
     """The length of the run in steps. It wins over `epochs`."""
 
-    temperature: float = 0.1
+    temperature: Positive = 0.1
     """Divides the cosine similarities in the loss of SimCLR, MoCo v3, SwAV, DINO and DINOv2."""
 
-    clip_norm: float | None = None
+    clip_norm: Positive | None = None
     """The largest gradient norm. A larger gradient is scaled down to it."""
 
     clip_each: bool = False
@@ -74,14 +77,14 @@ class TrainConfig:
     freeze_encoder: bool = False
     """Train only the head. With `supervised`, this is the linear protocol."""
 
-    label_fraction: float = 1.0
+    label_fraction: Annotated[float, Interval(gt=0, le=1)] = 1.0
     """With `supervised`, train on this share of each class."""
 
     target: Literal["auto"] | TargetKind = "auto"
     """With `supervised`, what a label is. `auto` takes lists for `multilabel`, fractions for
     `regression`, two classes of rows for `binary`, and anything else for `class`."""
 
-    class_weight: Literal["balanced"] | tuple[float, ...] = ()
+    class_weight: Literal["balanced"] | tuple[Positive, ...] = ()
     """With `supervised`, the weight of each class in the loss. For yes-or-no targets, it is the
     weight of a yes. `balanced` makes up for how rare each is."""
 
@@ -110,12 +113,6 @@ class TrainConfig:
     """Use only GPU algorithms that repeat bit for bit. It costs speed."""
 
     def __post_init__(self) -> None:
-        check_range(self, "batch_size", least=2)
-        check_range(self, "epochs", "steps", least=1)
-        check_range(self, "chunk_size", least=2)
-        check_range(self, "label_fraction", least=0, most=1)
-        check_positive(self, "temperature", "label_fraction", "clip_norm")
-        check_positive(self, "class_weight")
         for key in ("label_fraction", "target", "class_weight"):
             if getattr(self, key) != getattr(TrainConfig, key) and not self.supervised:
                 raise SettingError(key, "is only for train.objective=supervised.")
@@ -138,37 +135,37 @@ class OptimConfig:
     name: Literal["lars", "sgd", "adamw"] = "lars"
     """The optimiser."""
 
-    lr: float = 0.075
+    lr: Positive = 0.075
     """The peak learning rate, before scaling."""
 
     lr_scaling: Literal["none", "linear", "sqrt"] = "sqrt"
     """`linear` multiplies `lr` by batch_size / 256, and `sqrt` by the root of batch_size."""
 
-    warmup_epochs: float = 10.0
+    warmup_epochs: NonNegative = 10.0
     """The learning rate rises linearly for this long, and then decays along a cosine."""
 
-    final_lr_scale: float = 0.0
+    final_lr_scale: Share = 0.0
     """The learning rate ends at this share of its peak."""
 
-    layer_decay: float = 1.0
+    layer_decay: Share = 1.0
     """Each block of the encoder learns at this share of the next one's rate."""
 
-    bias_lr_scale: float = 1.0
+    bias_lr_scale: NonNegative = 1.0
     """Biases and the parameters of norm layers learn at this share of the rate."""
 
-    weight_decay: float = 1e-6
+    weight_decay: NonNegative = 1e-6
     """The weight decay."""
 
-    final_weight_decay: float | None = None
+    final_weight_decay: NonNegative | None = None
     """The weight decay goes to this along a cosine. Unset: it is constant."""
 
     decay_biases: bool = False
     """Apply weight decay, and LARS's scaling, to biases and norm layers too."""
 
-    momentum: float = 0.9
+    momentum: Annotated[float, Interval(ge=0, le=0.9999)] = 0.9
     """The momentum of LARS and SGD, or AdamW's first beta."""
 
-    beta2: float = 0.999
+    beta2: Annotated[float, Interval(ge=0, le=0.9999)] = 0.999
     """AdamW's second beta."""
 
     lr_in_momentum: bool = True
@@ -178,11 +175,6 @@ class OptimConfig:
     """Use Nesterov's momentum, in SGD."""
 
     def __post_init__(self) -> None:
-        check_positive(self, "lr")
-        check_range(self, "warmup_epochs", "weight_decay", least=0)
-        check_range(self, "momentum", "beta2", least=0, most=0.9999)
-        check_range(self, "final_weight_decay", "bias_lr_scale", least=0)
-        check_range(self, "final_lr_scale", "layer_decay", least=0, most=1)
         if self.nesterov and not (self.name == "sgd" and self.momentum):
             raise SettingError("nesterov", "is only for optim.name=sgd, with momentum.")
 
@@ -193,22 +185,18 @@ class OptimConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
-    every_minutes: float = 15.0
+    every_minutes: Positive = 15.0
     """Wall-clock time between saves: the most work that a node failure can cost."""
 
-    every_steps: int | None = None
+    every_steps: Count | None = None
     """Also save at each multiple of this step."""
 
-    keep: int | None = None
+    keep: Count | None = None
     """How many of the newest checkpoints to keep. Unset: 2, of which `hpc clean` removes the
     older."""
 
-    keep_every_epochs: int | None = None
+    keep_every_epochs: Count | None = None
     """Also save at each multiple of this epoch, and keep those for good."""
-
-    def __post_init__(self) -> None:
-        check_positive(self, "every_minutes")
-        check_range(self, "every_steps", "keep", "keep_every_epochs", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,27 +205,23 @@ class EvalConfig:
     """Score the model at step 0 and at the end: by kNN and a linear probe, or a classifier by its
     own answers."""
 
-    every_epochs: int | None = None
+    every_epochs: Count | None = None
     """Also score it this often."""
 
-    bank_size: int = 50_000
+    bank_size: Annotated[int, Ge(2)] = 50_000
     """The most training images that kNN and the probe learn from during training.
     `hpc evaluate` takes all, unless you give it this key."""
 
-    batch_size: int = 256
+    batch_size: Count = 256
     """Views that a rank scores at a time."""
 
     online_probe: bool = True
     """Where there are labels, train a linear classifier on detached features as the run goes."""
 
-    def __post_init__(self) -> None:
-        check_range(self, "every_epochs", "batch_size", least=1)
-        check_range(self, "bank_size", least=2)
-
 
 @dataclass(frozen=True, kw_only=True)
 class LogConfig:
-    every_steps: int = 10
+    every_steps: Count = 10
     """Steps between lines of metrics.jsonl. Each such step waits for the GPU."""
 
     trackers: tuple[Tracker, ...] = ("tensorboard",)
@@ -246,9 +230,5 @@ class LogConfig:
     report: bool = True
     """Write report.html at the end."""
 
-    profile_steps: int = 0
+    profile_steps: Annotated[int, Interval(ge=0, le=1000)] = 0
     """Record so many steps with torch.profiler and NVTX ranges, soon after each start."""
-
-    def __post_init__(self) -> None:
-        check_range(self, "profile_steps", least=0, most=1000)
-        check_range(self, "every_steps", least=1)

@@ -3,10 +3,12 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Interval
 
 from hpc.errors import SettingError, suggest
-from hpc.settings.schema import Shaped, UsersOwn, check_range
+from hpc.settings.values import Count, Shaped, UsersOwn, Whole
 from train.settings import torchvision_names
 
 HUB_NAME = r"hf/\w[\w.-]*/\w[\w.-]*"
@@ -36,7 +38,7 @@ class ModelConfig:
     """Which encoder to take from a checkpoint that has several, such as `student`. Unset: the one
     that its method's authors evaluate."""
 
-    drop_path: float = 0.0
+    drop_path: Annotated[float, Interval(ge=0, le=0.95)] = 0.0
     """How often a residual branch is left out for a view. In `vit` and timm's models, the rate
     rises to this from 0 in the first block."""
 
@@ -52,16 +54,16 @@ class ModelConfig:
     strides: tuple[int, ...] = (2, 2, 1, 2)
     """The convnet's strides."""
 
-    patch_size: int = 16
+    patch_size: Count = 16
     """The side of a patch of `vit`, in pixels."""
 
-    vit_width: int = 384
+    vit_width: Count = 384
     """The width of its tokens."""
 
-    vit_depth: int = 12
+    vit_depth: Count = 12
     """Its blocks."""
 
-    vit_heads: int = 6
+    vit_heads: Count = 6
     """Its attention heads."""
 
     vit_positions: Literal["learned", "sine"] = "learned"
@@ -73,23 +75,19 @@ class ModelConfig:
     vit_pool: Literal["token", "mean"] = "token"
     """Whether its features are the class token, or the mean of the patches."""
 
-    head_layers: int = 3
+    head_layers: Whole = 3
     """Linear layers in the projection head. With 0, SimCLR compares the features themselves."""
 
     head_norm: bool = True
     """Put batch norm between them. Otherwise they have biases."""
 
-    head_width: int | None = None
+    head_width: Count | None = None
     """The width of the head's hidden layers. Unset: the encoder's."""
 
-    head_out: int = 128
+    head_out: Count = 128
     """The width of the projections that the loss compares."""
 
     def __post_init__(self) -> None:
-        check_range(self, "head_layers", least=0)
-        check_range(self, "head_width", "head_out", least=1)
-        check_range(self, "patch_size", "vit_width", "vit_depth", "vit_heads", least=1)
-        check_range(self, "drop_path", least=0, most=0.95)
         if self.vit_width % self.vit_heads:
             raise SettingError("vit_heads", "must divide model.vit_width.")
         names = ["convnet", "vit", *torchvision_names.NAMES]

@@ -20,8 +20,8 @@ from train.settings.recipe import TrainingRecipe
 SEARCHED_FOR_FORMATS = 1000
 
 _ALWAYS = (
-    "torch", "torchvision", "numpy", "PIL", "braceexpand", "omegaconf", "psutil", "rich",
-    "submitit", "yaml",
+    "torch", "torchvision", "numpy", "PIL", "braceexpand", "jinja2", "omegaconf", "psutil",
+    "pydantic", "rich", "submitit", "yaml",
 )  # fmt: skip
 _MODELS = {"timm": "timm", "hf": "transformers"}
 _BACKENDS = {"dali": "nvidia.dali", "opencv": "cv2"}

@@ -17,7 +17,7 @@ from hpc.errors import InputError
 from hpc.node.definition import Definition
 from hpc.node.gpus import Vendor
 from hpc.settings.config import RuntimeName
-from hpc.settings.schema import Address
+from hpc.settings.values import Address
 
 NAMES: tuple[str, ...] = get_args(RuntimeName)
 

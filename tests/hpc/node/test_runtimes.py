@@ -15,7 +15,7 @@ from hpc.node import gpus, runtimes
 from hpc.node.definition import Definition
 from hpc.node.runtimes import Container, Mount, apptainer, enroot, singularity
 from hpc.scheduler import ranks
-from hpc.settings.schema import Address
+from hpc.settings.values import Address
 from tests.driver import hpc
 
 SMALL = Container(image=Path("/i.sqsh"), program=["python3", "-V"], mounts=[], variables={})
