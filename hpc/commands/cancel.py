@@ -11,7 +11,8 @@ from pathlib import Path
 
 from hpc.errors import DONE, Problem
 from hpc.scheduler import slurm
-from hpc.state import lifecycle, live_status, ownership
+from hpc.state import attempts, live_status, ownership
+from hpc.state.attempts import Ending
 from hpc.storage.runfolder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -60,10 +61,9 @@ def _cancel(folder: RunFolder, timeout_s: float) -> None:
         if not _ends_within(folder, KILL_S):
             raise Problem(f"{owner} has not ended yet. It will not restart.")
 
+    with contextlib.suppress(OSError):  # Slurm knows of it, and `status` asks there.
+        attempts.close_attempt(folder, Ending(cancel_reason=attempts.CANCELLED))
     is_complete = folder.status().state == "completed"
-    if not is_complete:
-        with contextlib.suppress(OSError):  # Slurm knows of it, and `status` asks there.
-            lifecycle.record_cancellation(folder, lifecycle.CANCELLED)
     saved = folder.saved_steps()
     print(
         ("Completed" if is_complete else "Cancelled")

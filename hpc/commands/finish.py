@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import logging
 import os
-import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,11 +15,10 @@ from functools import partial
 from hpc.errors import DONE, FAILED, STOPPED, InputError
 from hpc.process import logs
 from hpc.scheduler import endings, partitions, slurm
-from hpc.scheduler.endings import Fate as Fate
-from hpc.scheduler.endings import slurm_verdict as slurm_verdict
 from hpc.settings import recipe
-from hpc.settings.config import ClusterConfig
-from hpc.state import lifecycle, ownership
+from hpc.settings.config import ClusterConfig, Recipe
+from hpc.state import attempts, lifecycle, ownership
+from hpc.state.attempts import Ending
 from hpc.storage import patience
 from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import RunFolder, Status
@@ -51,11 +49,13 @@ def main(args: argparse.Namespace) -> int:
     settings = recipe.load(str(folder.path))
     patience.set_limit(settings.watchdog.storage_s)
 
-    max_restarts = settings.cluster.max_restarts if settings.managed else None
     job = {} if folder.status().is_final else _fields(job_id)
-    status = patiently(lambda: _outcome(folder, job, max_restarts, args.exit_status), folder.path)
+    ending = _ending(settings, job, args.exit_status)
+    # The two halves of `close_attempt` are apart here, since the job is requeued even if the
+    # second fails.
+    status = patiently(lambda: attempts.decide(folder, ending), folder.path)
     is_ending = job.get("JobState", "RUNNING") != "RUNNING"  # Slurm's SIGKILL is seconds away.
-    status = _record(folder, status, job_id, max_restarts, is_ending=is_ending)
+    status = _record(folder, status, job_id, ending.max_restarts, is_ending=is_ending)
     log.info(f"The run is {status.state}" + (f": {status.reason}" if status.reason else "."))
     if status.state != "pending":
         launch.forget(args)
@@ -67,9 +67,7 @@ def main(args: argparse.Namespace) -> int:
         slurm.outlasting(lambda: _start_again(folder, status, job_id, settings.cluster))
     except (slurm.SlurmError, OSError) as error:
         reason = f"{status.reason}, and Slurm would not queue it again: {error}"
-        _record(
-            folder, replace(status, state="stopped", reason=reason, exit_status=STOPPED), job_id
-        )
+        _record(folder, attempts.as_stopped(status, reason), job_id)
         log.warning(f"{reason}\n{lifecycle.how_to_go_on(folder)}")
         return FAILED
     return STOPPED
@@ -84,18 +82,16 @@ def _fields(job_id: str) -> dict[str, str]:
         return {"JobState": "RUNNING"}
 
 
-def _outcome(
-    folder: RunFolder, job: Mapping[str, str], max_restarts: int | None, exit_status: int | None
-) -> Status:
-    status = lifecycle.outcome(
-        folder, max_restarts=max_restarts, exit_status=exit_status,
+def _ending(settings: Recipe, job: Mapping[str, str], exit_status: int | None) -> Ending:
+    is_cancelled = job and endings.fate(job) == "cancelled"  # Requeueing would undo that.
+    return Ending(
+        exit_status=exit_status,
         stop_reason=endings.why_slurm_stops(job),
-    )  # fmt: skip
-    status = status.counted(time.time()) if folder.status().launch and job else status
-    status = replace(status, preemptions=status.preemptions + endings.is_preempted(job))
-    # Requeueing would undo a cancel.
-    is_cancelled = job and status.state != "completed" and endings.fate(job) == "cancelled"
-    return lifecycle.as_cancelled(folder, status) if is_cancelled else status
+        cancel_reason=attempts.SCANCELLED if is_cancelled else None,
+        is_preempted=endings.is_preempted(job),
+        max_restarts=settings.cluster.max_restarts if settings.managed else None,
+        requeues=settings.managed,
+    )
 
 
 def _record(
@@ -107,7 +103,7 @@ def _record(
     is_closed = folder.job_log.exists() and not os.access(folder.job_log, os.W_OK)
     waits = not is_ending and (is_closed or status.state == "completed")
     try:
-        write = partial(lifecycle.record, folder, status)
+        write = partial(attempts.record, folder, status)
         return patiently(
             write, folder.path, limit_s=patience.limit_s() * waits, pauses_s=(0.5, 0.5)
         )
@@ -127,7 +123,8 @@ def _start_again(folder: RunFolder, status: Status, job_id: str, cluster: Cluste
     job = slurm.job_fields(job_id)  # Ask again, in case a cancel has just come.
     fate = endings.fate(job)
     if fate == "cancelled":
-        _record(folder, lifecycle.as_cancelled(folder, status), job_id)
+        reason = attempts.CANCELLED if folder.cancel_request.exists() else attempts.SCANCELLED
+        _record(folder, attempts.as_cancelled(status, reason), job_id)
         return
     exclude = _nodes_to_exclude(status, job)
     if fate != "requeued" and (

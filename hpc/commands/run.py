@@ -18,7 +18,8 @@ from hpc.process import logs, stopping
 from hpc.scheduler import slurm
 from hpc.settings import recipe
 from hpc.settings.config import Recipe
-from hpc.state import lifecycle, ownership
+from hpc.state import attempts, lifecycle, ownership
+from hpc.state.attempts import Ending
 from hpc.storage import files, patience
 from hpc.storage.patience import patiently
 from hpc.storage.runfolder import RunFolder, Status
@@ -80,7 +81,7 @@ def main(args: argparse.Namespace) -> int:
         exit_status = Task(recipe.load(str(folder.path)), folder, start, status).run()
 
     if first and start.owner and not start.owner.batch:  # No batch script will run `hpc finish`.
-        patiently(lambda: lifecycle.end_attempt(folder, max_restarts=None), folder.path, limit_s=0)
+        patiently(lambda: attempts.close_attempt(folder, Ending()), folder.path, limit_s=0)
     return exit_status
 
 
@@ -111,9 +112,10 @@ def _open_attempt(
         log.info(f"Run folder: {folder.path}")
     elif folder.status().state == "running" and folder.status().launch != start.name:
         # Slurm restarted the job before `hpc finish` ran, or that could write nothing.
-        status = lifecycle.outcome(folder, max_restarts=settings.cluster.max_restarts)
+        ending = Ending(max_restarts=settings.cluster.max_restarts, requeues=True, at=None)
+        status = attempts.decide(folder, ending)
         if status.state != "completed":  # The ranks will find that for themselves.
-            lifecycle.record(folder, status)
+            attempts.record(folder, status)
         if status.state not in ("pending", "completed"):
             raise Problem(status.reason)
         log.warning(f"starting again after: {status.reason}")
@@ -127,7 +129,7 @@ def _open_attempt(
             log.warning(f"the other nodes can't reach MASTER_ADDR={address}, so it is not used.")
             address = network.address_for(peers)
     master = f"{address}:{port}"
-    return lifecycle.begin_attempt(
+    return attempts.begin_attempt(
         folder, launch=start.name, master=master, job_id=start.job_id, gpus=launch.gpus(os.environ)
     )
 

@@ -24,8 +24,6 @@ from hpc.tasks import local_launcher
 
 log = logging.getLogger(__name__)
 
-MAX_SWEEP = recipe.MAX_SWEEP
-
 
 @dataclass(frozen=True)
 class Run:

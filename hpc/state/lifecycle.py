@@ -1,6 +1,6 @@
-"""Changes of a run's state: preparing its folder, and beginning and ending an attempt.
+"""A run before its first attempt, and between submissions: naming, checking and filling its folder.
 
-An attempt is one start of the ranks. `next_status` decides whether the run is then requeued.
+`attempts.py` takes over once the ranks start.
 """
 
 import contextlib
@@ -11,21 +11,17 @@ import re
 import shlex
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from hpc import catalog
-from hpc.errors import DONE, FAILED, STOPPED, InputError
-from hpc.process import stopping
+from hpc.errors import InputError
 from hpc.settings import recipe
 from hpc.settings.config import Recipe
 from hpc.state import keeping, ownership, postmortem, snapshot
 from hpc.storage import files
-from hpc.storage.runfolder import FORMAT_VERSION, Failure, RunFolder, Status
+from hpc.storage.runfolder import FORMAT_VERSION, RunFolder, Status
 
 RUNS = Path("runs")
-CANCELLED = "cancelled by hpc cancel"
-SCANCELLED = "cancelled in Slurm"
 
 
 def folder_name(*parts: object) -> str:
@@ -157,138 +153,6 @@ def record_job(folder: RunFolder, job_id: str, cluster: str | None = None) -> No
     # This comes first: once the job owns the folder, only it may write.
     folder.update_status(job_id=job_id)
     ownership.hand_over(folder, job_id, cluster)
-
-
-def begin_attempt(
-    folder: RunFolder, *, launch: str, master: str | None, job_id: str | None, gpus: int = 0
-) -> Status:
-    on_disk = [int(path.name.partition("-")[2]) for path in folder.logs.glob("attempt-[0-9]*")]
-    number = max([folder.status().attempt, *on_disk]) + 1
-    status = folder.update_status(
-        state="running",
-        restarts=number - 1,
-        job_id=job_id,
-        reason=None,
-        exit_status=None,
-        attempt=number,
-        launch=launch,
-        master=master,
-        started_at=folder.status().started_at or time.time(),
-        gpus=gpus,
-        counted_at=time.time(),
-    )
-    folder.attempt(number).path.mkdir(parents=True, exist_ok=True)
-    return status
-
-
-def next_status(
-    status: Status, failure: Failure | None, *, saved_step: int, max_restarts: int | None
-) -> Status:
-    """Decide what follows an attempt that stopped (`failure` is None) or failed.
-
-    "pending" means that it is to start again. With `max_restarts` None, nothing can restart it.
-    """
-    progress = saved_step > status.fault_step
-    status = replace(status, faults=0 if progress else status.faults, fault_step=saved_step)
-    if failure is None:
-        # A user's own program reports progress only by saving, which it has just done.
-        if status.total_steps is None:
-            status, progress = replace(status, faults=0), True
-        if max_restarts is None:
-            return replace(status, state="stopped", exit_status=STOPPED)
-        # A preemption never counts as a fault. A time limit counts if nothing was saved before it,
-        # or the job would be requeued for ever.
-        if progress or status.reason != stopping.TIME_LIMIT:
-            return replace(status, state="pending", launch=None, exit_status=None)
-        cause = "the time limit came before any progress. Raise cluster.time."
-        failure = Failure(cause=cause, transient=True)
-
-    failed = replace(status, state="failed", reason=str(failure), exit_status=failure.exit_status)
-    if not failure.transient or max_restarts is None:
-        return failed
-    if status.faults >= max_restarts:
-        ending = f"Gave up after {status.faults} restarts without progress (cluster.max_restarts)."
-        return replace(failed, reason=f"{failure}\n{ending}")
-    return replace(
-        failed,
-        state="pending",
-        launch=None,
-        exit_status=None,
-        faults=status.faults + 1,
-        failed_hosts=status.failed_hosts + [str(failure.host)] * failure.blames_host,
-    )
-
-
-def end_attempt(
-    folder: RunFolder, *, max_restarts: int | None, exit_status: int | None = None
-) -> Status:
-    """Decide and record what follows the newest attempt. All its ranks must have ended."""
-    status = folder.status()
-    if status.is_final:
-        return status
-    status = outcome(folder, max_restarts=max_restarts, exit_status=exit_status)
-    return record(folder, status.counted(time.time()))
-
-
-def outcome(
-    folder: RunFolder, *, max_restarts: int | None, exit_status: int | None = None,
-    stop_reason: str | None = None,
-) -> Status:  # fmt: skip
-    """Decide what follows the newest attempt. It writes nothing, so a full disk can't hinder it."""
-    status = as_ended(folder, exit_status)
-    if status.is_final:
-        return status
-    if folder.cancel_request.exists():
-        return as_cancelled(folder, status)
-    failure = None
-    if status.state == "stopped":
-        status = replace(status, reason=stop_reason or status.reason)
-    else:
-        failure = postmortem.failure_of(folder, status, exit_status)
-    saved_step = max(folder.saved_steps(), default=0)
-    return next_status(status, failure, saved_step=saved_step, max_restarts=max_restarts)
-
-
-def as_ended(folder: RunFolder, exit_status: int | None = None) -> Status:
-    """Return the status, also if the ranks have ended in order and could not record that."""
-    status = folder.status()
-    attempt = folder.attempt(status.attempt)
-    if status.state != "running" or not status.launch or attempt.failure():
-        return status
-    agreed = STOPPED if exit_status == STOPPED else attempt.exit_status()
-    return status if agreed is None else _exited(status, agreed, None)
-
-
-def as_cancelled(folder: RunFolder, status: Status) -> Status:
-    reason = CANCELLED if folder.cancel_request.exists() else SCANCELLED
-    return replace(status, state="cancelled", reason=reason, exit_status=FAILED)
-
-
-def record(folder: RunFolder, status: Status) -> Status:
-    if status != folder.status():
-        folder.write_status(status)
-        postmortem.divide_job_log(folder)
-    return status
-
-
-def record_cancellation(folder: RunFolder, reason: str) -> Status:
-    return folder.update_status(state="cancelled", reason=reason, exit_status=FAILED)
-
-
-def record_exit(folder: RunFolder, exit_status: int, stop_reason: str | None) -> Status:
-    """Record that every rank has completed, or has saved and stopped."""
-    if exit_status != DONE and folder.cancel_request.exists():
-        return record_cancellation(folder, CANCELLED)
-    status = folder.status()
-    status = status.counted(time.time()) if status.state == "running" else status
-    return folder.write_status(_exited(status, exit_status, stop_reason))
-
-
-def _exited(status: Status, exit_status: int, stop_reason: str | None) -> Status:
-    if exit_status == DONE:
-        return replace(status, state="completed", reason=None, exit_status=DONE)
-    reason = stop_reason or "a rank was asked to stop"
-    return replace(status, state="stopped", reason=reason, exit_status=STOPPED)
 
 
 def how_to_go_on(folder: RunFolder) -> str:

@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from hpc.errors import FAILED, STOPPED
 from hpc.scheduler import slurm
-from hpc.state import lifecycle, ownership, postmortem
+from hpc.state import attempts, ownership, postmortem
+from hpc.state.attempts import Ending
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder, Status
 
@@ -52,10 +52,10 @@ def read(folder: RunFolder) -> tuple[Status, bool]:
             status = replace(status, state=state, reason=str(failure))
         return status, alive
 
-    if (status := lifecycle.as_ended(folder)).is_final:
+    if (status := attempts.as_ended(folder, status, Ending())).is_final:
         return status, alive
     if why := _why_cancelled(folder, status, job):
-        return replace(status, state="cancelled", reason=why, exit_status=FAILED), alive
+        return attempts.as_cancelled(status, why), alive
     if status.state == "stopped":
         return status, alive
     failure = postmortem.failure_of(folder, status)
@@ -103,15 +103,14 @@ def _elsewhere(
     if status.state == "stopped":
         return status
     how = "copied" if ownership.is_a_copy(folder, ownership.current(folder)) else "moved"
-    reason = f"it was {how} from {place} while it was {status.state}"
-    return replace(status, state="stopped", reason=reason, exit_status=STOPPED)
+    return attempts.as_stopped(status, f"it was {how} from {place} while it was {status.state}")
 
 
 def _why_cancelled(folder: RunFolder, status: Status, job: slurm.Job | None) -> str | None:
     if folder.cancel_request.exists():
-        return lifecycle.CANCELLED
+        return attempts.CANCELLED
     if job:
-        return lifecycle.SCANCELLED if job.state == "CANCELLED" else None
+        return attempts.SCANCELLED if job.state == "CANCELLED" else None
     # Slurm has forgotten the job. Only a cancel takes one out of the queue without a trace.
     if status.job_id and status.state == "pending" and not postmortem.last_log_line(folder):
         return "it left the queue without starting"

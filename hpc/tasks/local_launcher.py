@@ -17,7 +17,8 @@ from hpc.scheduler import layout
 from hpc.scheduler.layout import Layout
 from hpc.scheduler.ranks import Place
 from hpc.settings.config import Recipe
-from hpc.state import lifecycle, ownership
+from hpc.state import attempts, ownership
+from hpc.state.attempts import Ending
 from hpc.state.follow import Display
 from hpc.storage import patience
 from hpc.storage.patience import patiently
@@ -36,25 +37,21 @@ def run_each(runs: Sequence[tuple[Recipe, RunFolder]], ranks: Layout) -> list[in
 
 def _run(recipe: Recipe, folder: RunFolder, ranks: Layout) -> int:
     patience.set_limit(recipe.watchdog.storage_s)
+    max_restarts = recipe.cluster.max_restarts if recipe.managed else None
     with Display(folder, relay_all=not recipe.runs_own_code) as display:
         status = folder.status()
         while status.state == "pending":
             if stopping.received():
-                status = lifecycle.record_exit(folder, STOPPED, stopping.reason())
+                ending = Ending(agreed=STOPPED, stop_reason=stopping.reason())
+                status = attempts.close_attempt(folder, ending)
                 break
-            ending = partial(_end_attempt, recipe, folder, _attempt(folder, ranks, display))
-            status = patiently(ending, folder.path, urgent=True)
+            ending = Ending(exit_status=_attempt(folder, ranks, display), max_restarts=max_restarts)
+            close = partial(attempts.close_attempt, folder, ending)
+            status = patiently(close, folder.path, urgent=True)
             display.update(status)
     with contextlib.suppress(OSError):
         ownership.release(folder)  # This process may live on, for the rest of a sweep.
     return display.conclude(status)
-
-
-def _end_attempt(recipe: Recipe, folder: RunFolder, exit_status: int) -> Status:
-    # Without Slurm nothing can requeue the run, so a request to stop ends it.
-    restarts = recipe.managed and lifecycle.as_ended(folder).state != "stopped"
-    max_restarts = recipe.cluster.max_restarts if restarts else None
-    return lifecycle.end_attempt(folder, max_restarts=max_restarts, exit_status=exit_status)
 
 
 def _attempt(folder: RunFolder, ranks: Layout, display: Display) -> int:

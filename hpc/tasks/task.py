@@ -19,7 +19,8 @@ from hpc.node import cgroups, children
 from hpc.process import heartbeat, logs, stopping
 from hpc.process.polling import wait_until
 from hpc.settings.config import Recipe
-from hpc.state import diagnosis, lifecycle
+from hpc.state import attempts, diagnosis
+from hpc.state.attempts import Ending
 from hpc.storage import files
 from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import Failure, RunFolder, Status
@@ -170,7 +171,7 @@ class Task:
             return stopping.REASONS[signals[0]]
         with contextlib.suppress(OSError):
             if self._folder.cancel_request.name in files.names_in(self._folder.path):
-                return lifecycle.CANCELLED
+                return attempts.CANCELLED
         return None
 
     def _answer(self) -> None:
@@ -225,7 +226,8 @@ class Task:
                 if (agreed := attempt.exit_status(self._place.world_size)) is not None:
                     leave_at = min(leave_at, time.monotonic() + RECORDING_S)
                     if rank == 0:
-                        lifecycle.record_exit(self._folder, agreed, self._stop_reason())
+                        ending = Ending(agreed=agreed, stop_reason=self._stop_reason())
+                        attempts.close_attempt(self._folder, ending)
                         return agreed
             if leave_at == math.inf and (failure := self._look_for_failure()):
                 return failure

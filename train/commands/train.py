@@ -17,7 +17,8 @@ from hpc.errors import STOPPED, InputError, Problem
 from hpc.process import heartbeat, logs, stopping
 from hpc.scheduler.ranks import Place
 from hpc.settings import recipe
-from hpc.state import diagnosis, lifecycle, ownership
+from hpc.state import attempts, diagnosis, lifecycle, ownership
+from hpc.state.attempts import Ending
 from hpc.storage import files, patience
 from hpc.storage.runfolder import Attempt, RunFolder
 from hpc.tasks import launch
@@ -80,7 +81,8 @@ def main(args: argparse.Namespace) -> int:
             folder = RunFolder(settings.run.dir or attempt.run)
             exit_status = Training(settings, data, folder, attempt, ranks).run()
             if run_state and place.rank == 0:
-                lifecycle.record_exit(folder, exit_status, stopping.reason())
+                ending = Ending(agreed=exit_status, stop_reason=stopping.reason())
+                attempts.close_attempt(folder, ending)
                 if exit_status == STOPPED:
                     log.info(f"To go on, run this again with run.dir={folder.path}")
     return process.exit_quickly(exit_status)
@@ -140,7 +142,7 @@ class _OwnRunState:
         named = recipe.names_its_data(args.recipe, args.overrides)
         lifecycle.prepare_folder(settings, folder, force=args.force, names_its_data=named)
         on_gpus = settings.device != "cpu" and torch.cuda.device_count() > 0
-        status = lifecycle.begin_attempt(
+        status = attempts.begin_attempt(
             folder,
             launch=secrets.token_hex(4),
             master=None,
@@ -160,4 +162,4 @@ class _OwnRunState:
         host = launch.host_name(os.environ)
         self.attempt.report(cause.failure(self._place.rank, host, trained_before=False))
         if self._place.rank == 0:
-            lifecycle.end_attempt(RunFolder(self.attempt.run), max_restarts=None)
+            attempts.close_attempt(RunFolder(self.attempt.run), Ending())

@@ -19,13 +19,13 @@ from tests.hpc.test_limits import new_run
     ],
 )
 def test_a_cancel_is_told_from_the_other_ways_that_a_job_ends(job, fate):
-    assert finish.slurm_verdict(job, restarts=1, preemption_cancels=False) == fate
+    assert endings.slurm_verdict(job, restarts=1, preemption_cancels=False) == fate
 
 
 def test_a_preempted_job_that_slurm_did_not_requeue_was_cancelled_only_if_slurm_would_have():
     job = {"JobState": "COMPLETING", "PreemptTime": "2026-01-01T00:00:00"}
-    assert finish.slurm_verdict(job, 0, preemption_cancels=True) == "ours"
-    assert finish.slurm_verdict(job, 0, preemption_cancels=False) == "cancelled"
+    assert endings.slurm_verdict(job, 0, preemption_cancels=True) == "ours"
+    assert endings.slurm_verdict(job, 0, preemption_cancels=False) == "cancelled"
 
 
 @pytest.mark.parametrize(

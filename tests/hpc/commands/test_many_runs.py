@@ -12,7 +12,7 @@ from hpc import cli
 from hpc.commands import submit
 from hpc.scheduler import slurm
 from hpc.settings import recipe
-from hpc.state import lifecycle, ownership, scores
+from hpc.state import attempts, lifecycle, ownership, scores
 from hpc.state.snapshot import take as take_snapshot
 from hpc.storage.runfolder import RunFolder, Status
 from tests.driver import ROOT
@@ -91,7 +91,7 @@ def test_gpu_time_adds_up_over_attempts_without_the_time_in_the_queue(monkeypatc
     folder = made_up("run", state="pending", gpu_s=0)
     for began, gpus in ((1000, 8), (50_000, 2)):
         monkeypatch.setattr(time, "time", lambda: began)  # noqa: B023
-        lifecycle.begin_attempt(folder, launch="a", master=None, job_id=None, gpus=gpus)
+        attempts.begin_attempt(folder, launch="a", master=None, job_id=None, gpus=gpus)
         monkeypatch.setattr(time, "time", lambda: began + 100)  # noqa: B023
         folder.update_status(step=5)  # The node then dies, and records nothing more.
     assert folder.status().gpu_s == 1000
