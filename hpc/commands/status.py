@@ -18,7 +18,6 @@ from hpc.storage import tracking
 from hpc.storage.runfolder import RunFolder, Status
 from hpc.tasks import stacks
 
-SCORES = live_status.ACCURACIES
 _ROW_KEYS = ("settings", "loss", "score", "basis", "gpu_hours", "size")
 
 

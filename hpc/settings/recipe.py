@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import MissingMandatoryValue, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from hpc import catalog
 from hpc.errors import InputError, SettingError, suggest
 from hpc.settings import private, schema, yaml_reader
 from hpc.settings.config import Recipe
-from hpc.settings.values import Text, Verbatim, mentions
+from hpc.settings.substitution import escape, resolve
 from hpc.settings.yaml_reader import Entry, Layer
 from hpc.storage import files
 from hpc.storage.runfolder import FORMAT_VERSION, RunFolder
@@ -28,9 +26,6 @@ SITE_VARIABLE = "SIMCLR_HPC_SITE"
 SITE_SECTIONS = ("cluster", "container", "nccl", "watchdog", "data")
 MAX_EXTENDS = 20
 MAX_SWEEP = 1000
-
-_DOLLAR = "\0"
-"""Stands in for a literal $ while OmegaConf resolves the rest. No setting can hold it."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,12 +53,12 @@ def load(name: str, overrides: Sequence[str] = ()) -> Recipe:
         # The stored recipe holds its site's settings. Only a newly named site changes them.
         folder = RunFolder(Path(name).absolute())
         stored = _with_parents(folder.config, cls)
-        stored["run.dir"] = Entry(_escape(str(folder.path), Path), name)
+        stored["run.dir"] = Entry(escape(str(folder.path), Path), name)
         new_site = _site_layer(given["cluster.site"], cls) if "cluster.site" in given else {}
         return _build(cls, stored | new_site | given)
 
     path = _find(name, Path(), "")
-    merged = {"run.name": Entry(_escape(path.stem, str), name)} | _with_parents(path, cls) | given
+    merged = {"run.name": Entry(escape(path.stem, str), name)} | _with_parents(path, cls) | given
     site = merged.get("cluster.site") or Entry(os.environ.get(SITE_VARIABLE), SITE_VARIABLE)
     return _build(cls, _site_layer(site, cls) | merged)
 
@@ -162,19 +157,19 @@ def resolved_overrides(recipe: Recipe, overrides: Sequence[str]) -> list[str]:
     keys = {".".join(key.split(".")[:depth]) for key in given for depth in (1, 2)}
     keys -= {"cluster.site"}
     values = private.without_secrets(_escaped_values(recipe))
-    tree = _nest({key: value for key, value in values.items() if key in keys})
+    tree = schema.nest({key: value for key, value in values.items() if key in keys})
     return [f"{name}={_to_yaml(section, flow=True).strip()}" for name, section in tree.items()]
 
 
 def _escaped_values(recipe: Recipe) -> dict[str, Any]:
     return {
-        key: _escape(value, schema.type_of(type(recipe), key))
+        key: escape(value, schema.type_of(type(recipe), key))
         for key, value in schema.flatten(recipe).items()
     }
 
 
 def _as_file(values: Mapping[str, Any]) -> str:
-    return _to_yaml(_nest(values), flow=False)
+    return _to_yaml(schema.nest(values), flow=False)
 
 
 def _to_yaml(tree: dict[str, Any], *, flow: bool) -> str:
@@ -276,67 +271,10 @@ def _site_layer(site: Entry, cls: type) -> Layer:
 
 def _build(cls: type[Recipe], layer: Layer) -> Recipe:
     try:
-        return schema.build(cls, _resolve(cls, layer))
+        return schema.build(cls, resolve(cls, layer))
     except SettingError as error:
         entry = layer.get(error.key)
         raise InputError(f"{entry.origin}: {error}" if entry else error) from None
-
-
-def _resolve(cls: type[Recipe], layer: Layer) -> dict[str, Text]:
-    """Lay the settings over the defaults in OmegaConf, and substitute variables and keys."""
-    tree = OmegaConf.create(_nest(schema.flatten(cls())))
-    resolved: dict[str, Text] = {}
-    key = ""
-    try:
-        for key, entry in layer.items():
-            kind = schema.type_of(cls, key)
-            OmegaConf.update(tree, key, _for_omegaconf(entry.text, kind), merge=False)
-        for key in layer:
-            resolved[key] = _as_text(OmegaConf.select(tree, key, throw_on_missing=True))
-    except MissingMandatoryValue:
-        raise SettingError(key, f"is ???, so it must be given: add {key}=...") from None
-    except (OmegaConfBaseException, RecursionError) as error:
-        if unset := re.search(r"Environment variable \W*(\w+)", str(error)):
-            complaint = f"uses ${unset[1]}, which is not set. For a plain $, write $$."
-        else:
-            complaint = f"can't be resolved: {str(error).splitlines()[0]}."
-        raise SettingError(key, complaint) from None
-    return resolved
-
-
-def _for_omegaconf(text: Text, kind: Any) -> Any:
-    if not isinstance(text, str):
-        return text and [_for_omegaconf(item, kind) for item in text]
-    if mentions(kind, Verbatim):
-        return text.replace("$", _DOLLAR)
-    if mentions(kind, Path):
-        text = re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", text.replace("$$", _DOLLAR))
-    return re.sub(r"\$\{([A-Za-z_]\w*)\}", r"${oc.env:\1}", text.replace("$${", _DOLLAR + "{"))
-
-
-def _as_text(value: Any) -> Any:
-    if OmegaConf.is_list(value):
-        return [_as_text(item) for item in value]
-    return None if value is None else str(value).replace(_DOLLAR, "$")
-
-
-def _escape(value: Any, kind: Any) -> Any:
-    """The inverse of `_for_omegaconf`: write a value so that nothing is substituted in it."""
-    if isinstance(value, list):
-        return [_escape(item, kind) for item in value]
-    if isinstance(value, dict):
-        return {name: _escape(item, kind) for name, item in value.items()}
-    if not isinstance(value, str) or mentions(kind, Verbatim):
-        return value
-    return value.replace("$", "$$") if mentions(kind, Path) else value.replace("${", "$${")
-
-
-def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = value
-    return tree
 
 
 def expand_sweep(sweeps: Iterable[str]) -> list[list[str]]:

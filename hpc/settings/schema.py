@@ -112,7 +112,7 @@ def check_bounds(section: Any) -> None:
     """For the `__post_init__` of a section that is also built in Python, and not only from text."""
     for name, kind in field_types(type(section)).items():
         value = getattr(section, name)
-        if mentions(kind, typing.Annotated) and value is not getattr(type(section), name):
+        if mentions(kind, typing.Annotated) and value is not getattr(type(section), name, None):
             convert(name, value, kind)
 
 
@@ -126,6 +126,14 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + name] = _plain(value)
     return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return tree
 
 
 def _plain(value: Any) -> Any:

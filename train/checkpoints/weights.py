@@ -12,7 +12,7 @@ from hpc.storage.runfolder import RunFolder
 from train.checkpoints import saving, weight_files
 from train.encoders import huggingface, released, tokens
 from train.methods import Method, Teacher
-from train.settings.config import ModelConfig
+from train.settings.model_config import ModelConfig
 
 Weights = dict[str, torch.Tensor]
 

@@ -12,7 +12,7 @@ from hpc.state import user_code
 from pipelines.config import ViewsConfig
 from train.encoders import huggingface, released
 from train.encoders.vit import Vit, check_patches
-from train.settings.config import ModelConfig, Pretrained
+from train.settings.model_config import ModelConfig, Pretrained
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pipelines.config import ViewsConfig
 from pipelines.rendering.views import statistics
 from train.encoders.released import PROCESSOR
 from train.encoders.vit import check_patches
-from train.settings.config import ModelConfig
+from train.settings.model_config import ModelConfig
 
 BICUBIC = 3
 

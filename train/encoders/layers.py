@@ -13,7 +13,7 @@ from hpc.errors import SettingError
 from hpc.settings.values import Share
 from train.encoders import dropout
 from train.encoders.tokens import transformer_in
-from train.settings.config import ModelConfig
+from train.settings.model_config import ModelConfig
 
 
 def encode(encoder: nn.Module, views: Tensor) -> Tensor:

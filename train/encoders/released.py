@@ -17,7 +17,7 @@ from hpc.storage import cache, download, files
 from hpc.storage.runfolder import RunFolder
 from hpc.storage.single_writer import find_or_make
 from pipelines.config import ViewsConfig
-from train.settings.config import ModelConfig
+from train.settings.model_config import ModelConfig
 from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)

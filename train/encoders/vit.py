@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpc.errors import InputError
-from train.settings.config import ModelConfig
+from train.settings.model_config import ModelConfig
 
 EPSILON = 1e-6
 

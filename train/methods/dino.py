@@ -21,7 +21,7 @@ from train.encoders.layers import (
     mlp,
 )
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
-from train.settings.config import ModelConfig
+from train.settings.model_config import ModelConfig
 from train.settings.recipe import TrainingRecipe
 
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from train.distributed.collectives import gather_rows, my_share
 from train.encoders.layers import projector
 from train.methods.method import Metrics, Outputs, Step, WithHead
-from train.settings.config import ModelConfig, TrainConfig
+from train.settings.config import TrainConfig
+from train.settings.model_config import ModelConfig
 from train.settings.recipe import TrainingRecipe
 
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from train.methods.method import Metrics, Outputs, Step, WithHead
-from train.settings.config import ModelConfig, TrainConfig
+from train.settings.config import TrainConfig
+from train.settings.model_config import ModelConfig
 from train.settings.recipe import TrainingRecipe
 
 

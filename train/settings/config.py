@@ -1,7 +1,4 @@
-"""The recipe sections for learning. Nothing here imports torch.
-
-The model section is in `model_config.py`, and its released names can be imported from here too.
-"""
+"""The recipe sections for learning. Nothing here imports torch."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,8 +9,6 @@ from annotated_types import Ge, Interval
 from hpc.errors import SettingError
 from hpc.settings.schema import NOT_A_KEY
 from hpc.settings.values import Count, NonNegative, Positive, Share, UsersOwn
-from train.settings.model_config import ModelConfig as ModelConfig
-from train.settings.model_config import Pretrained as Pretrained
 
 Objective = Literal[
     "simclr", "supervised", "byol", "mocov3", "simsiam", "vicreg", "barlow", "swav", "dino",

@@ -18,15 +18,8 @@ from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig, asked_of
 from pipelines.formats import inputs, patterns, published
 from pipelines.formats.inputs import QuickCheck
 from train.settings import idle_keys, torchvision_names
-from train.settings.config import (
-    CheckpointConfig,
-    EvalConfig,
-    LogConfig,
-    ModelConfig,
-    OptimConfig,
-    TrainConfig,
-)
-from train.settings.model_config import hub_hint
+from train.settings.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
+from train.settings.model_config import ModelConfig, hub_hint
 
 log = logging.getLogger(__name__)
 
