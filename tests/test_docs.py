@@ -108,9 +108,7 @@ def test_the_messages_to_look_up_are_ones_that_we_give():
     source = "\n".join(
         text for file in files if file.stem != "diagnosis" for text in strings_in(file)
     )
-    messages = re.findall(
-        r"(?m)^\| `(.*?)` \|", (ROOT / "docs/guides/troubleshooting.md").read_text()
-    )
+    messages = re.findall(r"(?m)^\| `(.*?)` \|", (ROOT / "docs/reference/errors.md").read_text())
     assert len(messages) > 20
     assert [message for message in messages if message not in source] == []
 
