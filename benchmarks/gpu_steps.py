@@ -22,7 +22,7 @@ from hpc.settings import recipe
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines.formats import published
-from pipelines.loader import BACKENDS, is_installed
+from pipelines.rendering.backends import BACKENDS, is_installed
 from tests.driver import ROOT, command, losses, metrics
 from train.data.sets import Data
 from train.distributed import collectives, world

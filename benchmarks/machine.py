@@ -9,7 +9,7 @@ try:
     import torch
 
     from hpc.settings import recipe
-    from pipelines.loader import BACKENDS, is_installed
+    from pipelines.rendering.backends import BACKENDS, is_installed
 
     recipe.load("simclr.yaml", [])
 except ImportError as error:

@@ -17,7 +17,7 @@ import torch
 from benchmarks import images, machine, rivals
 from benchmarks.measuring import apart, heading, row, spread, steady_rate
 from hpc.settings import recipe
-from pipelines.loader import BACKENDS
+from pipelines.rendering.backends import BACKENDS
 from tests import forked
 from tests.driver import metrics
 from train.data.sets import Data

@@ -12,7 +12,7 @@ from pipelines.config import ViewsConfig
 from pipelines.decoding import conversion, images
 from pipelines.decoding.images import BadImage
 from pipelines.loader import Loader
-from pipelines.pixels import PHOTOS, Pixels
+from pipelines.pixels import Pixels
 from pipelines.plan import Plan
 from pipelines.reading.sources import Source
 from pipelines.rendering import views
@@ -23,7 +23,7 @@ MOST_TILES = 5
 """How many tiles one view may take. Each shows three channels, as red, green and blue."""
 
 
-def thumbnail(source: Source, index: int, side: int = TILE, pixels: Pixels = PHOTOS) -> Image.Image:
+def thumbnail(source: Source, index: int, side: int, pixels: Pixels) -> Image.Image:
     """Return the whole image in a square, with its first three channels. A bad one is grey."""
     try:
         sample = source.read(index, pixels)
@@ -40,7 +40,7 @@ def sheet(loader: Loader, plan: Plan, count: int) -> Image.Image:
     """Show the first images of the first batch, each followed by views of each group."""
     batch = next(loader.training(plan, [0], 0, max(1, plan.batch_size // count)))
     shown, pixels = batch.indices[:count].tolist(), loader.config.pixels
-    groups = [[thumbnail(loader.source, index, pixels=pixels)] for index in shown]
+    groups = [[thumbnail(loader.source, index, TILE, pixels)] for index in shown]
     for rows in (batch.views, *batch.groups.values()):
         of_images = rows.detach().cpu().unflatten(0, (len(batch.indices), -1))[:, :MOST_VIEWS]
         for tiles, own in zip(groups, of_images, strict=False):

@@ -1,4 +1,4 @@
 """Turning images into views: the random choices, and the backends that carry them out.
 
-Each backend is a sub-package with the modules `crops` and `foveated`.
+`orders.py` makes the choices, `interface.py` declares a backend, and `backends.py` lists them.
 """

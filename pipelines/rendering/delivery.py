@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pipelines.reading.reader import in_background
-from pipelines.rendering.views import OrderShape
+from pipelines.rendering.interface import OrderShape
 
 _T = TypeVar("_T")
 

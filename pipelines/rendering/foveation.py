@@ -4,7 +4,8 @@ Stage one decodes an image into a pyramid, with a level for each window at which
 just the size of a view. Stage two cuts one turned square from each level. Backends carry both out.
 """
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,16 +15,12 @@ from numpy.typing import ArrayLike, NDArray
 from pipelines.config import ViewsConfig
 from pipelines.reading.feed import Picked
 from pipelines.reading.reader import Indices
+from pipelines.rendering.interface import Matrices, Order, OrderShape, Warp
 from pipelines.rendering.views import Floats, statistics
 
 DRAWS_PER_VIEW = 4
 """A view's random numbers are its x, its y, its angle, and whether the image is mirrored. Only the
 first view's choice of mirroring is used."""
-
-Warp = Callable[[NDArray[np.float32]], torch.Tensor]
-"""A function that does stage two for one batch. It takes matrices shaped (level, image, 2, 3),
-which map a view's pixels to the level's. It returns (image, size, size, 3 * levels), with values up
-to 255."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +31,8 @@ class Gaze:
     points: Floats
     angles: Floats
 
-    def matrices(self, config: ViewsConfig) -> NDArray[np.float32]:
-        """Return the affine matrices, shaped (fixation, level, image, 2, 3)."""
+    def matrices(self, config: ViewsConfig) -> Matrices:
+        """Return the affine matrices, shaped (image, fixation, level, 2, 3)."""
         cos, sin = np.cos(np.radians(self.angles)), np.sin(np.radians(self.angles))
         rotation = np.stack([np.stack([cos, -sin], -1), np.stack([sin, cos], -1)], -2)
         size, windows = config.size, config.windows
@@ -46,7 +43,7 @@ class Gaze:
             matrix = np.concatenate([linear, shift[..., None]], -1)
             matrix[self.mirrored, :, 0] = [0, 0, 1] - matrix[self.mirrored, :, 0]
             levels.append(side * matrix)
-        return np.moveaxis(np.array(levels, np.float32), 2, 0)
+        return np.moveaxis(np.array(levels, np.float32), 0, 2)
 
     def scene(self, config: ViewsConfig, picked: Picked, warp: Warp) -> "Scene":
         return Scene(
@@ -85,15 +82,39 @@ class Scene:
             )
         turns = np.broadcast_to(_array(angles), where.shape[:-1]).reshape(count, -1)
         gaze = Gaze(self.mirrored, where.reshape(count, -1, 2), turns)
-        matrices = gaze.matrices(self.config)
-        views = torch.stack([self.warp(np.ascontiguousarray(each)) for each in matrices], dim=1)
-        for channel, (mean, std) in enumerate(zip(*statistics(self.config), strict=True)):
-            views[..., channel::3].sub_(mean).div_(std)
+        views = _looked(self.warp, gaze.matrices(self.config), *statistics(self.config))
         return views.flatten(0, 1).permute(0, 3, 1, 2)
 
 
-def pyramid_sides(config: ViewsConfig) -> list[int]:
-    return [round(config.size * config.windows[0] / window) for window in config.windows]
+def in_two_stages(
+    pyramids: Callable[[Iterator[Order[Matrices]], OrderShape], Iterator[Warp]],
+    orders: Iterator[Order[Matrices]],
+    shape: OrderShape,
+) -> Iterator[torch.Tensor]:
+    """Render the fixations of each order from a backend's pyramids, which may work ahead."""
+    waiting: deque[Matrices] = deque()
+
+    def noted(order: Order[Matrices]) -> Order[Matrices]:
+        waiting.append(order.views)
+        return order
+
+    for warp in pyramids(map(noted, orders), shape):
+        yield _looked(warp, waiting.popleft(), shape.mean, shape.std)
+
+
+def _looked(
+    warp: Warp, matrices: Matrices, means: tuple[float, ...], stds: tuple[float, ...]
+) -> torch.Tensor:
+    """Do stage two for each fixation. Return (image, fixation, size, size, channel), normalised."""
+    by_fixation = np.ascontiguousarray(np.moveaxis(matrices, 0, 2))
+    views = torch.stack([warp(each) for each in by_fixation], dim=1)
+    for channel, (mean, std) in enumerate(zip(means, stds, strict=True)):
+        views[..., channel::3].sub_(mean).div_(std)
+    return views
+
+
+def pyramid_sides(config: ViewsConfig) -> tuple[int, ...]:
+    return tuple(round(config.size * config.windows[0] / window) for window in config.windows)
 
 
 def random_gaze(config: ViewsConfig, uniforms: Floats) -> Gaze:

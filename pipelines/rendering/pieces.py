@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 
 from pipelines.decoding.images import BadImage
-from pipelines.pixels import PHOTOS, Pixels
+from pipelines.pixels import Pixels
 from pipelines.reading.feed import Picked
 from pipelines.reading.sources import Source
-from pipelines.rendering.foveation import Warp
+from pipelines.rendering.interface import Matrices, Warp
 
 FILE_BYTES, PIXEL_BYTES = 2**26, 2**29
 """The most that a piece should take, as files and decoded. About ten pieces are under way."""
@@ -29,7 +29,7 @@ SAMPLED = 16
 _T = TypeVar("_T")
 
 
-def images_in_a_piece(source: Source, pixels: Pixels = PHOTOS) -> int | None:
+def images_in_a_piece(source: Source, pixels: Pixels) -> int | None:
     """Estimate the size of a piece from a few images. None means that batches stay whole."""
     shares: list[float] = []
     for index in np.linspace(0, len(source) - 1, 0 if source.in_memory else SAMPLED, dtype=int):
@@ -64,7 +64,7 @@ def join_views(views: list[torch.Tensor], lengths: Sequence[int]) -> torch.Tenso
 
 
 def join_warps(warps: list[Warp], lengths: Sequence[int]) -> Warp:
-    def warp(matrices: NDArray[np.float32]) -> torch.Tensor:
+    def warp(matrices: Matrices) -> torch.Tensor:
         parts = map(np.ascontiguousarray, np.split(matrices, np.cumsum(lengths)[:-1], axis=1))
         return torch.cat([each(part) for each, part in zip(warps, parts, strict=True)])
 

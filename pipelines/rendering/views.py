@@ -1,14 +1,12 @@
 """Choosing each view's crop, colours, blur and flip. The backends only apply these choices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipelines.config import Chance, ViewsConfig
-from pipelines.decoding.images import Sample
-from pipelines.pixels import PHOTOS, Pixels
 
 Floats = NDArray[np.float64]
 
@@ -46,11 +44,8 @@ class Views:
     """The blur's width in pixels: odd, and 1 for no blur."""
 
     flip: NDArray[np.int32]
-    solarize: NDArray[np.int32] = field(default_factory=lambda: np.zeros((), np.int32))
+    solarize: NDArray[np.int32]
     """Whether each value above half the range is inverted, after the blur."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "solarize", np.broadcast_to(self.solarize, self.flip.shape))
 
     def part(self, views: slice) -> "Views":
         return Views(**{name: array[:, views] for name, array in vars(self).items()})
@@ -61,53 +56,6 @@ class Views:
         return Views(*(np.concatenate(column, axis=1) for column in columns))
 
 
-@dataclass(frozen=True)
-class Order:
-    """One batch for a backend to render."""
-
-    samples: list[Sample]
-    views: Views
-
-
-@dataclass(frozen=True, kw_only=True)
-class OrderShape:
-    """What all the batches of one loader have in common."""
-
-    images: int
-    """The largest number of images in one batch."""
-
-    views: int
-    size: int
-    encoded: bool
-    recolored: bool = False
-    blurred: bool = False
-    solarized: bool = False
-    """Whether any view may be changed in that way. If none is, a backend can skip that stage."""
-
-    further: tuple[tuple[int, int], ...] = ()
-    """The number and the size of the views in each group after the main one."""
-
-    mean: tuple[float, ...] = MEAN
-    std: tuple[float, ...] = STD
-    pixels: Pixels = PHOTOS
-
-    @property
-    def groups(self) -> tuple[tuple[int, int], ...]:
-        return (self.views, self.size), *self.further
-
-    @property
-    def sizes(self) -> list[int]:
-        """The side of each of an image's views."""
-        return [size for count, size in self.groups for _ in range(count)]
-
-    @property
-    def row(self) -> tuple[int, ...]:
-        """The shape of one image's views. With several groups, it is a list of all their pixels."""
-        pixels = sum(size**2 for size in self.sizes)
-        channels = self.pixels.count
-        return (pixels, channels) if self.further else (self.views, self.size, self.size, channels)
-
-
 def statistics(config: ViewsConfig) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Return each channel's mean and standard deviation, on a scale of 255."""
     mean, std = (
@@ -115,13 +63,6 @@ def statistics(config: ViewsConfig) -> tuple[tuple[float, ...], tuple[float, ...
         for measured, given in ((config.pixels.mean, config.mean), (config.pixels.std, config.std))
     )
     return mean or MEAN, std or STD
-
-
-def for_its_channels(config: ViewsConfig) -> ViewsConfig:
-    """Leave out saturation, hue and greying unless there are three channels."""
-    if config.pixels.count == 3:
-        return config
-    return replace(config, color_jitter=(*config.color_jitter[:2], 0, 0), gray_probability=0)
 
 
 def _numbers(given: str | tuple[float, ...]) -> tuple[float, ...]:
@@ -174,6 +115,7 @@ def center_views(config: ViewsConfig, sizes: NDArray[np.int64]) -> Views:
         blur_sigma=np.ones(shape, np.float32),
         blur_window=np.ones(shape, np.int32),
         flip=np.zeros(shape, np.int32),
+        solarize=np.zeros(shape, np.int32),
     )
 
 

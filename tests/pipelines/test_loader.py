@@ -16,6 +16,7 @@ from pipelines.loader import Loader
 from pipelines.plan import Plan
 from pipelines.reading.sources import open_source
 from pipelines.rendering import views
+from pipelines.rendering.interface import OrderShape
 from tests.driver import photo, photo_folder, run
 
 MEAN_TOLERANCE, VIEW_TOLERANCE = 0.3, 1.0
@@ -26,6 +27,9 @@ BACKENDS = ["dali", "opencv", "torchvision"]
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 GPU_HINTS = {"preallocate_height_hint": 375, "preallocate_width_hint": 500}
 GPU_HINTS |= {"device_memory_padding": 2_250_000, "host_memory_padding": 1_125_000}
+GRAPH_SHAPE = OrderShape(
+    images=4, views=2, size=224, encoded=True, device=torch.device("cuda:0"), threads=1
+)
 
 
 def loader(location, backend="dali", device="cpu", split="train", **config):
@@ -128,16 +132,14 @@ def placed_operators(graph):
 @pytest.mark.parametrize("encoded", [True, False])
 def test_the_gpu_graph_does_all_pixel_work_with_operators_that_a_gpu_has(encoded):
     pytest.importorskip("nvidia.dali")
-    from pipelines.rendering.dali import crops
+    from pipelines.rendering.dali import graphs
 
-    shape = views.OrderShape(
-        images=4, views=2, size=224, encoded=encoded, recolored=True, blurred=True
-    )
+    shape = replace(GRAPH_SHAPE, encoded=encoded, recolored=True, blurred=True)
     options = {"batch_size": 4, "num_threads": 1, "device_id": None}
     grouped = replace(shape, further=((3, 96),), solarized=True)
-    placed = placed_operators(crops.graph(iter([]), grouped, GPU_HINTS, **options))
+    placed = placed_operators(graphs.graph(iter([]), grouped, GPU_HINTS, **options))
     assert {("Cat", "gpu"), ("Reshape", "gpu")} <= placed
-    placed |= placed_operators(crops.graph(iter([]), shape, GPU_HINTS, **options))
+    placed |= placed_operators(graphs.graph(iter([]), shape, GPU_HINTS, **options))
     on_cpu = {name for name, device in placed if device == "cpu"}
     pixel_work = {"Resize", "CoordTransform", "GaussianBlur", "CropMirrorNormalize", "Stack"}
     assert {(name, "gpu") for name in pixel_work} <= placed
@@ -262,18 +264,18 @@ def test_a_set_with_no_good_image_is_an_error():
 
 
 def test_the_resize_that_a_gpu_does_is_pils():
-    from pipelines.rendering.torchvision import crops
+    from pipelines.rendering.torchvision import backend
 
     source = open_source(photo_folder("photos", 9).absolute(), "train")
     samples = [source.read(index) for index in range(9)]
     uniforms = np.random.default_rng(0).random((9, 2, views.DRAWS_PER_VIEW))
     sizes = np.array([sample[1:] for sample in samples])
-    order = views.Order(samples, views.random_views(ViewsConfig(), sizes, uniforms))
+    chosen = views.random_views(ViewsConfig(), sizes, uniforms)
     pixels = [F.pil_to_tensor(images.picture(sample)) for sample in samples]
     for size in (16, 150):
-        ours = crops.crops_by_torch(pixels, order, size)
-        for sample, boxes, own in zip(samples, order.views.box.tolist(), ours, strict=True):
-            difference = (own - crops._crops_by_pil(images.picture(sample), boxes, size)).abs()
+        ours = backend.crops_by_torch(pixels, chosen, size)
+        for sample, boxes, own in zip(samples, chosen.box.tolist(), ours, strict=True):
+            difference = (own - backend._crops_by_pil(images.picture(sample), boxes, size)).abs()
             assert difference.mean() < 0.25
             assert (difference > 1).float().mean() < 0.002  # PIL clamps between its two passes.
 

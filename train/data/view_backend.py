@@ -8,7 +8,7 @@ import torch
 from hpc.errors import InputError
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.loader import BACKENDS, choose_backend, fastest_backends
+from pipelines.rendering.backends import BACKENDS, choose_backend, fastest_backends
 from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def explain(recipe: TrainingRecipe, device: torch.device, chosen: str) -> None:
             f"The run keeps {used}, which it began with. data.backend={fastest} may be faster."
         )
     elif chosen != fastest:
-        log.warning(f"{BACKENDS[fastest][1]} is not installed, so {chosen} renders the views.")
+        log.warning(f"{BACKENDS[fastest].package} is not installed, so {chosen} renders the views.")
 
 
 def record(folder: RunFolder, backend: str) -> None:

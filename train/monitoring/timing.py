@@ -8,10 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pipelines.loader import BACKENDS, Batch, fastest_backends, is_installed
+from pipelines.loader import Batch
 from pipelines.plan import share
 from pipelines.reading.feed import Feed
 from pipelines.reading.reader import BATCHES_AHEAD
+from pipelines.rendering.backends import BACKENDS, fastest_backends, is_installed
 from train.data.sets import Data
 from train.distributed.world import World
 from train.learning.learner import Learner

@@ -1,12 +1,11 @@
 """Decoding with DALI: by nvJPEG and the card's JPEG hardware on a GPU."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import fn, types
 
 from pipelines.decoding.images import Sample
 
@@ -49,21 +48,3 @@ def decoded(image: Any, encoded: bool, hints: Hints) -> Any:
         jpeg_fancy_upsampling=True,
         **hints,
     )
-
-
-def decodes(sample: Sample, device: torch.device) -> bool:
-    try:
-        _decoder(device).run(file=[sample.data])
-    except (RuntimeError, ValueError):
-        _decoder.cache_clear()  # A pipeline is of no use after an error.
-        return False
-    return True
-
-
-@cache
-def _decoder(device: torch.device) -> Any:
-    pipeline = Pipeline(1, num_threads=1, device_id=device.index, prefetch_queue_depth=1)
-    with pipeline:
-        hints: Hints = {} if device.type == "cuda" else None
-        pipeline.set_outputs(decoded(fn.external_source(name="file"), True, hints))
-    return pipeline

@@ -173,7 +173,7 @@ def test_on_amds_gpus_each_rank_gets_one_of_those_that_rocr_shows(tmp_path):
 def test_on_amds_gpus_the_views_are_rendered_on_the_host(monkeypatch):
     import torch
 
-    from pipelines.loader import choose_backend
+    from pipelines.rendering.backends import choose_backend
 
     monkeypatch.setattr(torch.version, "hip", "7.1")
     assert choose_backend("auto", torch.device("cuda")) == "opencv"

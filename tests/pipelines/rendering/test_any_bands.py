@@ -9,10 +9,11 @@ import torch
 
 from hpc.errors import InputError
 from pipelines.config import DataConfig, ViewGroup, ViewsConfig
-from pipelines.loader import Loader, choose_backend
+from pipelines.loader import Loader
 from pipelines.plan import Plan
 from pipelines.reading import measuring
 from pipelines.reading.sources import open_source
+from pipelines.rendering.backends import choose_backend
 from tests.driver import photo
 from tests.pipelines.test_loader import BACKENDS, DEVICES, batches, loader
 

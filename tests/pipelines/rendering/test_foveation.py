@@ -12,6 +12,7 @@ from tests.pipelines.test_loader import (
     BACKENDS,
     DEVICES,
     GPU_HINTS,
+    GRAPH_SHAPE,
     error,
     loader,
     placed_operators,
@@ -89,12 +90,12 @@ def test_a_model_can_choose_where_to_look_next_and_ranks_share_the_planned_fixat
 
 def test_both_stages_are_on_the_gpu():
     pytest.importorskip("nvidia.dali")
-    from pipelines.rendering.dali import foveated
+    from pipelines.rendering.dali import graphs
 
-    shape = views.OrderShape(images=4, views=1, size=30, encoded=True)
+    shape = GRAPH_SHAPE
     options = {"batch_size": 4, "num_threads": 1, "device_id": None}
-    placed = placed_operators(foveated.stage_one(iter([]), shape, [30, 640], GPU_HINTS, **options))
-    placed |= placed_operators(foveated.stage_two(2, 30, True, **options))
+    placed = placed_operators(graphs.stage_one(iter([]), shape, [30, 640], GPU_HINTS, **options))
+    placed |= placed_operators(graphs.stage_two(2, 30, True, **options))
     assert {name for name, device in placed if device == "cpu"} <= {
         "ExternalSource",
         "_ExternalSource",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipelines.pixels import PHOTOS
 from pipelines.plan import Plan
 from pipelines.reading.sources import FileSource, open_source
 from pipelines.rendering import pieces
@@ -17,7 +18,7 @@ def test_only_large_images_go_through_in_pieces():
     photo(0, 375, 500).save(photo_folder("usual", 9) / "more.jpg")
     sources = [open_source(Path(name).absolute(), "train") for name in ("large", "usual")]
     # Seven images of 72 MB fit in 512 MiB.
-    assert [pieces.images_in_a_piece(source) for source in sources] == [7, None]
+    assert [pieces.images_in_a_piece(source, PHOTOS) for source in sources] == [7, None]
 
 
 @pytest.mark.parametrize("kind", ["crops", "foveated"])

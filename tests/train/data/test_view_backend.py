@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hpc.errors import InputError
-from pipelines.loader import choose_backend
+from pipelines.rendering.backends import choose_backend
 from tests import forked
 from tests.driver import EXACT, ROOT, STOP_AT_FOUR, assert_same_losses, losses, photo_folder
 

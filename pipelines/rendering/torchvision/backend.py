@@ -3,38 +3,38 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import torch
 import torchvision
 from PIL import Image
+from torch.nn.functional import grid_sample
 from torchvision.transforms.v2 import functional as F
 
 from pipelines.decoding import conversion, images
 from pipelines.decoding.images import BadImage, Sample
-from pipelines.rendering.views import Order, OrderShape, Views
+from pipelines.rendering import foveation
+from pipelines.rendering.interface import Matrices, Order, OrderShape, Warp
+from pipelines.rendering.views import Views
+
+MOST_GPU_SHRINKING = 150
+"""The two axes' factors, added. Near 186, CUDA's antialiasing runs out of shared memory."""
 
 
-def render(
-    orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
-) -> Iterator[torch.Tensor]:
-    """Yield each batch's views as (images, *shape.row)."""
-    with ThreadPoolExecutor(threads) as pool:
+def render(orders: Iterator[Order[Any]], shape: OrderShape) -> Iterator[torch.Tensor]:
+    if shape.levels:
+        return foveation.in_two_stages(pyramids, orders, shape)
+    if shape.pixels.are_photos:
+        return _of_photos(orders, shape)
+    return (_of_any_bands(order, shape).to(shape.device) for order in orders)
+
+
+def pyramids(orders: Iterator[Order[Any]], shape: OrderShape) -> Iterator[Warp]:
+    with ThreadPoolExecutor(shape.threads) as pool:
         for order in orders:
-            if not shape.pixels.are_photos:
-                yield _of_any_bands(order, shape).to(device)
-                continue
-            on_gpu = pixels_of(order.samples, device, pool) if device.type == "cuda" else None
-            pictures = [] if on_gpu else list(pool.map(images.picture, order.samples))
-            groups, end = [], 0
-            for count, size in shape.groups:
-                views = order.views.part(slice(end, end := end + count))
-                if on_gpu:
-                    crops = crops_by_torch(on_gpu, Order(order.samples, views), size)
-                else:
-                    crop = partial(_crops_by_pil, size=size)
-                    crops = torch.stack(list(pool.map(crop, pictures, views.box.tolist())))
-                groups.append(_finish(crops, views, shape).permute(0, 1, 3, 4, 2).flatten(1))
-            yield torch.cat(groups, 1).view(-1, *shape.row)
+            decoded = pixels_of(order.samples, shape.device, pool)
+            levels = [torch.stack([_resized(image, n) for image in decoded]) for n in shape.levels]
+            yield partial(_warp, levels, shape.size)
 
 
 def decodes(sample: Sample, device: torch.device) -> bool:
@@ -63,7 +63,25 @@ def pixels_of(
     return [next(jpegs) if gpu else F.pil_to_tensor(next(others)).to(device) for gpu in on_gpu]
 
 
-def _of_any_bands(order: Order, shape: OrderShape) -> torch.Tensor:
+def _of_photos(orders: Iterator[Order[Views]], shape: OrderShape) -> Iterator[torch.Tensor]:
+    device = shape.device
+    with ThreadPoolExecutor(shape.threads) as pool:
+        for order in orders:
+            on_gpu = pixels_of(order.samples, device, pool) if device.type == "cuda" else None
+            pictures = [] if on_gpu else list(pool.map(images.picture, order.samples))
+            groups, end = [], 0
+            for count, size in shape.groups:
+                views = order.views.part(slice(end, end := end + count))
+                if on_gpu:
+                    crops = crops_by_torch(on_gpu, views, size)
+                else:
+                    crop = partial(_crops_by_pil, size=size)
+                    crops = torch.stack(list(pool.map(crop, pictures, views.box.tolist())))
+                groups.append(_finish(crops, views, shape).permute(0, 1, 3, 4, 2).flatten(1))
+            yield torch.cat(groups, 1).view(-1, *shape.row)
+
+
+def _of_any_bands(order: Order[Views], shape: OrderShape) -> torch.Tensor:
     """Render images that are no 8-bit photos, one view at a time."""
     rows, views, pixels = [], order.views, shape.pixels
     for number, sample in enumerate(order.samples):
@@ -96,10 +114,10 @@ def _crops_by_pil(image: Image.Image, boxes: list[list[float]], size: int) -> to
     return torch.stack([F.pil_to_tensor(crop) for crop in crops]).float()
 
 
-def crops_by_torch(pixels: Sequence[torch.Tensor], order: Order, size: int) -> torch.Tensor:
+def crops_by_torch(pixels: Sequence[torch.Tensor], views: Views, size: int) -> torch.Tensor:
     """Do what PIL does, on any device. torchvision's resize would not see past a crop's edge."""
     crops = []
-    for image, box in zip(pixels, torch.tensor(order.views.box).to(pixels[0].device), strict=True):
+    for image, box in zip(pixels, torch.tensor(views.box).to(pixels[0].device), strict=True):
         down = _bicubic_weights(box[:, 0], box[:, 2], size, image.shape[1])
         across = _bicubic_weights(box[:, 1], box[:, 3], size, image.shape[2])
         narrowed = (image.float() @ across.mT[:, None]).clamp(0, 255)
@@ -137,3 +155,22 @@ def _finish(crops: torch.Tensor, views: Views, shape: OrderShape) -> torch.Tenso
     flipped = torch.where(flip, colored.flip(-1), colored)
     normalized: torch.Tensor = F.normalize(flipped, shape.mean, shape.std)
     return normalized
+
+
+def _resized(image: torch.Tensor, side: int) -> torch.Tensor:
+    shrunk: torch.Tensor = F.resize(
+        image.cpu() if sum(image.shape[1:]) > MOST_GPU_SHRINKING * side else image, [side, side]
+    )
+    return shrunk.to(image.device)
+
+
+def _warp(levels: Sequence[torch.Tensor], size: int, matrices: Matrices) -> torch.Tensor:
+    device = levels[0].device
+    y, x = torch.meshgrid([torch.arange(size, device=device) + 0.5] * 2, indexing="ij")
+    centers = torch.stack([x, y, torch.ones_like(x)], -1)[:, :, None]
+    windows = []
+    for level, matrix in zip(levels, torch.from_numpy(matrices).to(device), strict=True):
+        # Not a matrix product: TF32 would put a point off by a third of a pixel.
+        grid = (matrix[:, None, None] * centers).sum(-1) * 2 / level.shape[-1] - 1
+        windows.append(grid_sample(level.float(), grid, align_corners=False))
+    return torch.cat(windows, 1).permute(0, 2, 3, 1)

@@ -4,25 +4,47 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 
 from pipelines.decoding.images import BadImage, Sample
+from pipelines.rendering.interface import Matrices, Order, OrderShape, Warp
 from pipelines.rendering.opencv import any_bands, per_image, workers
-from pipelines.rendering.views import Order, OrderShape
+from pipelines.rendering.opencv.resampling import Pixels
 
 ORDERS_AHEAD = 2
 
 
-def render(
-    orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
-) -> Iterator[torch.Tensor]:
-    """Yield each batch's views on the host, shaped (images, *shape.row). Photos are uint8."""
+def render(orders: Iterator[Order[Any]], shape: OrderShape) -> Iterator[torch.Tensor]:
+    """The views stay on the host, and those of photos are uint8."""
+    pinned = shape.device.type == "cuda"
+    run = partial(by_workers, row=shape.row, threads=shape.threads, pinned=pinned)
+    if shape.levels:  # The workers do both stages, since the fixations are known beforehand.
+        fixations = partial(per_image.fixations, sides=shape.levels)
+        return run(fixations, ([order.samples, order.views] for order in orders))
     columns = ([order.samples, *vars(order.views).values()] for order in orders)
-    crops, dtype = partial(per_image.crops, sizes=shape.sizes), torch.uint8
-    if not shape.pixels.are_photos:
-        crops, dtype = partial(any_bands.crops, sizes=shape.sizes, pixels=shape.pixels), torch.float
-    return by_workers(crops, columns, shape.row, threads, pinned=device.type == "cuda", dtype=dtype)
+    if shape.pixels.are_photos:
+        return run(partial(per_image.crops, sizes=shape.sizes), columns)
+    crops = partial(any_bands.crops, sizes=shape.sizes, pixels=shape.pixels)
+    return run(crops, columns, dtype=torch.float)
+
+
+def pyramids(orders: Iterator[Order[Any]], shape: OrderShape) -> Iterator[Warp]:
+    sides, columns = shape.levels, ([order.samples] for order in orders)
+    pyramid, row = partial(per_image.pyramid, sides=sides), [3 * sum(n**2 for n in sides)]
+    for packed in by_workers(pyramid, columns, row, shape.threads, pinned=False):
+        yield partial(_warp, [per_image.levels_in(each, sides) for each in packed.numpy()], shape)
+
+
+def _warp(
+    images: Sequence[Sequence[Pixels]], shape: OrderShape, matrices: Matrices
+) -> torch.Tensor:
+    windows = np.empty((len(images), shape.size, shape.size, 3 * len(matrices)), np.uint8)
+    for number, levels in enumerate(images):
+        per_image.cut_windows(levels, matrices[:, number], out=windows[number])
+    return torch.from_numpy(windows).to(shape.device).float()
 
 
 def decodes(sample: Sample, device: torch.device) -> bool:

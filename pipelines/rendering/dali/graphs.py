@@ -1,41 +1,14 @@
-"""Rendering views with DALI. The graph is the same on a GPU and a CPU, and draws no numbers."""
+"""DALI's graphs. Each is the same on a GPU and a CPU, and draws no numbers."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from nvidia.dali import fn, math, pipeline_def, types
 
-from pipelines.rendering.dali.decoding import Hints, decoded, decodes, memory_hints
-from pipelines.rendering.views import Order, OrderShape
-
-__all__ = ["decodes", "render"]
-
-
-def render(
-    orders: Iterator[Order], shape: OrderShape, device: torch.device, threads: int
-) -> Iterator[torch.Tensor]:
-    """Yield each batch as (images, *shape.row). DALI works two batches ahead."""
-    if (first := next(orders, None)) is None:
-        return
-    pipeline = graph(
-        (_inputs(order, shape) for order in chain([first], orders)),
-        shape,
-        memory_hints(first.samples, device),
-        batch_size=shape.images,
-        device_id=device.index,
-        num_threads=threads,
-    )
-    for (output,) in outputs(pipeline):
-        # The default executor gives each batch a buffer of its own, so torch can keep it as is.
-        yield torch.from_dlpack(output.as_tensor())
-
-
-def outputs(pipeline: Any) -> Iterator[Any]:
-    """Run a pipeline until its input ends, which it says by raising StopIteration."""
-    return iter(pipeline.run, None)
+from pipelines.rendering.dali.decoding import Hints, decoded
+from pipelines.rendering.interface import Order, OrderShape
+from pipelines.rendering.views import Views
 
 
 def _parameters(shape: OrderShape) -> list[str]:
@@ -44,7 +17,7 @@ def _parameters(shape: OrderShape) -> list[str]:
     return ["start", "end", "flip", *optional]
 
 
-def _inputs(order: Order, shape: OrderShape) -> list[Any]:
+def inputs_of(order: Order[Views], shape: OrderShape) -> list[Any]:
     box = order.views.box
     given = vars(order.views) | {"start": box[..., :2], "end": box[..., 2:]}
     images = [sample.data for sample in order.samples]
@@ -98,3 +71,26 @@ def _view(image: Any, size: int, shape: OrderShape, given: dict[str, Any]) -> An
     return fn.crop_mirror_normalize(
         view, mirror=given["flip"], mean=shape.mean, std=shape.std, output_layout="HWC"
     )
+
+
+@pipeline_def  # type: ignore[untyped-decorator]
+def stage_one(files: Iterator[Any], shape: OrderShape, sides: Sequence[int], hints: Hints) -> Any:
+    image = fn.external_source(files, layout="" if shape.encoded else "HWC")
+    image = decoded(image, shape.encoded, hints)
+    return tuple(fn.resize(image, size=[side, side], antialias=True) for side in sides)
+
+
+@pipeline_def  # type: ignore[untyped-decorator]
+def stage_two(levels: int, size: int, on_gpu: bool) -> Any:
+    device = "gpu" if on_gpu else "cpu"
+    windows = [
+        fn.warp_affine(
+            fn.external_source(name=f"level{number}", device=device, no_copy=True),
+            matrix=fn.external_source(name=f"matrix{number}"),
+            size=[size, size],
+            fill_value=0,
+            dtype=types.FLOAT,
+        )
+        for number in range(levels)
+    ]
+    return fn.cat(*windows, axis=2)
