@@ -18,6 +18,7 @@ from torchvision import transforms as T
 from pipelines.config import ViewsConfig
 from pipelines.reading.sources import Source
 from train.data.sets import Data
+from train.distributed.parallel import Replicated
 from train.distributed.world import World
 from train.learning import optim
 from train.network import Network
@@ -101,7 +102,7 @@ def trainer(rival: str, data: Data, world: World) -> Callable[[torch.Tensor], No
         model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
     ddp = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     module = torch.compile(ddp) if recipe.train.compiles_on(world.device.type) else ddp
-    optimizer = optim.make_optimizer(recipe.optim, model)
+    optimizer = optim.make_optimizer(recipe.optim, model, Replicated())
     scaler = torch.amp.GradScaler(world.device.type, enabled=network.precision == torch.float16)
 
     def loss(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

@@ -13,11 +13,10 @@ from hpc.storage.runfolder import Attempt, RunFolder
 from pipelines.loader import Batch
 from pipelines.reading.sources import FileSource, Subset
 from train.checkpoints import saving, weights
-from train.data import facts, recognition, view_backend
+from train.data import recognition
 from train.data.sets import Data
 from train.distributed import batchnorm
 from train.distributed.world import World
-from train.encoders import released
 from train.evaluation import held_out, scoring
 from train.learning import profiling
 from train.learning.learner import Learner
@@ -242,13 +241,8 @@ class Training:
     def _record_start(self, learning: dict[str, object]) -> None:
         folder = self.folder
         saving.set_aside_later_ones(folder, self.learner.step)
-        folder.sample.parent.mkdir(exist_ok=True)
-        self.data.keep_indexes(folder)
         if not self.learner.step:
             folder.sample.unlink(missing_ok=True)
-        recognition.record(folder, self.recipe, self.data.train)
+        self.data.record(folder)
         self.learner.schedule.record(folder)
-        view_backend.record(folder, self.data.backend)
-        facts.record(folder, self.recipe)
-        released.record(folder, self.recipe)
         lifecycle.record_learning(folder, learning)

@@ -2,8 +2,7 @@
 
 import json
 import os
-import shutil
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,8 @@ from hpc.settings.schema import flatten
 from hpc.storage import files
 from pipelines.config import ViewsConfig
 from pipelines.decoding import conversion
-from pipelines.pixels import Pixels
 from pipelines.rendering import views
 from train.checkpoints import onnx_file
-from train.encoders import huggingface, released
 from train.methods import Method
 from train.settings.recipe import TrainingRecipe
 
@@ -34,17 +31,15 @@ def write(
 
     A Hugging Face model can also be written as the folder that its library loads.
     """
-    state = dict(huggingface.unwrapped(model.encoder).state_dict())
+    state = dict(model.backbone.as_published.state_dict())
     if classifier and not (model.classifies and out.suffix.lower() == ".onnx"):
         if not (model.classifies and model.backbone.classifier):
             raise InputError("--classifier needs a supervised run of a torchvision or timm model.")
         state |= model.get_submodule("head").state_dict(prefix=f"{model.backbone.classifier}.")
     state = {name: _plain(tensor) for name, tensor in state.items()}
     about = _description(recipe, model, step, classifier=classifier)
-    if isinstance(model.encoder, huggingface.Encoder) and out.suffix.lower() not in SUFFIXES:
-        model.encoder.save(out, released.views_of(recipe))
-        for weights in out.glob("*.safetensors"):  # Their library ignores the umask.
-            shutil.copymode(out / "config.json", weights)
+    if model.backbone.has_folders and out.suffix.lower() not in SUFFIXES:
+        model.backbone.save_folder(out)
     elif out.suffix.lower() == ".onnx":
         head = [model.get_submodule("head")] * classifier
         with files.replacing(out) as file:
@@ -96,16 +91,17 @@ def _description(
     recipe: TrainingRecipe, model: Method, step: int, *, classifier: bool
 ) -> dict[str, Any]:
     targets = recipe.train.targets
+    head: Any = model.get_submodule("head") if classifier else None
     return {
         "format_version": FORMAT_VERSION,
         "backbone": recipe.model.backbone,
         "step": step,
         "features": model.width,
         "classes": model.classes if classifier else None,
-        "build": _build_lines(recipe, model, len(model.classes) if classifier else 0),
-        "preprocessing": _preprocessing(released.views_of(recipe)),
+        "build": model.backbone.build_lines(head),
+        "preprocessing": _preprocessing(recipe.views),
         "recipe": _settings_of_the_encoder(recipe),
-        "pixels": asdict(_pixels(recipe)),
+        "pixels": asdict(recipe.views.pixels),
         **({"targets": asdict(targets)} if classifier and targets.names else {}),
     }
 
@@ -122,12 +118,6 @@ def _settings_of_the_encoder(recipe: TrainingRecipe) -> dict[str, Any]:
         if not key.startswith(("model.weights", "model.head_"))
     }
     return kept | ({} if recipe.views.kind == "foveated" else {"views.count": 2})
-
-
-def _pixels(recipe: TrainingRecipe) -> Pixels:
-    """A released model's mean and deviation are in no key, so they go in here."""
-    steps = _preprocessing(released.views_of(recipe))
-    return replace(recipe.views.pixels, mean=(*steps["mean"],), std=(*steps["std"],))
 
 
 def _preprocessing(config: ViewsConfig) -> dict[str, Any]:
@@ -154,41 +144,3 @@ def _preprocessing(config: ViewsConfig) -> dict[str, Any]:
         "std": pixels.std or [1] * pixels.count,
         "formula": "((value - range[0]) / (range[1] - range[0]) - mean) / std, and 0 for no data",
     }
-
-
-def _build_lines(recipe: TrainingRecipe, model: Method, classes: int) -> list[str]:
-    """Return Python that makes `model`, an empty network which the weights fit."""
-    name, backbone = recipe.model.backbone, model.backbone
-    options = "".join(f", {key}={value!r}" for key, value in (backbone.options or {}).items())
-    if name.startswith("timm/"):
-        call = f"timm.create_model({name.removeprefix('timm/')!r}, num_classes={classes}{options})"
-        return ["import timm", f"model = {call}"]
-    if name == "vit":
-        return [
-            "import timm",
-            f"model = timm.models.VisionTransformer(num_classes={classes}{options})",
-        ]
-    if isinstance(model.encoder, huggingface.Encoder):
-        return model.encoder.build_lines()
-    if ":" in name:
-        call = f"pkgutil.resolve_name({name!r})({options.removeprefix(', ')})"
-        return ["import pkgutil", f"model = {call}"]
-    if name == "convnet":
-        layers = ", ".join(repr(layer) for layer in model.encoder.children())
-        layers = layers.replace("SharedBatchNorm", "BatchNorm2d")
-        return ["from torch.nn import *", f"model = Sequential({layers})"]
-    lines = ["import torchvision", "from torch.nn import Conv2d, Identity, Linear"]
-    lines.append(f"model = torchvision.models.get_model({name!r}{options})")
-    changed = {backbone.classifier: model.get_submodule("head") if classes else nn.Identity()}
-    if recipe.model.is_resnet:
-        stem = recipe.model.small_stem or recipe.views.channels != 3
-        parts = ["conv1", "maxpool"] * stem + ["avgpool"] * (not recipe.model.pool)
-        changed |= {part: model.encoder.get_submodule(part) for part in parts}
-    elif recipe.views.channels != 3:
-        layers_by_name = model.encoder.named_modules()
-        changed |= [next(each for each in layers_by_name if isinstance(each[1], nn.Conv2d))]
-    return lines + [
-        f"model.set_submodule({part!r}, {layer!r})"
-        for part, layer in changed.items()
-        if not isinstance(layer, nn.MaxPool2d)
-    ]

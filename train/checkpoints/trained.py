@@ -21,7 +21,6 @@ from pipelines.stores.dataset import content_of
 from train import methods
 from train.checkpoints import saving
 from train.data import facts
-from train.encoders import released
 from train.methods import Method
 from train.settings.recipe import TrainingRecipe
 
@@ -29,7 +28,7 @@ from train.settings.recipe import TrainingRecipe
 def load_encoder(run: str | Path, step: int | None = None) -> tuple[nn.Module, "Preprocess"]:
     """What `hpc.load_encoder` returns."""
     recipe, model, _ = load(RunFolder.existing(Path(run)), step)
-    return model.encoder.requires_grad_().eval(), Preprocess(released.views_of(recipe))
+    return model.encoder.requires_grad_().eval(), Preprocess(recipe.views)
 
 
 def load(folder: RunFolder, step: int | None) -> tuple[TrainingRecipe, Method, int]:

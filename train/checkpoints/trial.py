@@ -12,8 +12,7 @@ from pipelines.config import asked_of
 from pipelines.reading.sources import open_source
 from train import methods
 from train.checkpoints import saving, weights
-from train.data import facts, sets
-from train.encoders import released
+from train.data import facts, sets, settling
 from train.methods import Method
 from train.settings.recipe import TrainingRecipe
 
@@ -31,13 +30,12 @@ def build(recipe: TrainingRecipe) -> None:
     if model in _tried:
         return
     try:
-        built, method = _built(recipe, ["any", "class"])
+        method = _built(recipe, ["any", "class"])
     except MissingPackage as error:
         if not (recipe.container.image or recipe.cluster.python):
             raise
         log.info(f"The job will check the model. On this machine, {error}")
         return
-    released.views_of(built)
     if recipe.model.first_weights and not recipe.has_checkpoint:
         weights.load_into(method, weights.read(recipe.model))
     _tried.add(model)
@@ -51,10 +49,10 @@ def go_on(recipe: TrainingRecipe) -> None:
     if recipe.train.supervised:  # The last layer depends on all of the labels.
         opened = sets.Data.open(recipe, scoring=False)
         recipe, classes = opened.recipe, opened.outputs
-    _built(recipe, classes)[1].load_weights(state["model"])
+    _built(recipe, classes).load_weights(state["model"])
 
 
-def _built(recipe: TrainingRecipe, classes: Sequence[str]) -> tuple[TrainingRecipe, Method]:
+def _built(recipe: TrainingRecipe, classes: Sequence[str]) -> Method:
     recipe = facts.with_kept(recipe)
     if recipe.run.code and all(path.exists() for path in recipe.run.code):
         # The run is about to get a new copy of these files.
@@ -62,7 +60,7 @@ def _built(recipe: TrainingRecipe, classes: Sequence[str]) -> tuple[TrainingReci
     recipe = _with_first_images(recipe)
     sets.transform_of(recipe)
     with torch.random.fork_rng([]):
-        return recipe, methods.build(recipe, classes)
+        return methods.build(recipe, classes)
 
 
 def _with_first_images(recipe: TrainingRecipe) -> TrainingRecipe:
@@ -72,4 +70,6 @@ def _with_first_images(recipe: TrainingRecipe) -> TrainingRecipe:
     path, choices = recipe.data.path, recipe.data.choices_for("train")
     if isinstance(path, str) and not choices.is_users_own:
         path = "demo"  # Every published set is photos, and this one needs no download.
-    return sets.measured(recipe, open_source(path, "train", choices, recipe.run, most=FIRST_IMAGES))
+    return settling.measured(
+        recipe, open_source(path, "train", choices, recipe.run, most=FIRST_IMAGES)
+    )

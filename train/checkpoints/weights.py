@@ -10,11 +10,11 @@ from torch import nn
 from hpc.errors import InputError
 from hpc.storage.runfolder import RunFolder
 from train.checkpoints import saving, weight_files
-from train.encoders import huggingface, released, tokens
+from train.encoders import released, tokens
+from train.encoders.encoder import Weights
+from train.encoders.libraries import adapter_for, huggingface, transformer_in
 from train.methods import Method, Teacher
 from train.settings.model_config import ModelConfig
-
-Weights = dict[str, torch.Tensor]
 
 _PREFERRED = (r"^(model\.)?encoder\.(model\.)?$", r"teacher")
 """Our runs are scored by their student, and DINO's by its teacher."""
@@ -25,14 +25,10 @@ _AVOIDED = r"encoder_k|momentum|target|key|ema"
 _POSITIONS = ("pos_embed", "pos_embedding", "position_embeddings")
 
 
-def fetch(config: ModelConfig) -> Path:
-    """Return the cached copy of published weights."""
-    return released.fetch(str(config.first_weights))
-
-
 def read(config: ModelConfig) -> Weights:
-    path = config.weights if isinstance(config.weights, Path) else fetch(config)
-    if (path / "config.json").is_file():
+    first = config.first_weights
+    path = first if isinstance(first, Path) else released.fetch(str(first), adapter_for(str(first)))
+    if huggingface.is_a_model(path):
         return huggingface.read(path)
     return saving.read(RunFolder(path))["model"] if path.is_dir() else weight_files.read(path)
 
@@ -42,7 +38,7 @@ def load_into(model: Method, weights: Weights) -> str:
 
     Every weight of the encoder must be there. A classifier, or another head, is left out.
     """
-    encoder, config = huggingface.unwrapped(model.encoder), model.recipe.model
+    encoder, config = model.backbone.as_published, model.recipe.model
     parts = _parts(encoder, weights)
     if config.weights_part:
         wanted = f".{config.weights_part.strip('.')}."
@@ -139,7 +135,7 @@ def _resampled(model: Method, given: torch.Tensor, own: torch.Tensor) -> torch.T
     if not given.ndim == own.ndim == 3:
         return given
     special = own.shape[1] - math.isqrt(own.shape[1]) ** 2
-    transformer = tokens.transformer_in(model.encoder)
+    transformer = transformer_in(model.encoder)
     if transformer:
         special = own.shape[1] - transformer.positions.shape[1]
     patches = given.shape[1] - special

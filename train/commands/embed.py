@@ -81,7 +81,7 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
 
     from pipelines.decoding.images import warn_of
     from pipelines.reading.sources import open_source
-    from train.data.sets import measured
+    from train.data.settling import measured
     from train.distributed import world
     from train.evaluation import features
     from train.monitoring import data_notes

@@ -7,6 +7,7 @@ from hpc.errors import DONE
 from train.checkpoints import export, trained
 from train.commands import arguments, outputs
 from train.data import facts
+from train.encoders.libraries import adapter_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     folder, out = arguments.trained_run(args), args.out
     backbone = facts.load_recipe(str(folder.as_trained(args.step).path), []).model.backbone
-    if backbone.startswith("hf/") and out.suffix.lower() not in export.SUFFIXES:
+    if adapter_for(backbone).has_folders and out.suffix.lower() not in export.SUFFIXES:
         outputs.check_nothing_is_lost(out, export.can_be_made_again)
     else:
         outputs.check(out, export.can_be_made_again, *export.SUFFIXES)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,9 @@ from hpc.settings import recipe
 from hpc.state import overview
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.pixels import Pixels, as_tuples
+from pipelines.pixels import Pixels
 from train.data import facts
-from train.settings import torchvision_names
-from train.settings.model_config import HUB_NAME, hub_hint
+from train.settings.libraries import hub_hint, library_of
 from train.settings.recipe import TrainingRecipe
 
 
@@ -55,9 +53,7 @@ def named(name: str, overrides: list[str], step: int | None = None) -> Model:
         raise InputError(f"{name} is for onnxruntime. Name its run, or an export to .pt.")
     if path.exists() and about.exists():
         return Model(name, _exported(path, files.read_json(about), overrides))
-    if not path.exists() and (
-        re.fullmatch(rf"timm/[^/]+|{HUB_NAME}", name) or name in torchvision_names.NAMES
-    ):
+    if not path.exists() and (library := library_of(name)) and library.has_releases:
         return Model(
             name, _from_keys([f"model.backbone={name}", "model.weights=pretrained", *overrides])
         )
@@ -110,8 +106,7 @@ def _exported(path: Path, about: dict[str, Any], overrides: list[str]) -> Traini
     settings = _from_keys([*keys, f"model.weights={_plain(path)}", *overrides])
     if "pixels" not in about:
         return settings
-    stored = {name: as_tuples(value) for name, value in about["pixels"].items()}
-    return facts.attached(settings, files.to_dataclass(Pixels, stored))
+    return facts.attached(settings, facts.from_json(Pixels, about["pixels"]))
 
 
 def _from_keys(overrides: list[str]) -> TrainingRecipe:

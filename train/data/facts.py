@@ -1,7 +1,12 @@
-"""What a run has measured on its data. It is kept, so that the model always gets the same input."""
+"""All that a run decides at its start. Rank 0 settles it once, and the run folder keeps it.
 
-from dataclasses import asdict, replace
+So the model always gets the same input: after a requeue, and in every command that reads the run.
+"""
+
+import sys
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from hpc.settings.recipe import load
 from hpc.storage import files
@@ -9,9 +14,59 @@ from hpc.storage.runfolder import RunFolder
 from pipelines.config import DataConfig, asked_of
 from pipelines.pixels import Pixels, as_tuples
 from train.settings.config import Targets
+from train.settings.libraries import Release
 from train.settings.recipe import TrainingRecipe
 
 FORMAT_VERSION = 1
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    pixels: Pixels
+    targets: Targets
+    release: Release | None
+    backend: str
+    """What renders the views. Backends round differently, so a run keeps its first one."""
+
+    def applied_to(self, recipe: TrainingRecipe) -> TrainingRecipe:
+        return attached(recipe, pixels=self.pixels, targets=self.targets, release=self.release)
+
+    def write(self, folder: RunFolder) -> None:
+        """Each start writes the same, unless --force has changed the keys that they depend on."""
+        records = {
+            folder.measured: {"pixels": asdict(self.pixels), "targets": asdict(self.targets)},
+            folder.release: asdict(self.release) if self.release else {},
+            folder.backend: {"backend": self.backend},
+        }
+        for file, record in records.items():
+            files.write_json(file, {"format_version": FORMAT_VERSION, **record})
+
+
+def read_facts(run: object, recipe: TrainingRecipe) -> RunFacts | None:
+    """Return the facts of a run that has a checkpoint. `recipe` tells what an older one lacks."""
+    if not (isinstance(run, Path) and (folder := RunFolder(run)).saved_steps()):
+        return None
+    measured, release, backend = (
+        files.read_versioned(file, FORMAT_VERSION)
+        for file in (folder.measured, folder.release, folder.backend)
+    )
+    backbone, views = recipe.model.backbone, recipe.views
+    if not measured:  # The run began when every image was read as an 8-bit photo.
+        was_possible = "auto" not in (views.mean, views.std) and views.kind != "none"
+        asked = asked_of(DataConfig(), views) if was_possible else ""
+        measured = {"pixels": {"kind": "photos-1", "asked": asked}, "targets": {"asked": "auto"}}
+    if not (release or recipe.model.library.has_a_config):  # It has used ImageNet's statistics.
+        release = {"backbone": backbone}
+    kept = files.to_dataclass(Release, release) if release.get("backbone") == backbone else None
+    was_auto = "dali" if sys.platform == "linux" else "torchvision"
+    named = was_auto if recipe.data.backend == "auto" else recipe.data.backend
+    return RunFacts(
+        pixels=with_statistics_of(kept, from_json(Pixels, measured["pixels"])),
+        targets=from_json(Targets, measured["targets"]),
+        release=kept,
+        backend=backend.get("backend", named),
+    )
 
 
 def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
@@ -20,47 +75,31 @@ def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
     return with_kept(loaded)
 
 
-def attached(
-    recipe: TrainingRecipe, pixels: Pixels | None = None, targets: Targets | None = None
-) -> TrainingRecipe:
-    views = replace(recipe.views, pixels=pixels or recipe.views.pixels)
-    train = replace(recipe.train, targets=targets or recipe.train.targets)
-    return replace(recipe, views=views, train=train)
-
-
 def with_kept(recipe: TrainingRecipe) -> TrainingRecipe:
-    """Attach what the recipe's run has kept. It keeps that from its first checkpoint on."""
-    if recipe.views.pixels.asked is not None or not (recipe.run.dir and recipe.has_checkpoint):
-        return recipe
-    if found := _read(recipe.run.dir):
-        return attached(recipe, *found)
-    # The run began when every image was read as an 8-bit photo.
-    was_possible = (
-        "auto" not in (recipe.views.mean, recipe.views.std) and recipe.views.kind != "none"
+    """Attach the facts of the recipe's run, unless it has some already."""
+    kept = read_facts(recipe.run.dir, recipe) if recipe.views.pixels.asked is None else None
+    return kept.applied_to(recipe) if kept else recipe
+
+
+def attached(
+    recipe: TrainingRecipe, pixels: Pixels | None = None, targets: Targets | None = None,
+    release: Release | None = None,
+) -> TrainingRecipe:  # fmt: skip
+    return replace(
+        recipe,
+        views=replace(recipe.views, pixels=pixels or recipe.views.pixels),
+        train=replace(recipe.train, targets=targets or recipe.train.targets),
+        model=replace(recipe.model, release=release or recipe.model.release),
     )
-    asked = asked_of(DataConfig(), recipe.views) if was_possible else ""
-    return attached(recipe, Pixels(kind="photos-1", asked=asked), Targets(asked="auto"))
 
 
-def of_first_weights(recipe: TrainingRecipe) -> Pixels | None:
-    """Return what was measured by the run that this one starts from."""
-    weights = recipe.model.weights
-    found = _read(RunFolder(weights).as_trained().path) if isinstance(weights, Path) else None
-    return found[0] if found else None
+def with_statistics_of(release: Release | None, pixels: Pixels) -> Pixels:
+    """A release's mean and deviation are for photos. What was measured comes before them."""
+    if not (release and pixels.are_photos):
+        return pixels
+    mean, std = (tuple(each * 3)[:3] for each in (release.mean, release.std))
+    return replace(pixels, mean=pixels.mean or mean, std=pixels.std or std)
 
 
-def record(folder: RunFolder, recipe: TrainingRecipe) -> None:
-    content = {"pixels": asdict(recipe.views.pixels), "targets": asdict(recipe.train.targets)}
-    folder.measured.parent.mkdir(exist_ok=True)
-    files.write_json(folder.measured, {"format_version": FORMAT_VERSION, **content})
-
-
-def _read(run: Path) -> tuple[Pixels, Targets] | None:
-    stored = files.read_versioned(RunFolder(run).measured, FORMAT_VERSION) if run.is_dir() else {}
-    if not stored:
-        return None
-    pixels, targets = (
-        {name: as_tuples(value) for name, value in stored[part].items()}
-        for part in ("pixels", "targets")
-    )
-    return files.to_dataclass(Pixels, pixels), files.to_dataclass(Targets, targets)
+def from_json(cls: type[_T], stored: dict[str, Any]) -> _T:
+    return files.to_dataclass(cls, {name: as_tuples(value) for name, value in stored.items()})

@@ -14,18 +14,18 @@ from numpy.typing import NDArray
 from hpc.errors import InputError
 from hpc.state import user_code
 from hpc.storage.runfolder import RunFolder
-from pipelines.config import Backend, Location, asked_of
+from pipelines.config import Backend, Location
 from pipelines.formats import Split
 from pipelines.loader import Loader
 from pipelines.plan import BLOCK_SIZE, Plan, shuffled
-from pipelines.reading import measuring, staging
+from pipelines.reading import staging
 from pipelines.reading.sources import FileSource, Source, Subset, open_source
 from pipelines.reading.staging import staged
 from pipelines.rendering.finishing import Transform
 from pipelines.stores.index import Index
-from train.data import facts, recognition, targets, view_backend
+from train.data import facts, recognition, settling, targets, view_backend
+from train.data.facts import RunFacts
 from train.distributed.world import World
-from train.encoders import released
 from train.settings.recipe import TrainingRecipe
 
 
@@ -60,7 +60,7 @@ class Data:
         train = opened(recipe.data.path, "train")
         location = recipe.data.validation if scoring else None
         val = opened(location, "val") if location else None
-        recipe = measured(recipe, train)
+        recipe = settling.measured(recipe, train)
         if val is not None or recipe.train.supervised:
             _check_labelled(recipe, train, val)
         if recipe.train.supervised:
@@ -71,12 +71,20 @@ class Data:
         backend = view_backend.choose(recipe, device)
         return cls(recipe=recipe, backend=backend, train=train, val=val, new_indexes=new_indexes)
 
+    @property
+    def facts(self) -> RunFacts:
+        recipe = self.recipe
+        return RunFacts(
+            pixels=recipe.views.pixels,
+            targets=recipe.train.targets,
+            release=recipe.model.release,
+            backend=self.backend,
+        )
+
     def as_on_rank_zero(self, world: World) -> "Data":
-        """Rank 0 decides how images are read, since the others may not see the run folder."""
-        own = self.backend, self.recipe.views.pixels, self.recipe.train.targets
-        backend, pixels, kinds = world.from_rank_zero(own)
-        recipe = facts.attached(self.recipe, pixels, kinds)
-        return replace(self, recipe=recipe).with_backend(backend)
+        """Rank 0's facts hold for all, since the others may not see the run folder."""
+        settled = world.from_rank_zero(self.facts)
+        return replace(self, recipe=settled.applied_to(self.recipe)).with_backend(settled.backend)
 
     @property
     def outputs(self) -> Sequence[str]:
@@ -107,9 +115,13 @@ class Data:
         world.wait()
         return replace(self, train=train, val=val)
 
-    def keep_indexes(self, folder: RunFolder) -> None:
+    def record(self, folder: RunFolder) -> None:
+        """Write what the run needs to go on with the same data."""
+        folder.measured.parent.mkdir(exist_ok=True)
+        self.facts.write(folder)
         for split, index in self.new_indexes.items():
             index.copy_to(folder.index(split))
+        recognition.record(folder, self.recipe, self.train)
 
     def staged_copies(self) -> list[str]:
         wholes = (own.whole if isinstance(own, Subset) else own for own in (self.train, self.val))
@@ -159,7 +171,7 @@ def loader_for(
     """`device` is the model's, and `threads` the number of CPUs that the rank has."""
     return Loader(
         source=source,
-        config=released.views_of(recipe),
+        config=recipe.views,
         backend=view_backend.choose(recipe, device),
         device=view_backend.rendering_device(recipe, device),
         threads=recipe.data.threads or threads,
@@ -171,23 +183,6 @@ def loader_for(
 def transform_of(recipe: TrainingRecipe) -> Transform | None:
     name = recipe.views.transform
     return user_code.load("views.transform", name, recipe.run) if name else None
-
-
-def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
-    """Attach what the images are like: as the run has kept it, or else as measured on `source`."""
-    recipe, asked = facts.with_kept(recipe), asked_of(recipe.data, recipe.views)
-    if recipe.views.pixels.asked == asked:
-        return recipe
-    pixels, earlier = (
-        measuring.measure(source, recipe.data, recipe.views),
-        facts.of_first_weights(recipe),
-    )
-    # An encoder that goes on from another run needs its input on that run's scale.
-    if earlier and earlier.mean and asked in (earlier.asked, "{}"):
-        is_alike = (earlier.dtype, earlier.bands) == (pixels.dtype, pixels.bands)
-        limits = earlier.limits or (pixels.limits and measuring.limits_around(earlier.range))
-        pixels = replace(earlier, asked=asked, limits=limits) if is_alike else pixels
-    return facts.attached(recipe, pixels)
 
 
 def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray[np.int64]]:

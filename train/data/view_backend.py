@@ -1,19 +1,15 @@
 """Which backend renders a run's views. They round differently, so a run keeps its first one."""
 
 import logging
-import sys
 
 import torch
 
 from hpc.errors import InputError
-from hpc.storage import files
-from hpc.storage.runfolder import RunFolder
 from pipelines.rendering.backends import BACKENDS, choose_backend, fastest_backends
+from train.data.facts import read_facts
 from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 
 def rendering_device(recipe: TrainingRecipe, device: torch.device | None) -> torch.device:
@@ -40,7 +36,7 @@ def explain(recipe: TrainingRecipe, device: torch.device, chosen: str) -> None:
     if pixels.kind == "values" and recipe.data.backend == "auto":
         log.info(f"DALI renders only 8-bit photos, so {chosen} renders these on the host.")
     if recipe.data.backend != "auto":
-        if chosen != (_recorded(recipe) or chosen) and used:
+        if used not in (None, chosen):
             log.warning(
                 f"the run has used {used} so far, and {chosen} rounds its views differently."
             )
@@ -52,19 +48,6 @@ def explain(recipe: TrainingRecipe, device: torch.device, chosen: str) -> None:
         log.warning(f"{BACKENDS[fastest].package} is not installed, so {chosen} renders the views.")
 
 
-def record(folder: RunFolder, backend: str) -> None:
-    folder.backend.parent.mkdir(exist_ok=True)
-    files.write_json(folder.backend, {"format_version": FORMAT_VERSION, "backend": backend})
-
-
 def _used_so_far(recipe: TrainingRecipe) -> str | None:
-    if not recipe.has_checkpoint:
-        return None
-    # A run with no record is from a release in which `auto` meant DALI wherever it has a build.
-    used = _recorded(recipe) or "dali"
-    return "torchvision" if used == "dali" and sys.platform != "linux" else used
-
-
-def _recorded(recipe: TrainingRecipe) -> str | None:
-    file = recipe.run.dir and RunFolder(recipe.run.dir).backend
-    return files.read_versioned(file, FORMAT_VERSION).get("backend") if file else None
+    kept = read_facts(recipe.run.dir, recipe)
+    return kept.backend if kept else None

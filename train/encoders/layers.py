@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hpc.errors import SettingError
 from hpc.settings.values import Share
 from train.encoders import dropout
-from train.encoders.tokens import transformer_in
+from train.encoders.libraries import transformer_in
 from train.settings.model_config import ModelConfig
 
 

@@ -5,12 +5,13 @@ same images on any number of ranks, and every rank has a part of it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
+
+from train.distributed.parallel import Parallel
 
 Forward = Callable[[Any, int], Any]
 """A function that takes a chunk of the inputs and its number, and returns its outputs. Both are
@@ -34,12 +35,11 @@ class Chunked:
         return tree_map(self._joined, *pieces)
 
     def backward(
-        self, gradient: Any, without_sync: Callable[[], AbstractContextManager[None]],
-        parameters: Sequence[nn.Parameter] = (),
-    ) -> None:  # fmt: skip
-        """Backpropagate the outputs' gradients chunk by chunk. DDP all-reduces after the last."""
+        self, gradient: Any, parallel: Parallel, parameters: Sequence[nn.Parameter]
+    ) -> None:
+        """Backpropagate the outputs' gradients chunk by chunk."""
         for number, part in enumerate(self._parts):
-            with without_sync() if number + 1 < len(self._parts) else nullcontext():
+            with parallel.chunk(last=number + 1 == len(self._parts)):
                 pairs = zip(tree_leaves(self._run(number)), tree_leaves(gradient), strict=False)
                 wanted = ((x, d_x[part]) for x, d_x in pairs if x.requires_grad and d_x is not None)
                 backpropagate(wanted, parameters)

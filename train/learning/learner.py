@@ -2,21 +2,19 @@
 
 import contextlib
 import copy
-import inspect
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from hpc.errors import InputError
 from pipelines.config import MAIN_GROUP
 from pipelines.plan import image_keys
 from train.distributed import batchnorm
 from train.distributed.collectives import my_share
+from train.distributed.parallel import Replicated
 from train.distributed.world import World
 from train.encoders import dropout
 from train.evaluation.online_probe import MOST_CLASSES, OnlineProbe
@@ -62,8 +60,9 @@ class Learner:
         dropout.draw_per_image(method, self._dice)
         batchnorm.share_statistics(method, recipe.train.batch_norm, world)
         self._compiler = Compiler(recipe.train, world)
-        self._ddp = _distributed(self._compiler.compiled(method), recipe)
-        self._updater = Updater(recipe, self.network, self._now())
+        self._parallel = Replicated(compress_gradients=recipe.train.compress_gradients)
+        self._wrapped = self._parallel.wrap(self._compiler.compiled(method))
+        self._updater = Updater(recipe, self.network, self._parallel, self._now())
         self._probe = _online_probe(recipe, self.network)
         self._rehearse()
         self._compiler.check()
@@ -106,12 +105,12 @@ class Learner:
         ):
             outputs = chunked.outputs(self._method) if config.chunks > 1 else self._forward(inputs)
             metrics = self._method.loss(outputs, labels, self._now(lr))
-            # DDP takes the mean of the ranks' gradients, and the parts of the loss need their sum.
+            # The ranks take the mean of their gradients, and the parts of the loss need their sum.
             scaled = self._updater.scaler.scale(metrics["loss"] * world.size)
             backpropagate([(scaled, None)], trained if config.chunks == 1 else ())
             if config.chunks > 1:
                 gradients = {name: output.grad for name, output in outputs.items()}
-                chunked.backward(gradients, self._ddp.no_sync, trained)
+                chunked.backward(gradients, self._parallel, trained)
         self._outputs = {name: output.detach() for name, output in outputs.items()}
         self.features = self._outputs["features"]
         self.projections = None if self._method.classifies else self._outputs.get("projections")
@@ -169,7 +168,7 @@ class Learner:
         groups = {name: _dense(views, are_rows).to(dtype) for name, views in groups.items()}
         epoch = keys.new_full((), self.step / self._steps_per_epoch, dtype=dtype)
         with self.network.autocast(), self._functions:
-            outputs = self._ddp(Batch(groups, self._dice.uniforms, epoch))
+            outputs = self._wrapped(Batch(groups, self._dice.uniforms, epoch))
         _check_outputs(outputs, len(keys), self._recipe.train.objective)
         return {name: x.to(dtype) if x.is_floating_point() else x for name, x in outputs.items()}
 
@@ -245,14 +244,3 @@ def _online_probe(recipe: TrainingRecipe, network: Network) -> OnlineProbe | Non
         log.info(f"Leaving the online probe out, since data.path has {classes:,} classes.")
         return None
     return OnlineProbe(network)
-
-
-def _distributed(model: torch.nn.Module, recipe: TrainingRecipe) -> DistributedDataParallel:
-    # No step sends the buffers: only scoring reads them. torch 2.13 renamed the option.
-    options = inspect.signature(DistributedDataParallel).parameters
-    sync = "forward_sync_buffers" if "forward_sync_buffers" in options else "broadcast_buffers"
-    no_sync: dict[str, Any] = {sync: False}
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **no_sync)
-    if recipe.train.compress_gradients:
-        ddp.register_comm_hook(None, bf16_compress_hook)
-    return ddp

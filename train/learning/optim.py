@@ -9,12 +9,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from train.distributed.parallel import Parallel
 from train.settings.config import OptimConfig
 
 LARS_TRUST = 0.001
 
 
-def make_optimizer(config: OptimConfig, model: nn.Module, parts: Collection[str] = ()) -> Optimizer:
+def make_optimizer(
+    config: OptimConfig, model: nn.Module, parallel: Parallel, parts: Collection[str] = ()
+) -> Optimizer:
     """Biases and the parameters of norm layers, which have one axis, are not decayed or adapted.
 
     `parts` names the submodules and parameters that will be given rates of their own.
@@ -38,7 +41,7 @@ def make_optimizer(config: OptimConfig, model: nn.Module, parts: Collection[str]
             groups, lr=config.lr, momentum=config.momentum, nesterov=config.nesterov
         )
     options = {"momentum": config.momentum, "lr_in_momentum": config.lr_in_momentum}
-    return Lars(groups, {"lr": config.lr, **options})
+    return Lars(groups, {"lr": config.lr, **options}, parallel)
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -71,12 +74,14 @@ def set_rates(optimizer: Optimizer, lr: float, own: Mapping[str, float], decay: 
             parameter.grad = None
 
 
-def clip(parameters: Iterable[nn.Parameter], most: float, *, each: bool) -> None:
+def clip(
+    parameters: Iterable[nn.Parameter], most: float, parallel: Parallel, *, each: bool
+) -> None:
     """Scale the gradients down to a norm of `most` at most, without waiting for the GPU."""
     if not each:
         nn.utils.clip_grad_norm_(parameters, most)
     elif gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
-        norms = torch.stack(torch._foreach_norm(gradients))
+        norms = parallel.norms(gradients)
         torch._foreach_mul_(gradients, (most / (norms + 1e-6)).clamp(max=1).unbind())
 
 
@@ -96,6 +101,10 @@ class Lars(Optimizer):
     It works on lists of tensors and reads no value, so it never waits for the GPU.
     """
 
+    def __init__(self, groups: Any, defaults: dict[str, Any], parallel: Parallel) -> None:
+        super().__init__(groups, defaults)
+        self._parallel = parallel
+
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
@@ -105,8 +114,8 @@ class Lars(Optimizer):
             gradients = [weight.grad for weight in weights]
             updates = torch._foreach_add(gradients, weights, alpha=group["weight_decay"])
             if group["adapt"]:
-                weight_norms = torch.stack(torch._foreach_norm(weights))
-                update_norms = torch.stack(torch._foreach_norm(updates))
+                weight_norms = self._parallel.norms(weights)
+                update_norms = self._parallel.norms(updates)
                 defined = (weight_norms > 0) & (update_norms > 0)
                 trust = torch.where(defined, LARS_TRUST * weight_norms / update_norms, 1.0)
                 torch._foreach_mul_(updates, trust.unbind())

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from hpc.errors import InputError
+from train.distributed.parallel import Parallel
 from train.learning import optim
 from train.methods import Step
 from train.network import Network
@@ -12,8 +13,10 @@ from train.settings.recipe import TrainingRecipe
 
 
 class Updater:
-    def __init__(self, recipe: TrainingRecipe, network: Network, first: Step) -> None:
-        self._recipe, self._method = recipe, network.model
+    def __init__(
+        self, recipe: TrainingRecipe, network: Network, parallel: Parallel, first: Step
+    ) -> None:
+        self._recipe, self._method, self._parallel = recipe, network.model, parallel
         self._trained = optim.trained_parameters(self._method)
         self.parameters = list(self._trained.values())
         self.scaler = torch.amp.GradScaler(
@@ -23,7 +26,7 @@ class Updater:
         """Whether the checkpoint that was loaded has no state for a parameter that is trained."""
 
         parts = self._method.rates(first)
-        self._optimizer = optim.make_optimizer(recipe.optim, self._method, parts)
+        self._optimizer = optim.make_optimizer(recipe.optim, self._method, parallel, parts)
         if unknown := set(parts) - {group["part"] for group in self._optimizer.param_groups}:
             raise InputError(f"the method has a rate for {min(unknown)}, but trains no such part.")
 
@@ -39,7 +42,7 @@ class Updater:
         optim.set_rates(self._optimizer, step.lr, self._method.rates(step), decay)
         if train.clip_norm:
             self.scaler.unscale_(self._optimizer)
-            optim.clip(self.parameters, train.clip_norm, each=train.clip_each)
+            optim.clip(self.parameters, train.clip_norm, self._parallel, each=train.clip_each)
         taken: list[bool] = []
         with self._optimizer.register_step_post_hook(lambda *_: taken.append(True)):
             self.scaler.step(self._optimizer)

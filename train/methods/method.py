@@ -15,9 +15,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hpc.errors import InputError, SettingError
 from hpc.settings import schema
 from train.distributed import collectives
-from train.encoders import backbones, vit
+from train.encoders import vit
 from train.encoders.layers import encode
-from train.encoders.tokens import Transformer, transformer_in
+from train.encoders.libraries import adapter_for, transformer_in
+from train.encoders.tokens import Transformer
 from train.settings.recipe import TrainingRecipe
 
 Outputs = dict[str, Tensor]
@@ -126,8 +127,8 @@ class Method(nn.Module, ABC):
         self.recipe, self.classes = recipe, list(classes)
         self.config: Any = self._settings()
         self._check_views()
-        self.backbone = backbones.build(recipe.model, recipe.views, recipe.run)
-        self.encoder = self.backbone.encoder
+        self.backbone = adapter_for(recipe.model.backbone)(recipe.model, recipe.views, recipe.run)
+        self.encoder = self.backbone.module
         """This alone is scored and exported."""
 
         self.width, *_ = (self._width(group.size) for group in recipe.views.by_group().values())
@@ -223,7 +224,7 @@ class Method(nn.Module, ABC):
         except (RuntimeError, AssertionError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             key = "views.size" if size == self.recipe.views.size else "views.groups"
-            if ":" in name and shape[0] != 3:
+            if self.recipe.model.library.adapter == "own" and shape[0] != 3:
                 key = "data.channels, or give its function an argument `channels` or `shape`"
             raise InputError(f"{name} can't take views of {shape}: {cause}\nSee {key}.") from None
         except AttributeError:

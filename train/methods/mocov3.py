@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hpc.settings.values import Share
 from train.encoders.layers import Teacher, TeacherConfig, each_view, mlp, projector
-from train.encoders.tokens import transformer_in
+from train.encoders.libraries import transformer_in
 from train.methods.method import Batch, Method, Metrics, Outputs, Step
 from train.settings.recipe import TrainingRecipe
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from hpc.settings.config import Idle
 from train.settings.config import METHODS
+from train.settings.libraries import VIT_KEYS, library_of
 
 _COLORS = "color_strength color_jitter color_probability gray_probability blur_probability"
-_VIT = "patch_size vit_width vit_depth vit_heads vit_positions vit_layer_scale vit_pool"
 _HEAD = "head_norm head_width head_out"
 _WITH_TEMPERATURE = ("simclr", "mocov3", "swav", "dino", "dinov2")
 
@@ -46,10 +46,11 @@ def _rules(settings: dict[str, Any]) -> Iterator[tuple[object, str, str, Idle]]:
     yield method in ("supervised", "mae"), "model", f"head_layers {_HEAD}", by_method
     has_no_head = is_ours and not settings["model.head_layers"]
     yield has_no_head, "model", _HEAD, by_switch("model.head_layers")
-    backbone, by_backbone = settings["model.backbone"], by("model.backbone")
-    yield is_ours and backbone != "vit", "model", _VIT, by_backbone
-    yield backbone != "convnet", "model", "widths strides", by_backbone
-    yield backbone == "convnet", "model", "small_stem", by_backbone
+    library, by_backbone = library_of(settings["model.backbone"]), by("model.backbone")
+    assert library
+    yield is_ours and not library.takes("vit_width"), "model", VIT_KEYS, by_backbone
+    yield not library.takes("widths"), "model", "widths strides", by_backbone
+    yield library.takes("widths"), "model", "small_stem", by_backbone
 
     yield settings["train.steps"], "train", "epochs", by_switch("train.steps")
     yield not settings["train.clip_norm"], "train", "clip_each", by("train.clip_norm")

@@ -1,26 +1,34 @@
 """The recipe's model section, and the forms of a model's name. Nothing here imports torch."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
 from annotated_types import Interval
 
 from hpc.errors import SettingError, suggest
-from hpc.settings.values import Count, Shaped, UsersOwn, Whole
-from train.settings import torchvision_names
+from hpc.settings.schema import NOT_A_KEY
+from hpc.settings.values import Count, Shaped, Whole
+from train.settings.libraries import (
+    HUB_NAME,
+    PLAIN_NAMES,
+    Library,
+    Release,
+    hub_hint,
+    library_of,
+)
 
-HUB_NAME = r"hf/\w[\w.-]*/\w[\w.-]*"
+_ONLY_FOR = {
+    "small_stem": "torchvision's ResNets",
+    "pool": "the convnet and torchvision's ResNets",
+    "drop_path": "vit, timm/NAME and hf/ORG/NAME",
+}
 
 
 class Pretrained(Shaped):
     pattern = r"(?i)pretrained|default|imagenet1k_\w+|timm/[^/]+|" + HUB_NAME
     in_words = "pretrained, IMAGENET1K_V2 and the like, timm/NAME, hf/ORG/NAME"
-
-
-def hub_hint(name: str) -> str:
-    return f" Did you mean hf/{name}?" if re.fullmatch(HUB_NAME, f"hf/{name}") else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,46 +95,48 @@ class ModelConfig:
     head_out: Count = 128
     """The width of the projections that the loss compares."""
 
+    release: Release | None = field(default=None, metadata=NOT_A_KEY, hash=False)
+    """What the run has taken over from a released model."""
+
     def __post_init__(self) -> None:
         if self.vit_width % self.vit_heads:
             raise SettingError("vit_heads", "must divide model.vit_width.")
-        names = ["convnet", "vit", *torchvision_names.NAMES]
-        if self.backbone.strip().lower() in names:
-            object.__setattr__(self, "backbone", self.backbone.strip().lower())
-        elif not re.fullmatch(rf"timm/[^/]+|{HUB_NAME}|{UsersOwn.pattern}", self.backbone):
+        if (plain := self.backbone.strip().lower()) in PLAIN_NAMES:
+            object.__setattr__(self, "backbone", plain)
+        elif not library_of(self.backbone) or re.fullmatch(r"[\w.]+", self.backbone):
             raise SettingError(
                 "backbone",
                 f'is "{self.backbone}", but must be a torchvision classifier, convnet, vit, '
                 "timm/NAME, hf/ORG/NAME or module:function."
-                + (hub_hint(self.backbone) or suggest(self.backbone, names)),
+                + (hub_hint(self.backbone) or suggest(self.backbone, PLAIN_NAMES)),
             )
-        if self.small_stem and not self.is_resnet and self.backbone != "convnet":
-            raise SettingError("small_stem", "is only for torchvision's ResNets.")
-        if not self.pool and not self.is_resnet and self.backbone != "convnet":
-            raise SettingError(
-                "pool", "can be false only for the convnet and torchvision's ResNets."
-            )
+        for key, takers in _ONLY_FOR.items():
+            if getattr(self, key) != getattr(ModelConfig, key) and not self.library.takes(key):
+                raise SettingError(key, f"is only for {takers}.")
         if len(self.widths) != len(self.strides) or min(self.widths + self.strides, default=0) < 1:
             raise SettingError("widths", "and model.strides must be as many numbers, all above 0.")
-        if self.drop_path and not (self.backbone == "vit" or "/" in self.backbone):
-            raise SettingError("drop_path", "is only for vit, timm/NAME and hf/ORG/NAME.")
         if self.weights_part and not isinstance(self.weights, Path):
             raise SettingError("weights_part", "is only for a file in model.weights.")
         if isinstance(self.weights, Pretrained):
             self._check_published(self.weights)
 
     def _check_published(self, weights: str) -> None:
-        if weights.startswith("hf/") and not self.backbone.startswith("hf/"):
+        if re.fullmatch(HUB_NAME, weights) and library_of(weights) != self.library:
             raise SettingError("weights", f"is {weights}. Set model.backbone to that instead.")
-        if "/" not in weights + self.backbone and self.backbone not in torchvision_names.NAMES:
+        if "/" not in weights and not self.library.has_releases:
             raise SettingError("weights", f"is {weights}, but {self.backbone} has none.")
+
+    @property
+    def library(self) -> Library:
+        library = library_of(self.backbone)
+        assert library
+        return library
 
     @property
     def first_weights(self) -> str | Path | None:
         """A path, or the full name of published weights: `hf/…`, `timm/…` or `resnet50.DEFAULT`."""
         if self.weights == "auto":
-            names_weights = re.fullmatch(rf"{HUB_NAME}|timm/.+\..+", self.backbone)
-            return self.backbone if names_weights else None
+            return self.backbone if self.names_a_release else None
         if not isinstance(self.weights, Pretrained):
             return self.weights if isinstance(self.weights, Path) else None
         if "/" in self.weights + self.backbone:
@@ -135,5 +145,5 @@ class ModelConfig:
         return f"{self.backbone}.{version}"
 
     @property
-    def is_resnet(self) -> bool:
-        return self.backbone in torchvision_names.RESNETS
+    def names_a_release(self) -> bool:
+        return bool(re.fullmatch(self.library.names_a_release, self.backbone))

@@ -15,6 +15,7 @@ from pipelines import extras, formats
 from pipelines.formats import inputs
 from pipelines.formats.listing import Listing
 from train.settings.config import Tracker
+from train.settings.libraries import LIBRARIES, library_of
 from train.settings.recipe import TrainingRecipe
 
 SEARCHED_FOR_FORMATS = 1000
@@ -23,10 +24,10 @@ _ALWAYS = (
     "torch", "torchvision", "numpy", "PIL", "braceexpand", "jinja2", "omegaconf", "psutil",
     "pydantic", "rich", "submitit", "yaml",
 )  # fmt: skip
-_MODELS = {"timm": "timm", "hf": "transformers"}
+_MODELS = [library.package for library in LIBRARIES if library.package]
 _BACKENDS = {"dali": "nvidia.dali", "opencv": "cv2"}
 _READERS = sorted({module for modules in extras.READERS.values() for module in modules})
-MODULES = (*_ALWAYS, *_MODELS.values(), *_BACKENDS.values(), *get_args(Tracker), *_READERS)
+MODULES = (*_ALWAYS, *_MODELS, *_BACKENDS.values(), *get_args(Tracker), *_READERS)
 
 
 def check_image(recipe: TrainingRecipe) -> None:
@@ -65,8 +66,8 @@ def refuse_if_lacking(recipe: TrainingRecipe, image: Contents) -> None:
 def _of_keys(recipe: TrainingRecipe) -> Iterator[tuple[str, str]]:
     """Yield each module that a key names, with that key."""
     for key, name in (("backbone", recipe.model.backbone), ("weights", recipe.model.weights)):
-        if module := _MODELS.get(str(name).partition("/")[0]):
-            yield module, f"model.{key}"
+        if (library := library_of(name)) and library.package:
+            yield library.package, f"model.{key}"
     if recipe.run.command[1:2] in ((), ("checkup",)):  # A job that scores or packs logs nothing.
         yield from ((tracker, "log.trackers") for tracker in recipe.log.trackers)
 

@@ -19,7 +19,8 @@ from pipelines.formats import inputs, patterns, published
 from pipelines.formats.inputs import QuickCheck
 from train.settings import idle_keys, torchvision_names
 from train.settings.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
-from train.settings.model_config import ModelConfig, hub_hint
+from train.settings.libraries import hub_hint
+from train.settings.model_config import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ _LEARNING = (
     "data.range", "data.nodata", "views.", "model.", "train.", "method", "optim.",
 )  # fmt: skip
 _FREE = ("train.device", "train.deterministic", "train.compile")
+_NEED_NO_TRIAL = ("convnet", *torchvision_names.NAMES)
 _PATHS = ("data.path", "model.weights")
 
 
@@ -130,7 +132,7 @@ class TrainingRecipe(Recipe):
             self.method or self.views.groups or self.views.transform or self.model.first_weights
         )
         is_plain &= asked_of(self.data, self.views) == "{}" and not self.data.choices.is_users_own
-        if is_plain and self.model.backbone in ("convnet", *torchvision_names.NAMES):
+        if is_plain and self.model.backbone in _NEED_NO_TRIAL:
             return
         try:
             catalog.load("train.checkpoints.trial:build")(self)
@@ -242,7 +244,7 @@ class TrainingRecipe(Recipe):
         learned = files.read_json(RunFolder(path).as_trained().learning) or {}
         theirs, ours = learned.get("settings", {}).get("model.backbone"), self.model.backbone
         # Other libraries' models may have the same weights under another name.
-        if theirs != ours and {theirs, ours} <= {"convnet", *torchvision_names.NAMES}:
+        if theirs != ours and {theirs, ours} <= {*_NEED_NO_TRIAL}:
             raise InputError(f"model.weights is a run of {theirs}. Pass model.backbone={theirs}.")
 
     def no_labels(self, key: str, example: str) -> InputError:

@@ -142,7 +142,7 @@ def test_fine_tuning_published_weights_beats_the_same_run_from_scratch():
         "log.report=false",
     ]
     try:
-        weights.fetch(recipe.load(words[1], words[2:]).model)
+        weights.read(recipe.load(words[1], words[2:]).model)
     except InputError as error:
         pytest.fail(str(error)) if os.environ.get("CI") else pytest.skip(str(error))
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "nowhere"}

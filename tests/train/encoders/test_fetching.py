@@ -13,11 +13,12 @@ import pytest
 from hpc.errors import InputError
 from hpc.storage import download
 from train.encoders import released
+from train.encoders.libraries import huggingface, torchvision
 
 constants = pytest.importorskip("huggingface_hub.constants")
 
 INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
-MODEL = {"config.json": "{}", released.PROCESSOR: "{}", "model.safetensors.index.json": INDEX}
+MODEL = {"config.json": "{}", huggingface.PROCESSOR: "{}", "model.safetensors.index.json": INDEX}
 MODEL |= {"model-1.safetensors": "first", "model-2.safetensors": "second"}
 
 
@@ -59,7 +60,10 @@ def hub(monkeypatch):
 
 
 def fetched():
-    return {file.name: file.read_text() for file in released.fetch("hf/some/model").iterdir()}
+    return {
+        file.name: file.read_text()
+        for file in released.fetch("hf/some/model", huggingface.Adapter).iterdir()
+    }
 
 
 def test_offline_a_model_comes_from_hugging_faces_own_cache(hub, monkeypatch):
@@ -70,7 +74,7 @@ def test_offline_a_model_comes_from_hugging_faces_own_cache(hub, monkeypatch):
     assert fetched() == MODEL
 
 
-@pytest.mark.parametrize("file", [released.PROCESSOR, "model-2.safetensors"])
+@pytest.mark.parametrize("file", [huggingface.PROCESSOR, "model-2.safetensors"])
 def test_a_model_is_never_kept_without_a_file_that_could_not_be_reached(hub, monkeypatch, file):
     hub[file] = 403
     with pytest.raises(InputError, match=r"403 Forbidden(?s:.*)HF_TOKEN"):
@@ -103,5 +107,5 @@ def test_a_silent_server_does_not_hold_up_torchvisions_download_for_ever(monkeyp
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/weights.pth"
         monkeypatch.setattr(SqueezeNet1_1_Weights.IMAGENET1K_V1.value, "url", url)
         with pytest.raises(InputError, match="timed out"):
-            released.fetch("squeezenet1_1.IMAGENET1K_V1")
+            released.fetch("squeezenet1_1.IMAGENET1K_V1", torchvision.Adapter)
     assert socket.getdefaulttimeout() is None

@@ -16,7 +16,9 @@ from tests import forked
 from tests.driver import clothes_folder, hpc
 from train import methods
 from train.checkpoints import export, trial, weights
+from train.data.sets import Data
 from train.encoders import released
+from train.encoders.libraries import adapter_for
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -27,7 +29,7 @@ SHORT += ["log={report: false, trackers: []}"]
 
 def fetched(name):
     try:
-        return released.fetch(name)
+        return released.fetch(name, adapter_for(name))
     except InputError as error:
         pytest.fail(str(error)) if os.environ.get("CI") else pytest.skip(str(error))
 
@@ -84,7 +86,7 @@ def test_a_classifiers_folder_brings_its_statistics_and_its_export_builds(config
     statistics = {"image_mean": [0.5, 0.5, 0.5], "image_std": [0.1, 0.2, 0.3]}
     Path("given/preprocessor_config.json").write_text(json.dumps(statistics))
     words = ["model.backbone=hf/any/name", "model.weights=given", "views.mean=0.25"]
-    settings = recipe.load("simclr.yaml", words)
+    settings = Data.open(recipe.load("simclr.yaml", words), scoring=False).recipe
     weights.load_into(method := methods.build(settings).eval(), weights.read(settings.model))
     views, last_layer = torch.randn(2, 3, 28, 28), classifier.classifier
     torch.testing.assert_close(last_layer(method.encoder(views)), classifier(views).logits)
@@ -97,7 +99,7 @@ def test_a_classifiers_folder_brings_its_statistics_and_its_export_builds(config
 
 def test_a_tagged_timm_name_means_its_weights_and_statistics_but_not_for_an_older_run():
     def mean(*words):
-        return released.views_of(recipe.load("simclr.yaml", words)).mean
+        return Data.open(recipe.load("simclr.yaml", words), scoring=False).recipe.views.pixels.mean
 
     tagged = "model.backbone=timm/vit_tiny_patch16_224.augreg_in21k"
     assert (mean(tagged), mean("model.backbone=timm/vit_tiny_patch16_224")) == ((0.5,) * 3, ())

@@ -5,8 +5,7 @@ import torch
 import torchvision
 
 from hpc.settings import recipe
-from train.encoders import backbones, huggingface
-from train.encoders.tokens import transformer_in
+from train.encoders.libraries import adapter_for, huggingface, transformer_in
 
 timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
 
@@ -41,7 +40,7 @@ def test_timms_at_any_size(options, size):
 def test_hugging_faces_at_any_size(kind, size):
     shape = {"patch_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     settings = recipe.load("simclr.yaml", ["views.size=32"])
-    encoder = huggingface.Encoder({"model_type": kind, **shape}, settings.model, settings.views)
+    encoder = huggingface.Network({"model_type": kind, **shape}, settings.model, settings.views)
     views, more = torch.randn(2, 3, size, size), {"interpolate_pos_encoding": True}
     theirs = shaken(encoder).model(views, **more if kind == "vit" else {}).last_hidden_state[:, 0]
     torch.testing.assert_close(through_the_parts(encoder, views), theirs)
@@ -58,9 +57,9 @@ def test_torchvisions():
 )
 def test_ours_is_timms(more):
     settings = recipe.load("dinov2.yaml", more)
-    ours = backbones.build(settings.model, settings.views)
+    ours = adapter_for("vit")(settings.model, settings.views, settings.run)
     theirs = timm.models.VisionTransformer(**ours.options, num_classes=0, dynamic_img_size=True)
-    theirs.load_state_dict(shaken(ours.encoder).state_dict())
+    theirs.load_state_dict(shaken(ours.module).state_dict())
     large, small = torch.randn(2, 3, 28, 28), torch.randn(2, 3, 14, 14)
-    torch.testing.assert_close(ours.encoder(large), theirs(large))
-    torch.testing.assert_close(through_the_parts(ours.encoder, small), theirs(small))
+    torch.testing.assert_close(ours.module(large), theirs(large))
+    torch.testing.assert_close(through_the_parts(ours.module, small), theirs(small))

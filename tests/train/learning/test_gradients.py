@@ -10,6 +10,7 @@ from hpc.settings import recipe
 from tests import forked
 from tests.train.learning import gradients
 from train.distributed import batchnorm
+from train.distributed.parallel import Replicated
 from train.learning import optim
 from train.methods import build, simclr
 from train.settings.config import OptimConfig, TrainConfig
@@ -170,5 +171,5 @@ def test_lars_is_lightlys_at_a_constant_rate():
         return LARS(groups, lr=0.05, momentum=0.9, weight_decay=1e-20, eps=0)
 
     config = OptimConfig(name="lars", lr=0.05, weight_decay=1e-20)
-    ours = trained(lambda model: optim.make_optimizer(config, model))
+    ours = trained(lambda model: optim.make_optimizer(config, model, Replicated()))
     torch.testing.assert_close(ours, trained(theirs), rtol=0, atol=1e-12)

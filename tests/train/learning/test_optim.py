@@ -7,6 +7,7 @@ import torch
 from hpc.settings import recipe
 from tests import forked
 from train import methods
+from train.distributed.parallel import Replicated
 from train.learning import optim
 from train.settings.config import OptimConfig
 
@@ -15,7 +16,7 @@ def test_lars_follows_the_formula_written_out():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 2)).double()
     torch.nn.init.zeros_(model[1].weight)
-    lars = optim.make_optimizer(OptimConfig(name="lars", weight_decay=0.01), model)
+    lars = optim.make_optimizer(OptimConfig(name="lars", weight_decay=0.01), model, Replicated())
     weights = [parameter.detach().numpy().copy() for parameter in model.parameters()]
     velocities = [np.zeros_like(weight) for weight in weights]
     for lr in (0.5, 0.3, 0.1):
@@ -54,7 +55,7 @@ def test_each_block_learns_at_a_share_of_the_next_ones_rate_and_biases_at_their_
     words = ["model.vit_depth=2", "optim.layer_decay=0.5", "optim.bias_lr_scale=0.1"]
     settings = recipe.load("dinov2.yaml", words)
     model = methods.build(settings)
-    optimizer = optim.make_optimizer(settings.optim, model, ["head.prototypes"])
+    optimizer = optim.make_optimizer(settings.optim, model, Replicated(), ["head.prototypes"])
     optim.set_rates(optimizer, 8, {"head.prototypes": 3}, decay=0.25)
     found = {p: (g["lr"], g["weight_decay"]) for g in optimizer.param_groups for p in g["params"]}
     expected = {
@@ -74,7 +75,7 @@ def test_each_block_learns_at_a_share_of_the_next_ones_rate_and_biases_at_their_
 def test_clipping_is_of_the_whole_gradient_or_of_each_tensor(each, norms):
     parameters = [torch.nn.Parameter(torch.zeros(4)) for _ in range(2)]
     parameters[0].grad, parameters[1].grad = torch.full([4], 0.25), torch.ones(4)
-    optim.clip(parameters, 1, each=each)
+    optim.clip(parameters, 1, Replicated(), each=each)
     assert [parameter.grad.norm().item() for parameter in parameters] == pytest.approx(norms, 1e-5)
 
 
@@ -114,6 +115,6 @@ def test_lars_with_the_rate_after_the_momentum_is_lightlys_at_a_changing_rate():
         return model.state_dict()
 
     config = OptimConfig(weight_decay=1e-20, lr_in_momentum=False, decay_biases=True)
-    ours = trained(lambda model: optim.make_optimizer(config, model))
+    ours = trained(lambda model: optim.make_optimizer(config, model, Replicated()))
     theirs = trained(lambda m: LARS(m.parameters(), 1, momentum=0.9, weight_decay=1e-20, eps=0))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
