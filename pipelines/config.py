@@ -36,6 +36,7 @@ class Choices(NamedTuple):
     root: Path | None = None
     images: str | None = None
     labels: tuple[str, ...] = ()
+    first_label: int | None = None
     held_out: Path | None = None
     """Where the validation images are, if that is inside the path. They are left out."""
 
@@ -69,6 +70,10 @@ class DataConfig:
     labels: tuple[str, ...] = ()
     """The column, array, tar member or JSON key that holds the labels, or several columns, or
     `none`. Unset: the likeliest."""
+
+    first_label: int | None = None
+    """The label that means the first class, where a store or a Dataset lists the names of its
+    classes. Unset: 0."""
 
     channels: tuple[Whole, ...] = ()
     """The bands to take, counted from 0. Unset: all."""
@@ -121,7 +126,8 @@ class DataConfig:
 
     @property
     def choices(self) -> Choices:
-        return Choices(self.format and str(self.format), self.root, self.images, self.labels)
+        format_ = self.format and str(self.format)
+        return Choices(format_, self.root, self.images, self.labels, self.first_label)
 
     def choices_for(self, split: str) -> Choices:
         top, val = self.path, self.val_path

@@ -12,14 +12,15 @@ from hpc.errors import DONE, InputError
 from hpc.process import logs
 from hpc.settings import yaml_reader
 from hpc.tasks import launch
+from pipelines import formats
 from pipelines.commands import arguments
 from pipelines.formats import inputs, published
 
 log = logging.getLogger(__name__)
 
 READING_KEYS = (
-    "data.format", "data.root", "data.images", "data.labels", "data.channel_axis", "data.nodata",
-    "run.code",
+    "data.format", "data.root", "data.images", "data.labels", "data.first_label",
+    "data.channel_axis", "data.nodata", "run.code",
 )  # fmt: skip
 JOB_KEYS = ("run.", "cluster.", "container.", "nccl.", "watchdog.", "train.device")
 
@@ -82,5 +83,5 @@ def _submit(args: argparse.Namespace, settings: Any, dest: Path) -> int:
     of_the_job = [word for word in args.overrides if word.partition("=")[0] not in READING_KEYS]
     args.argv = [word for word in args.argv if word not in of_the_job]
     one_task = replace(settings.cluster, nodes=1, gpus_per_node=0, tasks_per_node=1)
-    shown = [dest, *inputs.folders(args.source, args.split, settings.data.choices)]
+    shown = [dest, *formats.folders(args.source, args.split, settings.data.choices)]
     return as_job.submit(replace(settings, cluster=one_task), args, as_job.folder_for(args), shown)

@@ -14,13 +14,15 @@ from hpc.process import progress
 from pipelines.commands import arguments
 from pipelines.config import DataConfig, ViewsConfig
 from pipelines.decoding import conversion, decoders
+from pipelines.decoding.conversion import Content
 from pipelines.decoding.decoded import Values
 from pipelines.decoding.images import BadImage
 from pipelines.formats.listing import Remarks
 from pipelines.pixels import PHOTOS, Pixels
 from pipelines.reading import measuring
-from pipelines.reading.sources import Content, Source, open_source
+from pipelines.reading.sources import open_source
 from pipelines.stores import storage
+from pipelines.stores.interface import Source
 
 CLASSES_SHOWN = 20
 CHANNELS_SHOWN = 24

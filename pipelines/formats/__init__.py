@@ -1,68 +1,82 @@
-"""The ways in which a set of image files can be laid out. A login node can run all of this.
+"""From a path to its Layout, and to the image files that it lists. A login node can run this.
 
-A format is a module with three functions:
+A format that lists image files is a module with three functions:
 
     recognises(path) -> bool
     entries(path, split, watch) -> Iterator[Entry]
     folders(path) -> list[Path]        what a container must show
 
 `entries` calls `watch` with each file or folder before it reads it. A cached index is used for as
-long as none of those has changed. Ours use `watch` as a `Listing`, which also holds the user's
-choices, and counts what they leave out. A module's `KEYS` are the choices that it heeds.
+long as none of those has changed. `watch` is a `Listing`, which also holds the user's choices, and
+counts what is left out. A module's `KEYS` are the choices that it heeds.
 
-Arrays and Parquet hold the images themselves, so they need no list. `stores.py` finds their files.
+Arrays and Parquet hold the images themselves. Their table is `stores.KINDS`.
 """
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Literal, NamedTuple
 
+from hpc import catalog
 from hpc.errors import InputError
-from pipelines.config import NO_CHOICES, Choices
-from pipelines.formats.listing import Listing
+from pipelines.config import NO_CHOICES, Choices, Location
+from pipelines.formats import published, stores
+from pipelines.formats.layout import Layout
+from pipelines.formats.listing import Entry, Listing
+from pipelines.formats.names import EXTENSIONS, Split, base
+
+__all__ = ["Entry", "Layout", "Split", "entries", "folders", "format_of", "resolve"]
 
 FORMATS = ("coco", "shards", "filelist", "folder", "image")
 """The modules of this package. The first that recognises a path reads it."""
 
-EXTENSIONS = (
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
-    ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".jp2", ".avif", ".heic", ".heif", ".npy",
-)  # fmt: skip
-
-Split = Literal["train", "val"]
-"""Which part to take, of a set that has both."""
-
-Watch = Callable[[Path], None]
+USERS_OWN, PUBLISHED = "own", "published"
+"""These two formats have no layout to decide."""
 
 
-class Entry(NamedTuple):
-    name: str
-    """The file's path, absolute or from `base`. In a shard, its name there."""
+def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -> str:
+    """Return the format that reads a location. Every command asks here."""
+    if choices.is_users_own:
+        return USERS_OWN
+    if not isinstance(location, Path):
+        return PUBLISHED
+    if choices.format:
+        return _as_told(location, choices.format)
+    if published.find(location, split):
+        return PUBLISHED
+    listers = (name for name in FORMATS if _module(name).recognises(location))
+    if found := stores.kind_of(location) or next(listers, None):
+        return found
+    if not location.exists():
+        raise InputError(f"{location} does not exist.")
+    raise InputError(
+        f"{location} is not a folder, a list (.txt, .csv), COCO annotations (.json), shards "
+        "(.tar), arrays (.npy, .npz, .h5, .zarr) or Parquet. If it is, set data.format."
+    )
 
-    label: str | None = None
-    shard: str | None = None
-    """The file that holds the image, in the `size` bytes from `offset`."""
 
-    offset: int = 0
-    size: int = 0
+def resolve(location: Location, split: Split, choices: Choices = NO_CHOICES) -> Layout:
+    """Decide how a location is read. A store is opened for this, which needs its library."""
+    format_ = format_of(location, split, choices)
+    if format_ in stores.KINDS:
+        settle = catalog.load("pipelines.stores.arrays.opening:settle")
+        layout: Layout = settle(location, format_, split, choices)
+        return layout
+    return Layout(format=format_, root=choices.root, images=choices.images, labels=choices.labels)
 
 
-def entries(path: Path, split: Split, watch: Watch = lambda path: None) -> Iterator[Entry]:
+def lists_files(format_: str) -> bool:
+    return format_ not in (USERS_OWN, PUBLISHED, *stores.KINDS)
+
+
+def entries(path: Path, format_: str, split: Split, listing: Listing) -> Iterator[Entry]:
     """Yield the images at a path, in an order that is the same anywhere. There is at least one."""
-    listing = Listing.of(watch)
-    format_ = _format_of(path, listing.choices)
-    if format_ is None:
-        kinds = (
-            "a folder, a list (.txt, .csv), COCO annotations (.json), shards (.tar), arrays "
-            "(.npy, .npz, .h5, .zarr) or Parquet. If it is, set data.format"
-        )
-        raise InputError(f"{path} is not {kinds}." if path.exists() else f"{path} does not exist.")
-    check_keys(path, split, listing, getattr(format_, "KEYS", ()))
-    found = format_.entries(path, split, listing)
+    module, top = _module(format_), base(path)
+    if split == "train":  # The same keys serve both paths, so a key may be meant for the other.
+        listing.note_idle_keys(path, getattr(module, "KEYS", ()))
+    found = module.entries(path, split, listing)
     if listing.choices.held_out:
-        top = base(path)
         found = (
             each for each in found if not listing.holds_out(f"{top}/{each.shard or each.name}")
         )
@@ -74,38 +88,32 @@ def entries(path: Path, split: Split, watch: Watch = lambda path: None) -> Itera
     yield from found
 
 
-def folders(path: Path, split: Split = "train", choices: Choices = NO_CHOICES) -> list[Path]:
-    format_ = _format_of(path, choices)
-    if format_ and "root" in getattr(format_, "KEYS", ()):
-        return list(format_.folders(path, split, Listing(choices)))
-    return list(format_.folders(path)) if format_ else []
+def folders(
+    location: Location | None, split: Split = "train", choices: Choices = NO_CHOICES
+) -> list[Path]:
+    """Return the folders to bind into a container. Errors in the data are reported later."""
+    root = [choices.root] if choices.root else []
+    if not isinstance(location, Path):
+        return root
+    try:
+        if lists_files(format_ := format_of(location, split, choices)):
+            module = _module(format_)
+            if "root" in getattr(module, "KEYS", ()):
+                return list(module.folders(location, split, Listing(choices)))
+            return list(module.folders(location))
+    except (InputError, OSError):
+        if not location.exists():
+            return root
+    return [base(location), *root]
 
 
-def check_keys(path: Path, split: Split, listing: Listing, heeded: tuple[str, ...]) -> None:
-    """The same keys serve both paths, so one that means nothing here may be for the other."""
-    given = listing.choices._replace(
-        format=None, held_out=None, labels=listing.choices.labels * listing.wants_labels
-    )
-    for key, value in given._asdict().items():
-        if value and key not in heeded and split == "train":
-            listing.remarks.note(f"data.{key} has no effect on {path}.")
+def _as_told(path: Path, format_: str) -> str:
+    if not {"folder": path.is_dir(), "list": path.is_file()}.get(format_, True):
+        if not path.exists():
+            raise InputError(f"{path} does not exist.")
+        raise InputError(f"data.format is {format_}, but {path} is none.")
+    return "filelist" if format_ == "list" else format_
 
 
-def base(path: Path) -> Path:
-    """Return the folder at which an entry's relative names start."""
-    return next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
-
-
-def _format_of(path: Path, choices: Choices) -> ModuleType | None:
-    if choices.format:
-        name = "filelist" if choices.format == "list" else choices.format
-        fits = {"folder": path.is_dir(), "filelist": path.is_file()}.get(name, True)
-        if path.exists() and not fits:
-            raise InputError(f"data.format is {choices.format}, but {path} is none.")
-        return importlib.import_module(f"{__name__}.{name}") if fits else None
-    modules = (importlib.import_module(f"{__name__}.{name}") for name in FORMATS)
-    return next((module for module in modules if module.recognises(path)), None)
+def _module(format_: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{format_}")

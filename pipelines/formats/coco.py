@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from hpc.errors import InputError
-from pipelines.formats import Entry, Split, Watch, base, roots
-from pipelines.formats.listing import Listing
+from pipelines.formats import roots
+from pipelines.formats.listing import Entry, Listing
+from pipelines.formats.names import Split, base
 
 KEYS = ("root",)
 
@@ -22,24 +23,23 @@ def recognises(path: Path) -> bool:
     return any(_annotations(path, split) for split in ("train", "val"))
 
 
-def folders(path: Path, split: Split = "train", listing: Listing | None = None) -> list[Path]:
+def folders(path: Path, split: Split, listing: Listing) -> list[Path]:
     """Return every folder that the images may be in, since reading the file can take a minute."""
     return [
         folder
         for part in ("train", "val")
         if (file := _annotations(path, part))
-        for group in ([file.parent], *_places(path, file, part, listing or Listing()))
+        for group in ([file.parent], *_places(path, file, part, listing))
         for folder in group
         if folder != file.parent.parent or folder == path
     ]
 
 
-def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
-    listing = Listing.of(watch)
+def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     file = path if listing.choices.format and path.is_file() else _annotations(path, split)
     if file is None:
         raise InputError(f"{path} has no annotations/instances_{split}*.json.")
-    watch(file)
+    listing(file)
     try:
         labelled = _read(file, listing)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

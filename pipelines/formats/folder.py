@@ -7,10 +7,9 @@ from pathlib import Path
 
 from hpc.errors import InputError
 from hpc.process import heartbeat
-from pipelines.formats import Entry, Split, Watch, is_image
-from pipelines.formats.listing import Listing
+from pipelines.formats.listing import Entry, Listing
+from pipelines.formats.names import Split, is_image, is_litter, kind_of
 
-LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")
 KEYS = ("images",)
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl")
@@ -25,8 +24,7 @@ def folders(path: Path) -> list[Path]:
     return [path]
 
 
-def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
-    listing = Listing.of(watch)
+def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     names = _walk(path, "", listing, frozenset())
     first = list(islice(names, _SAMPLED))
     # Arrays that lie among pictures are usually masks or features, and a few pictures among
@@ -42,15 +40,6 @@ def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
         else:
             top, is_inside, _ = name.partition("/")
             yield Entry(name, top if is_inside and listing.wants_labels else None)
-
-
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name in LITTER
-
-
-def kind_of(name: str) -> str:
-    """Name a file's kind, for a count of those that are left out."""
-    return os.path.splitext(name)[1].lower()[:12] or "extensionless"  # noqa: PTH122
 
 
 def _is_array(name: str) -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipelines.formats import Entry, Split, Watch, is_image
+from pipelines.formats.listing import Entry, Listing
+from pipelines.formats.names import Split, is_image
 
 
 def recognises(path: Path) -> bool:
@@ -14,6 +15,6 @@ def folders(path: Path) -> list[Path]:
     return [path.parent]
 
 
-def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
-    watch(path)
+def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
+    listing(path)
     yield Entry(path.name)

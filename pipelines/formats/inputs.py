@@ -11,12 +11,13 @@ from hpc import catalog
 from hpc.errors import InputError, MissingPackage
 from pipelines import formats
 from pipelines.config import NO_CHOICES, Choices, Location
-from pipelines.formats import Entry, Split, published, stores
-from pipelines.formats.listing import Listing
+from pipelines.formats import published, stores
+from pipelines.formats.listing import Entry, Listing
+from pipelines.formats.names import Split, base, kind_of
 
 log = logging.getLogger(__name__)
 
-SEARCHED_FOR_LABELS = 20_000
+SEARCHED_FOR_KINDS, SEARCHED_FOR_LABELS = 1000, 20_000
 _SPLITS = ("train", "val", "valid", "validation", "test")
 
 
@@ -41,20 +42,19 @@ class QuickCheck:
 def quick_check(
     key: str, location: Location, split: Split, count: int, choices: Choices = NO_CHOICES
 ) -> QuickCheck:
-    if choices.is_users_own:  # The user's own code may need the job's image.
-        return QuickCheck(count)
-    if not isinstance(location, Path):
-        if location != "demo" and Path(location).exists():
-            log.warning(f"{key} means the published {location}. For the folder, write ./{location}")
-        demo = published.DEMO_COUNTS[split]
-        return QuickCheck(demo if location == "demo" else published.SETS[location].training_images)
     try:
-        if not choices.format and published.find(location, split):
+        format_ = formats.format_of(location, split, choices)
+        if format_ == formats.USERS_OWN:  # The user's own code may need the job's image.
             return QuickCheck(count)
-        if store_kind(location, choices):
+        if not isinstance(location, Path):
+            return _of_named_set(key, location, split)
+        if format_ == formats.PUBLISHED:
+            return QuickCheck(count)
+        if format_ in stores.KINDS:
             return _of_store(location, split, count, choices)
-        entries = formats.entries(location, split, Listing(choices))
+        entries = formats.entries(location, format_, split, Listing(choices))
         first = list(islice(entries, count))
+        labels = _up_to_two_labels(chain(first, entries))
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
     if first[0].label in _SPLITS and (location / "train").is_dir():
@@ -62,29 +62,29 @@ def quick_check(
             f'{key} has a folder for each split, so "{first[0].label}" counts as a class.\n'
             f"You may mean {location / 'train'}."
         )
-    name = os.path.normpath(formats.base(location) / (first[0].shard or "") / first[0].name)
-    return _checked(len(first), name, _up_to_two_labels(chain(first, entries)))
+    name = os.path.normpath(base(location) / (first[0].shard or "") / first[0].name)
+    return _checked(len(first), name, labels)
 
 
-def store_kind(path: Path, choices: Choices) -> str | None:
-    if choices.format:
-        return choices.format if choices.format in stores.KINDS else None
-    return stores.kind_of(path)
-
-
-def folders(
-    location: Location | None, split: Split = "train", choices: Choices = NO_CHOICES
-) -> list[Path]:
-    """Return the folders to bind into a container. Errors in the data are reported later."""
-    root = [choices.root] if choices.root else []
+def kinds_of_files(location: Location | None, split: Split, choices: Choices) -> set[str]:
+    """Return the kind of a store, or the endings of the first images. `quick_check` has errors."""
     if not isinstance(location, Path):
-        return root
+        return set()
     try:
-        if choices.is_users_own or store_kind(location, choices):
-            return [formats.base(location), *root]
-        return formats.folders(location, split, choices) or [location.parent] * location.exists()
-    except (InputError, OSError):
-        return [formats.base(location), *root]
+        if not formats.lists_files(format_ := formats.format_of(location, split, choices)):
+            return {format_} & {*stores.KINDS}
+        entries = formats.entries(location, format_, split, Listing(choices))
+        return {kind_of(entry.name) for entry in islice(entries, SEARCHED_FOR_KINDS)}
+    except InputError:
+        return set()
+
+
+def _of_named_set(key: str, name: str, split: Split) -> QuickCheck:
+    if name == "demo":
+        return QuickCheck(published.DEMO_COUNTS[split])
+    if Path(name).exists():
+        log.warning(f"{key} means the published {name}. For the folder, write ./{name}")
+    return QuickCheck(published.SETS[name].training_images)
 
 
 def _checked(images: int, first: str, classes: Sequence[str] | None) -> QuickCheck:

@@ -1,24 +1,27 @@
-"""What a format is told while it lists a data set, and what it reports besides the images."""
+"""What a format is told while it lists a data set, and what it reports."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpc.errors import InputError
 from pipelines.config import NO_CHOICES, Choices
 
-IMAGE_NAMES = ("image", "images", "img", "imgs", "x", "data", "pixels", "pixel_values", "inputs")
-LABEL_NAMES = (
-    "label", "class", "class_name", "category", "target", "class_id", "labels", "y", "targets",
-    "cls", "fine_label",
-)  # fmt: skip
-"""The usual names of a column or an array, with the likeliest first."""
-
-SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test")}
 MOST_REASONS = 20
 NAMES_SHOWN = 6
+
+
+class Entry(NamedTuple):
+    name: str
+    """The file's path, absolute or from `base`. In a shard, its name there."""
+
+    label: str | None = None
+    shard: str | None = None
+    """The file that holds the image, in the `size` bytes from `offset`."""
+
+    offset: int = 0
+    size: int = 0
 
 
 @dataclass
@@ -64,9 +67,11 @@ class Listing:
     def __call__(self, path: Path) -> None:
         self._watch(path)
 
-    @classmethod
-    def of(cls, watch: Callable[[Path], None]) -> "Listing":
-        return watch if isinstance(watch, cls) else cls(watch=watch)
+    def note_idle_keys(self, path: Path, heeded: Iterable[str]) -> None:
+        given = self.choices._replace(labels=self.choices.labels * self.wants_labels)
+        for key, value in given._asdict().items():
+            if value and key not in ("format", "held_out", *heeded):
+                self.remarks.note(f"data.{key} has no effect on {path}.")
 
     def holds_out(self, file: str) -> bool:
         """Whether a file is among the validation images, in which case it is counted."""
@@ -83,35 +88,6 @@ class Listing:
 def in_words(names: Iterable[str]) -> str:
     shown, more = (every := list(names))[:NAMES_SHOWN], len(every) - NAMES_SHOWN
     return ", ".join(shown) + f" and {more:,} more" * (more > 0)
-
-
-def words_of(name: str) -> list[str]:
-    """Split x_train, trainX and Xtrain alike."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\b[XYxy])(?=train|val|test)", " ", name)
-    return re.findall(r"[^\W_]+", spaced.lower())
-
-
-def partner_of(name: str) -> str | None:
-    """Return in lower case the name of the images for a file of labels: x.h5 for Y.h5."""
-    pairs = {"y": "x", "labels": "images", "label": "image", "targets": "inputs"}
-    swapped = re.sub(r"[a-z]+", lambda word: pairs.get(word[0], word[0]), name.lower())
-    return swapped if swapped != name.lower() else None
-
-
-def for_split(name: str, split: str) -> list[str]:
-    """Return the names to try. A key that says y_train means y_val or y_test for validation."""
-    word = re.compile(r"(?i)(?<![a-z])train(?![a-z])(?!.*(?<![a-z])train(?![a-z]))")
-    others = [word.sub(own, name) for own in SPLIT_NAMES["val"]] if split == "val" else []
-    return list(dict.fromkeys([*others, name]))
-
-
-def of_split(names: Iterable[str], split: str) -> list[str]:
-    """If some names say that they belong to the split, return those. Otherwise return all."""
-    every = list(names)
-    for word in SPLIT_NAMES[split]:
-        if own := [name for name in every if word in words_of(name)]:
-            return own
-    return every
 
 
 def not_found(key: str, given: str, path: object, names: Iterable[str]) -> InputError:

@@ -8,7 +8,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from hpc.errors import InputError
-from pipelines.formats import base
+from pipelines.formats.names import base
 
 MOST_FILES = 1_000_000
 

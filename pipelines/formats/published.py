@@ -8,7 +8,7 @@ from typing import Literal
 from hpc.errors import InputError
 from hpc.storage import cache, download
 from pipelines.config import Location
-from pipelines.formats import Split
+from pipelines.formats.names import Split
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 DEMO_COUNTS = {"train": 5000, "val": 1000}

@@ -7,9 +7,8 @@ from itertools import islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats import Split
-from pipelines.formats.folder import is_litter
-from pipelines.formats.listing import Listing, for_split, in_words, words_of
+from pipelines.formats.listing import Listing, in_words
+from pipelines.formats.names import Split, for_split, is_litter, words_of
 
 MOST_FOLDERS = 50
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "data", "jpegimages")

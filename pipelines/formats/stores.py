@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats import Split, is_image, patterns
-from pipelines.formats.folder import is_litter
-from pipelines.formats.listing import Listing, in_words, of_split, partner_of
+from pipelines.formats import patterns
+from pipelines.formats.listing import Listing, in_words
+from pipelines.formats.names import Split, is_image, is_litter, of_split, partner_of
 
 KINDS = {
     "npy": (".npy", ".npz"),

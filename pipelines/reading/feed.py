@@ -12,7 +12,7 @@ from pipelines.decoding import conversion, images
 from pipelines.decoding.images import BadImage, Sample
 from pipelines.pixels import PHOTOS, Pixels
 from pipelines.reading.reader import Found, Indices, Reader, in_background
-from pipelines.reading.sources import Source
+from pipelines.stores.interface import Source
 
 ORDERS_AHEAD = 2
 LEFT_OUT = -1

@@ -20,16 +20,17 @@ from hpc.errors import InputError
 from hpc.process import progress
 from hpc.storage import files
 from hpc.storage.single_writer import find_or_make
-from pipelines import formats
 from pipelines.config import DataConfig, ViewsConfig
 from pipelines.decoding import conversion, decoders, images
+from pipelines.decoding.conversion import Content
 from pipelines.decoding.decoded import Values
 from pipelines.decoding.images import BadImage
+from pipelines.formats.names import is_image
 from pipelines.formats.shards import MANIFEST, MANIFEST_VERSION
 from pipelines.pixels import Pixels
 from pipelines.plan import shuffled, shuffled_by_chunks
 from pipelines.reading import measuring
-from pipelines.reading.sources import Content, Source
+from pipelines.stores.interface import Source
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +151,7 @@ class _Packer:
         if side and max(conversion.bands_last(found, pixels).shape[:2]) > side:
             return _shrunk(conversion.converted(found, pixels)[0], side, pixels)
         if isinstance(content, bytes):
-            extension = Path(name).suffix.lower() if formats.is_image(name) else _extension(content)
+            extension = Path(name).suffix.lower() if is_image(name) else _extension(content)
             return ".jpg" if extension in (".jpeg", ".jpe", ".jfif") else extension, content
         if pixels.are_photos and found.values.dtype == np.uint8:
             Image.fromarray(conversion.converted(found, pixels)[0]).save(

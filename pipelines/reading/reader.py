@@ -9,10 +9,11 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pipelines.decoding.conversion import Content, sample_of
 from pipelines.decoding.images import BadImage, Sample
 from pipelines.pixels import PHOTOS, Pixels
-from pipelines.reading.sources import Content, Source, sample_of
 from pipelines.stores import storage
+from pipelines.stores.interface import Source
 
 BATCHES_AHEAD = 4
 

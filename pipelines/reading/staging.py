@@ -17,9 +17,12 @@ from hpc.process import heartbeat
 from hpc.storage import cache, files
 from hpc.storage.single_writer import find_or_make
 from pipelines.decoding import decoders
+from pipelines.decoding.conversion import Content
 from pipelines.plan import share
-from pipelines.reading.sources import Content, FileSource, Source, Subset
+from pipelines.stores.files import FileSource
+from pipelines.stores.interface import Source
 from pipelines.stores.storage import READERS, in_parallel, read_part
+from pipelines.stores.subset import Subset
 
 log = logging.getLogger(__name__)
 

@@ -20,11 +20,11 @@ from pipelines.decoding import decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
 from pipelines.formats import Split
-from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Remarks, in_words, not_found
+from pipelines.formats.listing import Remarks, in_words, not_found
+from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES
 from pipelines.stores import storage
-from pipelines.stores.arrays.part import labels_of_values, text_of
-from pipelines.stores.index import in_order
 from pipelines.stores.interface import Source
+from pipelines.stores.labels import in_order, labels_of_values, text_of
 
 
 def open_dataset(location: Location, split: Split, choices: Choices, run: RunConfig) -> Source:
@@ -69,7 +69,7 @@ class DatasetSource(Source):
             self._labels() if has_labels and choices.labels != ("none",) else [None] * len(dataset)
         )
         texts, numbers = labels_of_values(
-            values, self.remarks, [*map(str, () if names is None else names)]
+            values, self.remarks, [*map(str, () if names is None else names)], choices.first_label
         )
         self.classes, places = in_order(texts)
         self.labels = places[numbers]

@@ -13,7 +13,6 @@ import os
 import struct
 import tempfile
 import time
-import unicodedata
 from array import array
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -30,13 +29,18 @@ from hpc.storage import cache, files
 from hpc.storage.single_writer import find_or_make
 from pipelines import formats
 from pipelines.config import NO_CHOICES, Choices
-from pipelines.formats import Split
+from pipelines.formats import Layout, Split
 from pipelines.formats.listing import Listing, Remarks
+from pipelines.formats.names import base
+from pipelines.stores.labels import in_order
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 """Version 2 adds the choices, the remarks and the absent folders to the header."""
+
+RULES_VERSION = 1
+"""Raise this when a format lists the same path differently, so that cached indexes are not used."""
 
 MOST_FOLDERS = 50_000
 OLD_KEPT_S = 14 * 86400
@@ -56,6 +60,7 @@ class Index:
         self._columns: dict[str, Any] = header["columns"]
         self.location: str = header["location"]
         self._choices: list[Any] = header.get("choices", _as_json(NO_CHOICES))
+        self.layout = Layout.from_json(header["layout"]) if "layout" in header else None
         self.remarks = Remarks(**header.get("remarks", {}))
         self.listed_ns = time.time_ns()
         """A file that is written after this has changed under whoever uses the index."""
@@ -95,7 +100,7 @@ class Index:
         root = self._choices[1]
         if _as_json(choices._replace(root=None)) != [self._choices[0], None, *self._choices[2:]]:
             return False
-        old, self.base = self.base, str(formats.base(path))
+        old, self.base = self.base, str(base(path))
         # A list's absolute names move with data.root, or else with the list.
         self._moved = (
             (f"{root}/", f"{choices.root}/")
@@ -133,9 +138,10 @@ class Index:
         return np.frombuffer(self._map, dtype, count, start)
 
 
-def cached(path: Path, split: Split, choices: Choices = NO_CHOICES) -> Index:
+def cached(path: Path, layout: Layout, split: Split, choices: Choices) -> Index:
     """Return the index of a path. Of all the processes that ask at once, one makes it."""
-    file = cache.folder() / "indexes" / cache.key(FORMAT_VERSION, path, split, *choices)
+    key = cache.key(FORMAT_VERSION, RULES_VERSION, path, layout.format, split, *choices)
+    file = cache.folder() / "indexes" / key
 
     def find() -> Index | None:
         try:
@@ -146,7 +152,7 @@ def cached(path: Path, split: Split, choices: Choices = NO_CHOICES) -> Index:
 
     def make() -> Index:
         with files.replacing(file) as output:
-            _write(output, path, split, choices)
+            _write(output, path, layout, split, choices)
             _keep_for_its_readers(file)
         return Index.read(file)
 
@@ -159,13 +165,15 @@ def cached(path: Path, split: Split, choices: Choices = NO_CHOICES) -> Index:
             f"the list of images can't be cached in {cache.folder()}: {error.strerror}.\n"
             f"Each rank makes its own. Set {cache.VARIABLE} to a folder that the nodes share."
         )
-    return uncached(path, split, choices)
+    return uncached(path, layout, split, choices)
 
 
-def uncached(path: Path, split: Split, choices: Choices, most: int | None = None) -> Index:
+def uncached(
+    path: Path, layout: Layout, split: Split, choices: Choices, most: int | None = None
+) -> Index:
     """Return an index for this process alone, of all images or of the `most` first ones."""
     with tempfile.TemporaryFile() as output:
-        _write(output, path, split, choices, most)
+        _write(output, path, layout, split, choices, most)
         output.flush()
         return Index(output, path)
 
@@ -187,7 +195,12 @@ def _keep_for_its_readers(file: Path) -> None:
 
 
 def _write(
-    file: IO[bytes], path: Path, split: Split, choices: Choices, most: int | None = None
+    file: IO[bytes],
+    path: Path,
+    layout: Layout,
+    split: Split,
+    choices: Choices,
+    most: int | None = None,
 ) -> None:
     watched: list[bytes] = []
     columns = {"starts": array("q"), "labels": array("i")}
@@ -197,7 +210,7 @@ def _write(
     digest, position = hashlib.sha256(), 0
     parents: set[str] = set()
     listing = Listing(choices, lambda each: watched.append(_watch(each)))
-    for entry in islice(formats.entries(path, split, listing), most):
+    for entry in islice(formats.entries(path, layout.format, split, listing), most):
         name = os.fsencode(entry.name)
         digest.update(b"\0" + name if position else name)
         columns["starts"].append(position)
@@ -218,18 +231,19 @@ def _write(
     classes, renumbered = in_order(labels)
     arrays["labels"] = renumbered[arrays["labels"]]
     arrays["watched"] = np.frombuffer(b"\0".join(watched), np.uint8)
-    base = formats.base(path)
+    top = base(path)
     header: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "location": str(path),
+        "layout": layout.as_json(),
         "choices": _as_json(choices),
         "remarks": asdict(listing.remarks),
-        "absent": _absent(base, parents) if len(parents) <= MOST_FOLDERS else None,
-        "base": str(base),
+        "absent": _absent(top, parents) if len(parents) <= MOST_FOLDERS else None,
+        "base": str(top),
         "fingerprint": digest.hexdigest()[:16],
         "edition": hashlib.sha256(arrays["watched"].data).hexdigest()[:16],
         "classes": classes,
-        "shards": [(name, (base / name).stat().st_size) for name in shards],
+        "shards": [(name, (top / name).stat().st_size) for name in shards],
         "columns": {},
     }
     for title, values in arrays.items():
@@ -240,20 +254,10 @@ def _write(
     file.write(text + _LENGTH.pack(len(text)))
 
 
-def _absent(base: Path, folders: Iterable[str]) -> list[str]:
+def _absent(top: Path, folders: Iterable[str]) -> list[str]:
     """A list may name folders that never were. Any other that goes missing is only away."""
-    paths = (os.path.normpath(base / each) for each in folders)
+    paths = (os.path.normpath(top / each) for each in folders)
     return sorted(filterfalse(os.path.isdir, paths))
-
-
-def in_order(labels: Iterable[str]) -> tuple[list[str], NDArray[np.int32]]:
-    """Return the classes in order, and each label's place among them. -1 stays -1."""
-    names = [unicodedata.normalize("NFC", label) for label in labels]  # macOS splits accents off.
-    classes = sorted(set(names))
-    if all(name.isdecimal() for name in classes):
-        classes.sort(key=int)
-    place = {name: number for number, name in enumerate(classes)}
-    return classes, np.array([*(place[name] for name in names), -1], np.int32)
 
 
 def _watch(path: Path) -> bytes:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pipelines.decoding.conversion import Content, sample_of
 from pipelines.decoding.images import BadImage, Sample
+from pipelines.formats import Layout
 from pipelines.formats.listing import Remarks
 from pipelines.pixels import PHOTOS, Pixels
 
@@ -28,6 +29,10 @@ class Source(ABC):
     in_memory = False
     sharded = False
     chunks: Chunks | None = None
+    layout: Layout | None = None
+    """How its path is read. A published set and a user's own Dataset have none, and nor has a list
+    of images that an earlier release made."""
+
     remarks = Remarks()
     classes: Sequence[str]
     labels: NDArray[Any]
@@ -64,5 +69,5 @@ class Source(ABC):
     def take_after(self, other: "Source") -> None:
         """Copy what describes the images, for a source that passes on another's."""
         self.encoded, self.in_memory, self.sharded = other.encoded, other.in_memory, other.sharded
-        self.chunks, self.remarks = other.chunks, other.remarks
+        self.chunks, self.layout, self.remarks = other.chunks, other.layout, other.remarks
         self.classes, self.labels = other.classes, other.labels

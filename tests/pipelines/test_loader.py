@@ -297,7 +297,8 @@ def test_the_decoders_memory_follows_the_data_within_bounds():
 def test_a_large_batch_is_read_within_a_small_limit_of_open_files():
     photo_folder("photos", 300)
     code = (
-        "from pipelines.reading.sources import *; from pipelines.reading.reader import *\n"
+        "from pathlib import Path; from pipelines.reading.sources import open_source\n"
+        "from pipelines.reading.reader import *\n"
         "reader = Reader(open_source(Path('photos').absolute(), 'train'))\n"
         "batches = reader.ahead([(0, np.arange(300))] * 9)\n"
         "print(sum(type(each) is Sample for *_, found in batches for each in found))"

@@ -8,6 +8,7 @@ from hpc.commands import as_job
 from hpc.errors import DONE, InputError
 from hpc.settings import yaml_reader
 from hpc.storage import files
+from pipelines import formats
 from pipelines.commands.arguments import add_source
 from pipelines.config import Choices
 from pipelines.formats import inputs, published
@@ -46,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
     shown = [
         *model.paths,
         args.out.absolute().parent,
-        *inputs.folders(args.source, args.split, choices),
+        *formats.folders(args.source, args.split, choices),
     ]
     return models.submit(model, args, shown)
 

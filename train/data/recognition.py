@@ -14,9 +14,10 @@ from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines.config import Location
 from pipelines.decoding import decoders
+from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
 from pipelines.formats import Split
-from pipelines.reading.sources import Content, FileSource, Source, Subset, open_source
+from pipelines.reading.sources import FileSource, Source, Subset, open_source
 from pipelines.stores import storage
 from pipelines.stores.index import Index
 from train.settings.recipe import TrainingRecipe

@@ -1,24 +1,19 @@
 """Which packages a recipe needs, and whether its image or this Python has them."""
 
-import contextlib
 import importlib.util
 from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
 from typing import get_args
 
 from hpc import catalog
 from hpc.errors import InputError
 from hpc.node import builds, contents
 from hpc.node.contents import Contents
-from pipelines import extras, formats
-from pipelines.formats import inputs
-from pipelines.formats.listing import Listing
+from pipelines import extras
+from pipelines.config import Location
+from pipelines.formats import Split, inputs
 from train.settings.config import Tracker
 from train.settings.libraries import LIBRARIES, library_of
 from train.settings.recipe import TrainingRecipe
-
-SEARCHED_FOR_FORMATS = 1000
 
 _ALWAYS = (
     "torch", "torchvision", "numpy", "PIL", "braceexpand", "jinja2", "omegaconf", "psutil",
@@ -75,20 +70,11 @@ def _of_keys(recipe: TrainingRecipe) -> Iterator[tuple[str, str]]:
 def _of_data(recipe: TrainingRecipe) -> Iterator[tuple[str, str]]:
     """Yield the modules that read the first files of the data, each with its key."""
     data = recipe.data
-    paths: list[tuple[str, object, formats.Split]] = [("data.path", data.path, "train")]
+    paths: list[tuple[str, Location | None, Split]] = [("data.path", data.path, "train")]
     if recipe.eval.enabled or recipe.run.command:
         paths.append(("data.val_path", data.val_path, "val"))
     for key, path, split in paths:
-        if not isinstance(path, Path) or data.choices.is_users_own:
-            continue
-        kinds = set()
-        with contextlib.suppress(InputError):  # The check of the inputs reports that.
-            if store := inputs.store_kind(path, data.choices):
-                kinds = {store}
-            else:
-                entries = formats.entries(path, split, Listing(data.choices))
-                first = islice(entries, SEARCHED_FOR_FORMATS)
-                kinds = {Path(entry.name).suffix.lower() for entry in first}
+        kinds = inputs.kinds_of_files(path, split, data.choices)
         yield from ((name, key) for kind in sorted(kinds) for name in extras.READERS.get(kind, ()))
 
 

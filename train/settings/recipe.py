@@ -14,6 +14,7 @@ from hpc.settings.config import Idle, Recipe
 from hpc.settings.schema import flatten
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
+from pipelines import formats
 from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig, asked_of
 from pipelines.formats import inputs, patterns, published
 from pipelines.formats.inputs import QuickCheck
@@ -25,8 +26,8 @@ from train.settings.model_config import ModelConfig
 log = logging.getLogger(__name__)
 
 _LEARNING = (
-    "run.seed", "data.path", "data.shuffle", "data.images", "data.labels", "data.channel",
-    "data.range", "data.nodata", "views.", "model.", "train.", "method", "optim.",
+    "run.seed", "data.path", "data.shuffle", "data.images", "data.labels", "data.first_label",
+    "data.channel", "data.range", "data.nodata", "views.", "model.", "train.", "method", "optim.",
 )  # fmt: skip
 _FREE = ("train.device", "train.deterministic", "train.compile")
 _NEED_NO_TRIAL = ("convnet", *torchvision_names.NAMES)
@@ -72,8 +73,8 @@ class TrainingRecipe(Recipe):
 
     def input_paths(self) -> list[Path]:
         weights = [self.model.weights] if isinstance(self.model.weights, Path) else []
-        train = inputs.folders(self.data.path, "train", self.data.choices)
-        return [*train, *inputs.folders(self.data.val_path, "val", self.data.choices), *weights]
+        train = formats.folders(self.data.path, "train", self.data.choices)
+        return [*train, *formats.folders(self.data.val_path, "val", self.data.choices), *weights]
 
     def node_folders(self) -> dict[str, Path]:
         stage = self.data.stage_folder()

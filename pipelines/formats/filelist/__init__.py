@@ -13,14 +13,13 @@ from itertools import chain, filterfalse, islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats import Entry, Split, Watch, is_image, roots
+from pipelines.formats import roots
 from pipelines.formats.filelist import label_columns
-from pipelines.formats.filelist.label_columns import NO_LABEL as NO_LABEL
 from pipelines.formats.filelist.rows import lines_of, rows_in
-from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Listing
+from pipelines.formats.listing import Entry, Listing
+from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, Split, is_image
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", "")
-LABEL_HEADINGS = LABEL_NAMES
 KEYS = ("root", "images", "labels")
 
 _DELIMITERS = ("\t", ",", ";", "|", " ")
@@ -58,18 +57,17 @@ def recognises(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
-def folders(path: Path, split: Split = "train", listing: Listing | None = None) -> list[Path]:
+def folders(path: Path, split: Split, listing: Listing) -> list[Path]:
     """Return the folders that the list's first lines point into."""
     groups: dict[tuple[str, ...], list[Path]] = {}
-    first = islice(entries(path, split, listing or Listing()), _ROWS_FOR_FOLDERS)
+    first = islice(entries(path, split, listing), _ROWS_FOR_FOLDERS)
     for name in {entry.name.rpartition("/")[0] for entry in first}:
         folder = Path(os.path.normpath(path.parent / name))
         groups.setdefault(folder.parts[:3], []).append(folder)
     return [path.parent, *(Path(os.path.commonpath(group)) for group in groups.values())]
 
 
-def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
-    listing = Listing.of(watch)
+def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     listing(path)
     if not (lines := _telling_lines(path)):
         return

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pipelines.formats import is_image
-from pipelines.formats.listing import LABEL_NAMES, Listing, in_words, not_found, words_of
+from pipelines.formats.listing import Listing, in_words, not_found
+from pipelines.formats.names import LABEL_NAMES, is_image, words_of
 
 NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null")
 """Of these, "NA" is a class if the other labels are names and not numbers."""

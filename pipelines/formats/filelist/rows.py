@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hpc.errors import InputError
 from hpc.storage import files
-from pipelines.formats import is_image
+from pipelines.formats.names import is_image
 
 LONGEST_LINE = 100_000
 MOST_LINES_IN_A_ROW = 200

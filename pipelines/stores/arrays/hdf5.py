@@ -1,32 +1,43 @@
 """HDF5 files, and so netCDF-4 files too."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hpc.errors import InputError
 from pipelines import extras
-from pipelines.formats import Split
-from pipelines.formats.listing import Listing, for_split, partner_of
-from pipelines.stores.arrays import named
+from pipelines.formats import Layout, Split
+from pipelines.formats.listing import Listing, Remarks
+from pipelines.formats.names import partner_of
+from pipelines.stores.arrays import choosing, named
 from pipelines.stores.arrays.part import Part
 
 
-def parts(path: Path, split: Split, listing: Listing) -> Iterator[Part]:
+def choose(path: Path, split: Split, listing: Listing) -> Layout:
+    found = arrays(path, choosing.label_names(split, listing))
+    return choosing.layout_of(path, "hdf5", found, split, listing)
+
+
+def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterator[Part]:
+    yield named.part_of(path, arrays(path, layout.labels), layout, split, remarks)
+
+
+def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
+    """A file with only one array may have its labels in a file beside it."""
     h5py = extras.need("h5py", "HDF5")
     found = _opened(h5py, path)
-    if len(found) == 1:  # Its labels may be in a file beside it.
-        given = [name for each in listing.choices.labels for name in for_split(each, split)]
+    if len(found) == 1:
         for file in sorted(path.parent.glob(f"*{path.suffix}")):
-            if file.name in given or (not given and partner_of(file.name) == path.name.lower()):
-                found |= {file.name if given else "labels": x for x in _opened(h5py, file).values()}
+            if file.name in labels or partner_of(file.name) == path.name.lower():
+                name = file.name if file.name in labels else "labels"
+                found.update((name, array) for array in _opened(h5py, file).values())
     for dataset in found.values():
         settings = dataset.id.get_create_plist()
         filters = (settings.get_filter(at)[0] for at in range(settings.get_nfilters()))
         if not all(map(h5py.h5z.filter_avail, filters)):
             extras.need("hdf5plugin", "HDF5")
-    yield named.part_of(path, found, split, listing)
+    return found
 
 
 def _opened(h5py: Any, path: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,10 +19,11 @@ from hpc.errors import InputError
 from hpc.process import heartbeat
 from pipelines.decoding.decoded import Values
 from pipelines.decoding.decoders import array_header
-from pipelines.formats import Split
-from pipelines.formats.listing import LABEL_NAMES, Listing, for_split, words_of
+from pipelines.formats import Layout, Split
+from pipelines.formats.listing import Listing, Remarks
+from pipelines.formats.names import LABEL_NAMES, words_of
 from pipelines.stores import storage
-from pipelines.stores.arrays import named
+from pipelines.stores.arrays import choosing, named
 from pipelines.stores.arrays.part import Part
 
 Read = Callable[[int, int], bytes]
@@ -34,21 +35,29 @@ LEAST_CHUNK_BYTES, MOST_CHUNKS = 2**21, 2048
 _PIECE = 2**18
 
 
-def parts(path: Path, split: Split, listing: Listing) -> Iterator[Part]:
+def choose(path: Path, split: Split, listing: Listing) -> Layout:
+    found = arrays(path, choosing.label_names(split, listing))
+    return choosing.layout_of(path, "npy", found, split, listing)
+
+
+def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterator[Part]:
+    yield named.part_of(path, arrays(path, layout.labels), layout, split, remarks)
+
+
+def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
+    """An .npy file comes with the files of `labels`, or else with those that are named so."""
     if zipfile.is_zipfile(path) and path.suffix.lower() != ".npy":
-        yield named.part_of(path, _members(path), split, listing)
-        return
-    found = {path.name: _whole_file(path)}
-    for given in listing.choices.labels * listing.wants_labels:
-        names = (name + end for name in for_split(given, split) for end in ("", ".npy"))
-        if file := next(filter(Path.is_file, (path.parent / name for name in names)), None):
-            found[file.name] = _whole_file(file)
+        return _members(path)
+    found = {"": _whole_file(path)}
+    names = (name + ending for name in labels for ending in ("", ".npy"))
+    if given := [name for name in names if (path.parent / name).is_file()]:
+        return found | {name: _whole_file(path.parent / name) for name in given}
     with os.scandir(path.parent) as scan:
         for file in sorted(Path(each) for each in islice(scan, 1000)):
-            if file.suffix == ".npy" and {*words_of(file.stem)} & {*LABEL_NAMES}:
+            if file != path and file.suffix == ".npy" and {*words_of(file.stem)} & {*LABEL_NAMES}:
                 with contextlib.suppress(ValueError, OSError, InputError):
-                    found.setdefault(file.name, _whole_file(file))
-    yield named.part_of(path, found, split, listing, images=path.name)
+                    found[file.name] = _whole_file(file)
+    return found
 
 
 class _Array:

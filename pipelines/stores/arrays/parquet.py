@@ -13,103 +13,125 @@ from hpc.errors import InputError
 from pipelines import extras
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
-from pipelines.formats import Split, is_image
-from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Listing, in_words, not_found
+from pipelines.formats import Layout, Split
+from pipelines.formats.listing import Listing, Remarks, in_words, not_found
+from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, is_image
 from pipelines.stores import storage
-from pipelines.stores.arrays.part import Labels, Part, labels_of_texts, labels_of_values, text_of
+from pipelines.stores.arrays.part import Part
+from pipelines.stores.labels import Labels, labels_of_texts, labels_of_values, text_of
 
 ROWS_AT_A_TIME = 64
 
 
-def parts(path: Path, split: Split, listing: Listing) -> Iterator[Part]:
-    parquet = extras.need("pyarrow.parquet", "Parquet")
+def choose(path: Path, split: Split, listing: Listing) -> Layout:
+    with extras.need("pyarrow.parquet", "Parquet").ParquetFile(path) as file:
+        if not file.metadata.num_rows:
+            return Layout(format="parquet")
+        images = _image_column(path, file, listing)
+        labels = _label_columns(path, file, images, listing) if listing.wants_labels else []
+    return Layout(format="parquet", images=images, labels=tuple(labels))
+
+
+def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterator[Part]:
+    parquet, column = extras.need("pyarrow.parquet", "Parquet"), layout.images
     with parquet.ParquetFile(path) as file:
-        layout = file.metadata
-        if not layout.num_rows:
+        footer, schema = file.metadata, file.schema_arrow
+        if column is None or not footer.num_rows:
             return
-        column, is_array = _images(path, file, listing)
-        labels = _labels(path, file, column, listing) if listing.wants_labels else None
-    groups = [layout.row_group(number) for number in range(layout.num_row_groups)]
+        if column not in schema.names:
+            raise not_found("images", column, path, schema.names)
+        labels = _labels(path, file, layout, remarks) if layout.labels else None
+    groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
     starts = [0, *accumulate(group.num_rows for group in groups)]
-    root = listing.choices.root or path.parent
+    root = layout.root or path.parent
 
     def read(start: int, end: int) -> list[Content]:
         group = int(np.searchsorted(starts, start, "right")) - 1
-        with parquet.ParquetFile(path, metadata=layout, buffer_size=2**20, pre_buffer=False) as own:
-            wanted = range(group, layout.num_row_groups)
+        with parquet.ParquetFile(path, metadata=footer, buffer_size=2**20, pre_buffer=False) as own:
+            wanted = range(group, footer.num_row_groups)
             batches = own.iter_batches(ROWS_AT_A_TIME, wanted, [column], use_threads=False)
             cells = (cell for batch in batches for cell in batch.column(0))
             first = start - starts[group]
             return [_content(cell, root) for cell in islice(cells, first, first + end - start)]
 
-    first_rows = [row for row in read(0, min(8, layout.num_rows)) if not isinstance(row, BadImage)]
+    first_rows = [row for row in read(0, min(8, footer.num_rows)) if not isinstance(row, BadImage)]
     sizes = [len(row) if isinstance(row, bytes) else row.nbytes for row in first_rows]
     yield Part(
         name=str(path),
-        rows=layout.num_rows,
+        rows=footer.num_rows,
         row_bytes=sum(sizes) / max(1, len(sizes)),
         read=read,
-        chunk_starts=sorted({*starts} - {layout.num_rows}),
-        encoded=not is_array,
+        chunk_starts=sorted({*starts} - {footer.num_rows}),
+        encoded=not _is_list(_storage(schema.field(column).type)),
         labels=labels,
     )
 
 
-def _images(path: Path, file: Any, listing: Listing) -> tuple[str, bool]:
-    """Return the column, and whether it holds arrays."""
+def _image_column(path: Path, file: Any, listing: Listing) -> str:
+    if listing.choices.images:
+        return listing.choices.images
     kinds = {field.name: _storage(field.type) for field in file.schema_arrow}
-    if (given := listing.choices.images) and given not in kinds:
-        raise not_found("images", given, path, kinds)
     files = [name for name, kind in kinds.items() if "binary" in str(kind) and not _is_list(kind)]
     arrays = [name for name, kind in kinds.items() if _is_list(kind) and name not in LABEL_NAMES]
     texts = [name for name, kind in kinds.items() if str(kind).endswith("string")]
     first = next(file.iter_batches(1, columns=texts)).to_pylist()[0] if texts and not files else {}
     possible = files + [name for name in first if is_image(first[name] or "")] + arrays
-    if not (given or possible):
+    if not possible:
         raise InputError(f"{path} has no column of images. It has {in_words(kinds)}.")
-    column = given or min(possible, key=lambda name: name.lower() not in IMAGE_NAMES)
-    if not given:
-        listing.remarks.chose("images", column, possible)
-    return column, _is_list(kinds[column])
+    column: str = min(possible, key=lambda name: name.lower() not in IMAGE_NAMES)
+    listing.remarks.chose("images", column, possible)
+    return column
 
 
-def _labels(path: Path, file: Any, images: str, listing: Listing) -> Labels | None:
+def _label_columns(path: Path, file: Any, images: str, listing: Listing) -> list[str]:
+    if listing.choices.labels:
+        return list(listing.choices.labels)
     schema = file.schema_arrow
-    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = about.get("info", {}).get("features", {})
-    named = {name: each["names"] for name, each in features.items() if "names" in each}
     others = [
         field.name for field in schema if field.name != images and "binary" not in str(field.type)
     ]
     usual = [name for word in LABEL_NAMES for name in others if name.lower() == word]
     usual = [name for name in usual if name != "y" or "x" not in others]
-    columns = list(listing.choices.labels) or [*usual, *named][:1]
-    # Hive's layout has a column's value in the name of a folder.
-    in_path = dict(part.split("=", 1) for part in path.parts[:-1] if "=" in part)
-    wanted = columns[:1] or LABEL_NAMES
-    if value := next((in_path[n] for n in wanted if n in in_path.keys() - {*schema.names}), None):
+    declared = [name for name, feature in _features(schema).items() if "names" in feature]
+    in_path = [name for name in LABEL_NAMES if name in _partitions(path, schema)]
+    columns = [*usual, *declared, *in_path][:1]
+    if columns:
+        listing.remarks.chose("labels", columns[0], others)
+    elif others:
+        choices = in_words(others)
+        listing.remarks.note(f"No column was taken for labels. data.labels can choose {choices}.")
+    return columns
+
+
+def _labels(path: Path, file: Any, layout: Layout, remarks: Remarks) -> Labels:
+    schema, columns = file.schema_arrow, list(layout.labels)
+    if value := _partitions(path, schema).get(columns[0]):
         return labels_of_texts([unquote(value)] * file.metadata.num_rows)
     if missing := [name for name in columns if name not in schema.names]:
         raise not_found("labels", missing[0], path, schema.names)
-    if not columns:
-        if others:
-            choices = in_words(others)
-            listing.remarks.note(
-                f"No column was taken for labels. data.labels can choose {choices}."
-            )
-        return None
-    if not listing.choices.labels:
-        listing.remarks.chose("labels", columns[0], others)
-    table, about = file.read(columns), features.get(columns[0], {})
+    table, about = file.read(columns), _features(schema).get(columns[0], {})
     cells = [table[name].to_pylist() for name in columns]
     if cells[1:]:
         rows = [None if None in row else list(row) for row in zip(*cells, strict=True)]
-        return labels_of_values(rows, listing.remarks)
+        return labels_of_values(rows, remarks)
     inner = about[0] if isinstance(about, list) else about.get("feature", {})
     if tags := inner.get("names"):
         named_tags = (None if own is None else [tags[n] for n in own] for own in cells[0])
         return labels_of_texts([*map(text_of, named_tags)])
-    return labels_of_values(cells[0], listing.remarks, named.get(columns[0], ()))
+    names = about["names"] if "names" in about else ()  # noqa: SIM401 (it may be a list)
+    return labels_of_values(cells[0], remarks, names, layout.first_label)
+
+
+def _features(schema: Any) -> Any:
+    """Return what Hugging Face's datasets has declared about each column."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return about.get("info", {}).get("features", {})
+
+
+def _partitions(path: Path, schema: Any) -> dict[str, str]:
+    """Hive's layout has a column's value in the name of a folder, such as label=cat."""
+    pairs = (part.split("=", 1) for part in path.parts[:-1] if "=" in part)
+    return {name: value for name, value in pairs if name not in schema.names}
 
 
 def _content(cell: Any, root: Path) -> Content:

@@ -1,7 +1,7 @@
 """Zarr arrays and groups. In OME-Zarr, each plane of the full resolution is an image."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ import numpy as np
 from hpc.errors import InputError
 from pipelines import extras
 from pipelines.decoding.images import BadImage
-from pipelines.formats import Split
-from pipelines.formats.listing import Listing
-from pipelines.stores.arrays import named
+from pipelines.formats import Layout, Split
+from pipelines.formats.listing import Listing, Remarks
+from pipelines.stores.arrays import choosing, named
 from pipelines.stores.arrays.part import Part
 
 MOST_CHUNKS_COUNTED = 20_000
@@ -28,35 +28,62 @@ class _Level(NamedTuple):
     is_full: bool
 
 
-def parts(path: Path, split: Split, listing: Listing) -> Iterator[Part]:
+def choose(path: Path, split: Split, listing: Listing) -> Layout:
+    nodes, given = _nodes(path), listing.choices.images
+    levels = dict(_ome_levels(nodes))
+    if not (planes := _levels_to_read(levels, given)):
+        return choosing.layout_of(path, "zarr", _arrays_among(nodes), split, listing)
+    others = (name for name in levels if name not in planes)
+    listing.remarks.chose("images", given or "the full resolution", others)
+    return Layout(format="zarr", images=given, image_per="plane", channel_axis="last")
+
+
+def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterator[Part]:
+    nodes = _nodes(path)
+    if layout.image_per == "plane":
+        levels = dict(_ome_levels(nodes))
+        if not (planes := _levels_to_read(levels, layout.images)):
+            raise InputError(f"{path} has no OME image {layout.images or 'at all'}.")
+        yield from (_planes(path / name, nodes[name], levels[name].axes) for name in planes)
+        return
+    part = named.part_of(path, _arrays_among(nodes), layout, split, remarks)
+    if layout.image_per == "array":
+        yield part
+        return
+    array = nodes[part.name.removeprefix(str(path)).lstrip("/")]
+    _count_missing(array, remarks)
+    yield _with_absent_rows_as_bad(part, array)
+
+
+def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
+    return _arrays_among(_nodes(path))
+
+
+def _nodes(path: Path) -> dict[str, Any]:
+    """Return the store's groups and arrays, with its top under the name ""."""
     zarr = extras.need("zarr", "Zarr")
     top = zarr.open(zarr.storage.ZipStore(path) if path.is_file() else path, mode="r")
-    is_array = isinstance(top, zarr.Array)
-    nodes = {path.name: top} if is_array else {"": top, **dict(sorted(top.members(max_depth=None)))}
-    found = {name: node for name, node in nodes.items() if isinstance(node, zarr.Array)}
-    for name, array in found.items():
+    members = [] if isinstance(top, zarr.Array) else sorted(top.members(max_depth=None))
+    nodes = {"": top, **dict(members)}
+    for name, array in _arrays_among(nodes).items():
         if "'pickle'" in str(array.metadata.to_dict() | {"attributes": None}):
-            raise InputError(f"{path}: {name} holds pickled objects, which are never loaded.")
-
-    levels, given = dict(_ome_levels(nodes)), listing.choices.images
-    planes = [name for name, level in levels.items() if (name == given if given else level.is_full)]
-    for name in planes:
-        others = (other for other in levels if other not in planes)
-        listing.remarks.chose("images", given or "the full resolution", others)
-        yield _planes(path / name, found[name], levels[name].axes)
-    if not planes:
-        part = named.part_of(path, found, split, listing, images=path.name if is_array else None)
-        array = found.get(part.name.removeprefix(f"{path}/"), found.get(path.name))
-        if array is not None:
-            _count_missing(array, listing)
-        yield part if array is None else _with_absent_rows_as_bad(part, array)
+            raise InputError(f"{path / name} holds pickled objects, which are never loaded.")
+    return nodes
 
 
-def _count_missing(array: Any, listing: Listing) -> None:
+def _arrays_among(nodes: dict[str, Any]) -> named.Arrays:
+    return {name: node for name, node in nodes.items() if hasattr(node, "shape")}
+
+
+def _levels_to_read(levels: dict[str, _Level], given: str | None) -> list[str]:
+    return [name for name, level in levels.items() if (name == given if given else level.is_full)]
+
+
+def _count_missing(array: Any, remarks: Remarks) -> None:
     if array.shards or array.nchunks > MOST_CHUNKS_COUNTED:
         return
     if missing := array.nchunks - array.nchunks_initialized:
-        listing.remarks.note(
+        remarks.note(
             f"{missing:,} of the {array.nchunks:,} chunks have no file, and are read as "
             f"{array.fill_value}. An image that has nothing else is bad."
         )

@@ -28,8 +28,10 @@ KINDS = ["ant", "bee", "NA"]
 
 def read(path, split="train", **choices):
     """Return each name's label, how many things were left out, and all that was said."""
-    listing = Listing(Choices(**choices))
-    entries = list(formats.entries(Path(path).absolute(), split, listing))
+    path, listing = Path(path).absolute(), Listing(Choices(**choices))
+    entries = list(
+        formats.entries(path, formats.format_of(path, split, listing.choices), split, listing)
+    )
     found = {entry.name: entry.label for entry in entries}
     assert len(found) == len(entries)
     left_out = sum(each["count"] for each in listing.remarks.left_out.values())

@@ -4,6 +4,7 @@ import pytest
 
 from hpc.errors import InputError
 from pipelines import formats
+from pipelines.reading.sources import open_source
 from pipelines.stores import index
 from tests.pipelines.formats.test_formats import listed, touch
 
@@ -28,7 +29,7 @@ def test_a_cache_that_cannot_be_written_is_said_and_done_without(monkeypatch, wa
 
 def test_a_damaged_index_is_named():
     touch("data/1.jpg")
-    index.cached(Path("data").absolute(), "train").copy_to(Path("kept"))
+    open_source(Path("data").absolute(), "train").index.copy_to(Path("kept"))
     assert index.Index.read(Path("kept")).name(0) == "1.jpg"
     Path("kept").write_bytes(Path("kept").read_bytes()[:-20])
     with pytest.raises(InputError, match="kept is damaged"):

@@ -198,7 +198,7 @@ def test_labels_reach_their_rows_however_tools_store_them():
     )
     write_parquet("b.parquet", {"x": cells, "label": [None, -1, 1]}, ["a", "b"])
     write_parquet("hive/label=a%20b/0.parquet", {"x": cells})
-    np.savez("c.npz", trainX=IMAGES[:3], trainY=[[1, 2, 2]], testX=IMAGES, class_names=["a", "b"])
+    np.savez("c.npz", trainX=IMAGES[:3], trainY=[[0, 1, 1]], testX=IMAGES, class_names=["a", "b"])
     Path("apart").mkdir()
     for name, values in (("x", IMAGES[:3]), ("y", np.reshape([4, 5, 4], (3, 1, 1, 1)))):
         with h5py.File(f"apart/train_{name}.h5", "w") as file:

@@ -125,7 +125,7 @@ def test_bench_names_the_bottleneck(rates, bottleneck, advice):
 def test_a_starved_run_warns_once_and_a_profile_shows_the_wait():
     slow_storage = """
 import time
-from pipelines.reading.sources import ArraySource
+from pipelines.stores.published import ArraySource
 from train.monitoring import monitor
 monitor.STARVED_OVER_STEPS = 5
 ArraySource.fetch = lambda *given, fetch=ArraySource.fetch: time.sleep(0.1) or fetch(*given)

@@ -1,6 +1,6 @@
 """Tar files, such as WebDataset's shards: one file, a folder of them, or a glob or brace pattern.
 
-`tar_samples.py` finds the images and their labels in each.
+`samples.py` finds the images and their labels in each.
 """
 
 import contextlib
@@ -13,15 +13,15 @@ from pathlib import Path
 
 from hpc.errors import InputError
 from hpc.storage import files
-from pipelines.formats import Entry, Split, Watch, base, folder, is_image, patterns, tar_samples
-from pipelines.formats.folder import is_litter
-from pipelines.formats.listing import Listing
+from pipelines.formats import folder, patterns
+from pipelines.formats.listing import Entry, Listing
+from pipelines.formats.names import Split, base, is_image, is_litter
+from pipelines.formats.shards.samples import samples_in
 
 MANIFEST = "pack.json"
 """`hpc pack` writes this file beside the shards. It holds the name of each class."""
 
 MANIFEST_VERSION = 1
-MAX_SHARDS = patterns.MOST_FILES
 KEYS = ("images", "labels")
 
 _TAR = re.compile(r"\.(tar|tar\.\w+|tgz)$", re.IGNORECASE)
@@ -55,8 +55,7 @@ def folders(path: Path) -> list[Path]:
     return [base(path)]
 
 
-def entries(path: Path, split: Split, watch: Watch) -> Iterator[Entry]:
-    listing = Listing.of(watch)
+def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     found = _entries(path, listing)
     return found if listing.choices.labels else _with_class_folders(found, listing)
 
@@ -129,7 +128,7 @@ def _samples(shard: Path, listing: Listing) -> list[tuple[tarfile.TarInfo, str |
         raise InputError(f"{shard} is not a regular file, so it can't be read as a shard.")
     try:
         with tarfile.open(shard, "r:") as tar:
-            found = tar_samples.samples_in(tar, listing)
+            found = samples_in(tar, listing)
             # tarfile takes a file that is cut off between members, or in a header, for a whole one.
             assert tar.fileobj
             tar.fileobj.seek(tar.offset)

@@ -1,6 +1,7 @@
-"""Reading the files of MNIST and CIFAR into arrays."""
+"""MNIST and CIFAR as a source. Their files are read into memory."""
 
 import gzip
+import hashlib
 import io
 import os
 import pickle
@@ -8,7 +9,7 @@ import re
 import struct
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpc.errors import InputError
+from pipelines.config import Location
+from pipelines.decoding.conversion import Content
+from pipelines.formats import Split, published
 from pipelines.formats.published import Files
+from pipelines.stores.interface import Source
 
 Arrays = tuple[NDArray[np.uint8], NDArray[np.int64], list[str]]
 """RGB pixels as (image, height, width, 3), labels, and the names of the classes."""
@@ -28,14 +33,34 @@ _CIFAR_BATCHES = {"train": r"(data_batch_\d|train)(\.bin)?", "val": r"test(_batc
 _CIFAR_NAMES = r"(batches\.)?meta(\.txt)?|fine_label_names\.txt"
 
 
-def read(files: Files) -> Arrays:
+class ArraySource(Source):
+    encoded, in_memory = False, True
+
+    def __init__(self, arrays: Arrays, title: str) -> None:
+        self._title = title
+        self._pixels, self.labels, self.classes = arrays
+
+    def name(self, index: int) -> str:
+        return f"{self._title} {index}"
+
+    def fetch(self, indices: Sequence[int]) -> list[Content]:
+        return [self._pixels[index] for index in indices]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._pixels.data).hexdigest()[:16]
+
+
+def open_published(location: Location, split: Split) -> ArraySource:
+    files = published.find(location, split)
+    assert files
     try:
         pixels, labels, classes = _idx(files) if files.kind == "idx" else _cifar(files)
         if len(pixels) != len(labels):
             raise ValueError(f"it has {len(pixels)} images and {len(labels)} labels")
-        return pixels, labels, classes or [str(label) for label in range(labels.max() + 1)]
+        classes = classes or [str(label) for label in range(labels.max() + 1)]
     except (*_DAMAGE, *_BAD_PICKLE) as error:
         raise InputError(f"{files.paths[0]} is damaged, or not as published: {error}.") from None
+    return ArraySource((pixels, labels, classes), f"{location} {split}")
 
 
 def _idx(files: Files) -> Arrays:

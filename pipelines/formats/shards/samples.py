@@ -8,9 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hpc.errors import InputError
-from pipelines.formats import EXTENSIONS, is_image
-from pipelines.formats.folder import is_litter, kind_of
-from pipelines.formats.listing import IMAGE_NAMES, LABEL_NAMES, Listing, not_found
+from pipelines.formats.listing import Listing, not_found
+from pipelines.formats.names import (
+    EXTENSIONS,
+    IMAGE_NAMES,
+    LABEL_NAMES,
+    is_image,
+    is_litter,
+    kind_of,
+)
 
 Sample = dict[str, tarfile.TarInfo]
 """A sample's members by their field, which is the end of their name: `jpg`, `seg.png`, `cls`."""
