@@ -165,10 +165,13 @@ def test_a_damaged_step_is_named_and_no_message_advises_deleting_a_checkpoint():
 def test_with_many_classes_no_piece_of_a_probe_is_large_and_the_answers_are_the_same(monkeypatch):
     rows = torch.tensor(np.random.default_rng(0).normal(size=(300, 5)))
     bank = probes.Bank(rows, 9000 * (rows[:, :3].argmax(1) + 1), 30_000, torch.device("cpu"))
-    whole = probes.knn(bank, rows[:9]), probes.linear(bank, rows[:9])[0]
+
+    def answers():
+        return list(probes.knn(bank, rows[:9])), list(probes.linear(bank, rows[:9])[0])
+
+    whole = [torch.cat(pieces) for pieces in answers()]
     monkeypatch.setattr(probes, "MOST_VALUES", 2400)
-    in_pieces = probes.knn_in_pieces(bank, rows[:9]), probes.linear_in_pieces(bank, rows[:9])[0]
-    for expected, pieces in zip(whole, map(list, in_pieces), strict=True):
+    for expected, pieces in zip(whole, answers(), strict=True):
         assert [len(piece) for piece in pieces] == [1] * 9
         torch.testing.assert_close(torch.cat(pieces), expected)
     assert torch.equal(whole[1].argmax(1), bank.labels[:9])

@@ -97,7 +97,7 @@ def verdict(figures: dict[str, Any], settings: TrainingRecipe) -> tuple[str, lis
     if loader > model and (step >= KEEPS_UP * model or not on_gpu):
         shared = figures["world_size"] > 1 and train.batch_norm == "global"
         return "model", _true_ones({
-            "Try train.compile=true.": not figures.get("compiled"),
+            "Try train.compile=true.": not figures["compiled"],
             "Leave train.precision at auto.": on_gpu and train.precision in ("fp32", "fp64"),
             "Raise train.chunk_size, or leave it unset, if memory allows.": train.chunks > 1,
             "train.batch_norm=node or gpu cuts collectives, and changes the results.": shared,
@@ -109,7 +109,7 @@ def verdict(figures: dict[str, Any], settings: TrainingRecipe) -> tuple[str, lis
             "Set data.shuffle=blocks.": figures["sharded"] and not figures["blocks"],
             "Set data.stage_dir to a folder on the node.": not settings.data.stage_dir,
         })  # fmt: skip
-    rates = figures.get("backends") or {figures["backend"]: loader}
+    rates = figures["backends"]
     fastest = max(rates, key=rates.__getitem__)
     return "loader", _true_ones({
         f"Use data.backend={fastest}.": rates[fastest] > WORTH_CHANGING * loader,

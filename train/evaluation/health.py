@@ -8,11 +8,8 @@ from train.distributed.collectives import my_share, sum_over_ranks
 EVERY_STEPS = 100
 SAMPLE = 256
 
-COLLAPSED_RANK = 1.5
-"""Features that all lie on one line have an effective rank of 1."""
-
 LEAST = {
-    "effective_rank": COLLAPSED_RANK,
+    "effective_rank": 1.5,  # Features that all lie on one line have 1.
     "feature_spread": 0.02,
     "projection_rank": 2,
     "projection_spread": 0.1,
@@ -46,23 +43,23 @@ def _measure(
 ) -> tuple[float, float]:
     """Return the effective rank and the spread of the rows of the batch's first images.
 
-    The effective rank is the exponential of the entropy of their singular values. The spread is
-    their root mean square distance from their mean, once each has a length of 1. It is 0 if they
-    all point the same way, and 1 if they favour no direction. Rows of less than `shortest` are not
-    stretched, so that shrinking to nothing shows too.
+    The spread is their root mean square distance from their mean, once each has a length of 1. It
+    is 0 if they all point the same way, and 1 if they favour no direction. Rows of less than
+    `shortest` are not stretched, so that shrinking to nothing shows too.
     """
     sample = features.new_zeros(min(SAMPLE, batch_size), features.shape[1], dtype=torch.float32)
     own = sample[my_share(batch_size)]
     own[:] = features[: len(own)]
     rows = sum_over_ranks(sample).cpu().double().nan_to_num()
-    values = torch.linalg.eigvalsh(rows @ rows.T).clamp(min=0).sqrt()
-    rank = torch.special.entr(values / values.sum().clamp(min=1e-30)).sum().exp()
+    rank = effective_rank(torch.linalg.eigvalsh(rows @ rows.T).clamp(min=0).sqrt())
     spread = F.normalize(rows, dim=1, eps=shortest).var(0, correction=0).sum().sqrt()
-    return round(float(rank), 2), round(float(spread), 4)
+    return round(rank, 2), round(float(spread), 4)
 
 
-def effective_rank(features: torch.Tensor, batch_size: int) -> float:
-    return _measure(features, batch_size)[0]
+def effective_rank(singular_values: torch.Tensor) -> float:
+    """Return the exponential of the entropy of a matrix's singular values."""
+    shares = singular_values / singular_values.sum().clamp(min=1e-30)
+    return float(torch.special.entr(shares).sum().exp())
 
 
 def collapse(line: dict[str, float], batch_size: int, total_steps: int) -> str | None:

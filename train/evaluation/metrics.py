@@ -32,12 +32,6 @@ class Answers(NamedTuple):
 
 
 def classification(
-    probabilities: NDArray[np.floating[Any]], truth: NDArray[np.int64]
-) -> tuple[dict[str, float], dict[str, Any]]:
-    return of_answers(Answers.of(probabilities, truth), truth, probabilities.shape[1])
-
-
-def of_answers(
     found: Answers, truth: NDArray[np.int64], classes: int
 ) -> tuple[dict[str, float], dict[str, Any]]:
     """Return the overall metrics, and the metrics of each class.
@@ -66,14 +60,9 @@ def of_answers(
 
 
 def examples(
-    probabilities: NDArray[np.floating[Any]] | Answers,
-    truth: NDArray[np.int64],
-    indices: NDArray[np.int64],
+    found: Answers, truth: NDArray[np.int64], indices: NDArray[np.int64]
 ) -> list[dict[str, Any]]:
     """Return a few predictions, evenly spread over the images, for the report."""
-    found = (
-        probabilities if isinstance(probabilities, Answers) else Answers.of(probabilities, truth)
-    )
     return [
         {
             "image": int(indices[at]),

@@ -1,6 +1,7 @@
 """kNN and a linear probe on frozen features. The bank is the labelled set that they learn from.
 
-The bank stays in the host's memory, and goes to the device a piece at a time.
+The bank stays in the host's memory, and goes to the device a piece at a time. The probabilities
+come back for a few queries at a time.
 """
 
 import math
@@ -36,13 +37,8 @@ class Bank:
     device: torch.device
 
 
-def knn(bank: Bank, queries: torch.Tensor) -> torch.Tensor:
-    """Return each class's share of the votes of the nearest neighbours, weighted by similarity."""
-    return torch.cat(list(knn_in_pieces(bank, queries)))
-
-
-def knn_in_pieces(bank: Bank, queries: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Yield the same for a few queries at a time."""
+def knn(bank: Bank, queries: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield each class's share of the votes of the nearest neighbours, weighted by similarity."""
     chunks = F.normalize(queries.to(bank.device)).split(QUERY_CHUNK)
     best = [(chunk[:, :0], chunk[:, :0].long()) for chunk in chunks]
     for first in range(0, len(bank.rows), BANK_CHUNK):
@@ -66,12 +62,7 @@ def rows_at_once(columns: int) -> int:
     return min(QUERY_CHUNK, max(1, MOST_VALUES // columns))
 
 
-def linear(bank: Bank, queries: torch.Tensor) -> tuple[torch.Tensor, float]:
-    pieces, rate = linear_in_pieces(bank, queries)
-    return torch.cat(list(pieces)), rate
-
-
-def linear_in_pieces(bank: Bank, queries: torch.Tensor) -> tuple[Iterator[torch.Tensor], float]:
+def linear(bank: Bank, queries: torch.Tensor) -> tuple[Iterator[torch.Tensor], float]:
     """Fit logistic regression on standardised features, by Adam at several rates at once.
 
     Return the probabilities at the rate that did best on a held-out part of the bank, and the rate.

@@ -1,6 +1,5 @@
 """Scoring a model on the validation images, each of which counts exactly once."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,13 +17,11 @@ from train.data import targets
 from train.data.sets import Data, renumbered
 from train.distributed.world import World
 from train.evaluation import features, metrics, probes, target_metrics
+from train.evaluation.classifiers import CLASSIFIERS, head_outputs
 from train.evaluation.features import Features
 from train.evaluation.held_out import Selection
 from train.network import Network
 
-log = logging.getLogger(__name__)
-
-TITLES = ACCURACIES
 MOST_PROBABILITIES = 2**26
 """With more images times classes, only each image's predicted class is kept."""
 
@@ -94,15 +91,15 @@ def in_words(summary: dict[str, Any]) -> str:
 
 
 def table(summary: dict[str, Any]) -> str:
-    if not TITLES.keys() & summary.keys():
+    if not ACCURACIES.keys() & summary.keys():
         return f"{summary['images']:,} images"
     columns = ("top1", "top5", "loss", "precision", "recall", "f1")
     lines = [f"{summary['images']:,} images".ljust(16) + "".join(f"{name:>10}" for name in columns)]
-    for name in ("classifier", "knn", "linear"):
+    for name in CLASSIFIERS:
         figures = [summary.get(_key(name, column)) for column in columns]
         if figures[0] is not None:
             cells = ("".rjust(10) if figure is None else f"{figure:10.4f}" for figure in figures)
-            lines.append(TITLES[_key(name, "top1")].ljust(16) + "".join(cells))
+            lines.append(ACCURACIES.get(_key(name, "top1"), name).ljust(16) + "".join(cells))
     return "\n".join(lines)
 
 
@@ -110,29 +107,19 @@ def _judge(network: Network, data: Data, bank: Features, queries: Features) -> S
     assert data.val is not None
     supervised = network.model.classifies
     classes, bank_labels = renumbered(data.train, network.model.classes if supervised else ())
-    labels = renumbered(data.val, classes)[1]
+    truth = renumbered(data.val, classes)[1][queries.indices]
+    taught = torch.tensor(bank_labels[bank.indices])
+    known = probes.Bank(bank.rows, taught, len(classes), network.device)
 
     scores = Scores(details={"classes": classes})
-    answers: dict[str, Iterable[torch.Tensor]] = {}
-    if len(bank.indices):
-        known = torch.tensor(bank_labels[bank.indices])
-        teacher = probes.Bank(bank.rows, known, len(classes), network.device)
-        answers["knn"] = probes.knn_in_pieces(teacher, queries.rows)
-        if len(known.unique()) * bank.rows.shape[1] <= probes.MOST_WEIGHTS:
-            answers["linear"], rate = probes.linear_in_pieces(teacher, queries.rows)
-            scores.summary["linear_lr"] = rate
-        else:
-            log.warning(f"{len(known.unique()):,} classes are too many for the linear probe.")
-    if supervised:
-        pieces = queries.rows.split(probes.rows_at_once(len(classes)))
-        answers["classifier"] = (_outputs(network, rows).softmax(1) for rows in pieces)
-
-    truth = labels[queries.indices]
     scores.predictions = {"classes": np.array(classes), "labels": truth}
-    for name, own in answers.items():
-        found, whole = _collected(own, truth, len(classes))
-        summary, scores.details[name] = metrics.of_answers(found, truth, len(classes))
-        scores.summary |= {_key(name, figure): value for figure, value in summary.items()}
+    for name, classifier in CLASSIFIERS.items():
+        if (predicted := classifier(network, known, queries.rows)) is None:
+            continue
+        probabilities, tuned = predicted
+        found, whole = _collected(probabilities, truth, len(classes))
+        summary, scores.details[name] = metrics.classification(found, truth, len(classes))
+        scores.summary |= {_key(name, figure): value for figure, value in (tuned | summary).items()}
         examples = metrics.examples(found, truth, queries.indices)
         scores.details[name]["examples"] = [
             each | {"name": data.val.name(each["image"])} for each in examples
@@ -162,7 +149,7 @@ def _collected(
 def _judge_targets(network: Network, data: Data, bank: Features, queries: Features) -> Scores:
     """Score yes-or-no answers or numbers."""
     assert data.val is not None
-    kinds, outputs = data.recipe.train.targets, _outputs(network, queries.rows)
+    kinds, outputs = data.recipe.train.targets, head_outputs(network, queries.rows)
     truth = targets.table(data.val.classes, kinds)[data.val.labels[queries.indices]]
     if kinds.kind == "regression":
         answers = outputs.numpy() * kinds.std + kinds.mean
@@ -172,14 +159,6 @@ def _judge_targets(network: Network, data: Data, bank: Features, queries: Featur
         summary, each = target_metrics.yes_or_no(answers, truth)
     predictions = {"classes": np.array(kinds.names), "labels": truth, "classifier": answers}
     return Scores(summary, {"classes": list(kinds.names), "targets": each}, predictions)
-
-
-def _outputs(network: Network, rows: torch.Tensor) -> torch.Tensor:
-    """Predict with the model's own head, and average the logits over an image's views."""
-    with network.frozen():
-        views = rows.to(network.device).unflatten(1, (-1, network.model.width))
-        logits: torch.Tensor = network.model.get_submodule("head")(views).mean(1)
-    return logits.cpu().double()
 
 
 def _key(classifier: str, figure: str) -> str:

@@ -1,7 +1,6 @@
-"""report.html: one page about a run, with nothing to load from anywhere else."""
+"""report.html: one page about a run. This gathers its content, and `templates/` lays it out."""
 
 from collections.abc import Iterator, Mapping
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +10,18 @@ from hpc.errors import Problem
 from hpc.process import logs
 from hpc.settings import recipe
 from hpc.state import overview
-from hpc.state.live_status import headline_scores
+from hpc.state.live_status import ACCURACIES, headline_scores
 from hpc.state.scores import basis_in_words, left_out_in_words, of_run
 from hpc.storage import files, history
 from hpc.storage.runfolder import RunFolder
 from pipelines import pictures
-from pipelines.loader import Loader
-from pipelines.pixels import Pixels
 from pipelines.reading.sources import Source
 from train.checkpoints import weights
 from train.data.sets import Data
-from train.evaluation import scoring
 from train.network import Network
 from train.report import charts, neighbours, page
 
 PACKAGES = ("python", "torch", "nvidia-dali", "nvidia_dali", "opencv", "numpy", "pillow", "timm")
-STYLE = page.STYLE
-MOST_PAIRS = 12
 
 
 def write(
@@ -36,42 +30,43 @@ def write(
     """Write the report, and return its charts as SVG, by name."""
     lines, scores = history.sample(folder.metrics)[0], files.read_json(folder.scores) or {}
     details = scores.get("details", {})
-    best = next((name for name in ("classifier", "linear") if name in details), "")
-    drawn = charts.curves(lines)
-    sections = {"Training": _charts(drawn, "A dashed line marks a restart.")}
-    if spent := charts.time_spent(lines):
-        drawn["time"] = spent
-        sections["Where the time went"] = page.svg(spent)
-    if data:
-        sections |= _pictures(data, network, threads)
-    if best:
-        title = "the classifier" if best == "classifier" else "the linear probe"
-        if data and data.val and _are_at_hand(details[best]["examples"], data.val):
-            answers = _predictions(data, details[best]["examples"], details["classes"])
-            sections["Predictions"] = f"<p>Of {title}, at step {scores['step']:,}.</p>{answers}"
-        drawn["confusion"] = charts.confusion(details[best]["confusion"], details["classes"])
-        table = _per_class(details[best], details["classes"])
-        sections["Confusion"] = f'<div class="row">{page.svg(drawn["confusion"])}{table}</div>'
-    if each := details.get("targets"):
-        rows = zip(
-            details["classes"], *([f"{x:.4g}" for x in own] for own in each.values()), strict=True
-        )
-        sections["Scores"] = page.table(rows, ("", *(name.replace("_", " ") for name in each)))
-    if of_run(folder):
-        sections["Every score"] = _every_score(folder)
-    sections["Versions"] = page.table(_versions(folder))
-    sections["Recipe"] = (
-        f"<pre>{escape(recipe.dump_to_share(recipe.load(str(folder.as_trained().path))))}</pre>"
+    curves = charts.curves(lines)
+    drawn = curves | ({"time": spent} if (spent := charts.time_spent(lines)) else {})
+    content = _pictures(data, network, threads) if data else {}
+    if best := next((name for name in ("classifier", "linear") if name in details), ""):
+        own = details[best]
+        drawn["confusion"] = charts.confusion(own["confusion"], details["classes"])
+        present = [number for number, count in enumerate(own["support"]) if count]
+        content["weakest"] = sorted(present, key=own["f1"].__getitem__)
+        if data and data.val and _are_at_hand(own["examples"], data.val):
+            content["examples"] = own["examples"]
+    page.write(
+        out,
+        "run.html",
+        title=folder.path.name,
+        status=folder.status(),
+        figures=_figures(folder, lines, scores),
+        curves=curves,
+        drawn=drawn,
+        data=data,
+        scores=scores,
+        details=details,
+        best=best,
+        every_score=of_run(folder),
+        versions=_versions(folder),
+        recipe=recipe.dump_to_share(recipe.load(str(folder.as_trained().path))),
+        headline_scores=headline_scores,
+        measured=lambda each: basis_in_words(each) + left_out_in_words(each),
+        **content,
     )
-
-    page.write(out, folder.path.name, _headline(folder, lines, scores), sections)
     return drawn
 
 
-def _headline(folder: RunFolder, lines: list[dict[str, Any]], scores: Mapping[str, Any]) -> str:
+def _figures(folder: RunFolder, lines: charts.Lines, scores: Mapping[str, Any]) -> dict[str, str]:
+    """Return the figures at the top of the page, by their names."""
     status, trained = folder.status(), [line for line in lines if "loss" in line]
     figures = {
-        title + " top-1" * (title in scoring.TITLES.values()): value
+        title + " top-1" * (title in ACCURACIES.values()): value
         for title, value in headline_scores(scores).items()
     }
     if trained:
@@ -88,14 +83,7 @@ def _headline(folder: RunFolder, lines: list[dict[str, Any]], scores: Mapping[st
         figures["bad files"] = f"{bad:,}"
     if hours := overview.gpu_hours(status):
         figures["GPU hours"] = f"{hours:,.2f}"
-    # A reason can quote any line of a log, and so a secret.
-    notes = [f"The run is {status.state}. `hpc status` says why."] * bool(status.reason)
-    notes += [f"Scored at step {scores['step']:,}, {_measured(scores)}."] if scores else []
-    return page.cards(figures) + "".join(f"<p>{escape(note)}</p>" for note in notes)
-
-
-def _measured(scores: Mapping[str, Any]) -> str:
-    return basis_in_words(scores) + left_out_in_words(scores)
+    return figures
 
 
 def _are_at_hand(examples: list[dict[str, Any]], source: Source) -> bool:
@@ -106,58 +94,15 @@ def _are_at_hand(examples: list[dict[str, Any]], source: Source) -> bool:
     )
 
 
-def _every_score(folder: RunFolder) -> str:
-    rows = (
-        (
-            f"{each['step']:,}",
-            ", ".join(map(" ".join, headline_scores(each).items())),
-            _measured(each),
-        )
-        for each in of_run(folder)
-    )
-    return page.table(rows, ("step", "scores", "measured"))
-
-
-def _charts(drawn: Mapping[str, str], note: str) -> str:
-    if not drawn:
-        return "<p>No step has been logged yet.</p>"
-    return f'<p>{note}</p><div class="row">{"".join(map(page.svg, drawn.values()))}</div>'
-
-
-def _pictures(data: Data, network: Network | None, threads: int) -> dict[str, str]:
+def _pictures(data: Data, network: Network | None, threads: int) -> dict[str, Any]:
     loader = data.loader(data.train, network.device if network else torch.device("cpu"), threads)
-    sheet = page.image(pictures.sheet(loader, data.plan(), 8), "views")
-    pixels = data.recipe.views.pixels
-    note = f"Images of the first batch, each followed by its views. {pictures.legend(pixels)}"
-    sections = {"Views": f"<p>{note}</p>{sheet}"}
-    return sections | (_without_labels(data, network, loader) if network else {})
-
-
-def _without_labels(data: Data, network: Network, loader: Loader) -> dict[str, str]:
-    networks = {"Before training": _untrained(data, network), "After": network}
-    shown = {title: each for title, each in networks.items() if each}
-    if not (samples := neighbours.sampled(list(shown.values()), loader, data.recipe)):
-        return {}
-
-    def pictures_of(groups: list[list[int]]) -> list[str]:
-        pixels = data.recipe.views.pixels
-        rows = ("".join(_thumbnail(data.train, at, 64, pixels) for at in own) for own in groups)
-        return [f'<div class="near">{row}</div>' for row in rows]
-
-    columns = "".join(
-        f"<div><p><b>{title}</b>: an effective rank of {own.effective_rank():.1f}, of "
-        f"{own.features.shape[1]:,} features.</p>{''.join(pictures_of(own.nearest()))}</div>"
-        for title, own in zip(shown, samples, strict=True)
-    )
-    among, pairs = (
-        f"among {len(samples[-1].indices):,} training images",
-        samples[-1].near_duplicates(),
-    )
+    networks = {"Before training": network and _untrained(data, network), "After": network}
+    shown = {when: each for when, each in networks.items() if each}
     return {
-        "Nearest neighbours": f"<p>By the cosine of the features, {among}.</p>"
-        f'<div class="row">{columns}</div>',
-        "Near-duplicates": f"<p>{len(pairs):,} pairs {among} have nearly the same features.</p>"
-        f'<div class="row">{"".join(pictures_of(pairs[:MOST_PAIRS]))}</div>',
+        "sheet": pictures.sheet(loader, data.plan(), 8),
+        "legend": pictures.legend(data.recipe.views.pixels),
+        "samples": shown and neighbours.sampled(shown, loader, data.recipe),
+        "thumbnail_of": pictures.thumbnail,
     }
 
 
@@ -170,30 +115,6 @@ def _untrained(data: Data, network: Network) -> Network | None:
     except (Problem, OSError):
         return None
     return first
-
-
-def _predictions(data: Data, examples: list[dict[str, Any]], classes: list[str]) -> str:
-    assert data.val is not None
-    source, tiles = data.val, []
-    for example in examples:
-        predicted, truth = (escape(classes[example[key]]) for key in ("predicted", "truth"))
-        caption = f"{predicted} {example['confidence']:.0%}"
-        if example["predicted"] != example["truth"]:
-            caption = f'<span class="wrong">{caption}<br>is {truth}</span>'
-        picture = _thumbnail(source, example["image"], 84, data.recipe.views.pixels)
-        tiles.append(f"<figure>{picture}<figcaption>{caption}</figcaption></figure>")
-    return f'<div class="tiles">{"".join(tiles)}</div>'
-
-
-def _per_class(details: Mapping[str, Any], classes: list[str], most: int = 15) -> str:
-    present = [number for number, count in enumerate(details["support"]) if count]
-    worst = sorted(present, key=details["f1"].__getitem__)[:most]
-    figures = ("precision", "recall", "f1")
-    rows = (
-        (classes[n], *(f"{details[name][n]:.3f}" for name in figures), details["support"][n])
-        for n in worst
-    )
-    return page.table(rows, ("weakest first", "precision", "recall", "F1", "images"))
 
 
 def _versions(folder: RunFolder) -> Iterator[tuple[str, object]]:
@@ -210,7 +131,3 @@ def _versions(folder: RunFolder) -> Iterator[tuple[str, object]]:
             for name in installed
             if name.lower().startswith(PACKAGES) and not name.startswith("python-")
         )
-
-
-def _thumbnail(source: Source, index: int, side: int, pixels: Pixels) -> str:
-    return page.image(pictures.thumbnail(source, index, side, pixels), source.name(index))

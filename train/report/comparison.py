@@ -5,7 +5,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,9 @@ from train.report import charts, page
 Group = tuple[str, str, int]
 """The settings, the basis and the step of scores that may be pooled."""
 
+Table = tuple[list[str], list[tuple[str, list[object]]]]
+"""The heading, and each row's colour and cells."""
+
 SEED = "run.seed"
 MOST_SETTINGS = 12
 CURVES = {
@@ -29,8 +31,7 @@ _TITLES = live_status.ACCURACIES | {"average_precision": "average precision", "r
 
 
 def write(out: Path, top: Path, folders: Sequence[RunFolder]) -> None:
-    rows = overview.rows(top, folders, overview.statuses(folders))
-    rows = _to_share(rows)
+    rows = _to_share(overview.rows(top, folders, overview.statuses(folders)))
     rows.sort(key=lambda row: (row.merit is None, row.basis, -(row.merit or 0)))
     groups: dict[Group, list[Row]] = defaultdict(list)
     for row in (row for row in rows if row.folder):
@@ -39,30 +40,20 @@ def write(out: Path, top: Path, folders: Sequence[RunFolder]) -> None:
     names = dict.fromkeys(name for name, *_ in groups)
     colors = dict(zip(names, charts.colors(len(names)), strict=True))
 
-    legend = "".join(f"<p>{escape(line)}</p>" for line in overview.legend(rows))
-    sections = {"Runs": legend + _runs(rows, colors)}
-    if any(own[1:] for own in groups.values()):
-        note = "<p>The mean and the standard deviation of runs that differ only in their seed.</p>"
-        sections["Over seeds"] = note + _over_seeds(groups, colors)
-    if drawn := "".join(map(page.svg, _against_settings(rows, colors))):
-        note = "Each dot is a run, and the line joins their means."
-        note += " Only the scores marked (a) are drawn." * (
-            len({row.basis for row in rows if row.score}) > 1
-        )
-        sections["Score against each setting"] = f'<p>{note}</p><div class="row">{drawn}</div>'
-    note = (
-        "<p>The colours are those of the tables. Losses of different methods can't be compared.</p>"
+    has_letters = len({row.basis for row in rows if row.score}) > 1
+    page.write(
+        out,
+        "sweep.html",
+        title=top.absolute().name,
+        rows=rows,
+        on_disk=overview.in_units(sum(row.size for row in rows)),
+        legend=overview.legend(rows),
+        has_letters=has_letters,
+        runs=_runs(rows, colors, has_letters),
+        over_seeds=any(own[1:] for own in groups.values()) and _over_seeds(groups, colors),
+        against_settings=list(_against_settings(rows, colors)),
+        curves=_curves(rows, colors),
     )
-    sections["Curves"] = (
-        f'{note}<div class="row">{"".join(map(page.svg, _curves(rows, colors)))}</div>'
-    )
-    hours, size = sum(row.gpu_hours or 0 for row in rows), sum(row.size for row in rows)
-    figures = {
-        "runs": f"{len(folders):,}",
-        "GPU hours": f"{hours:,.2f}",
-        "on disk": overview.in_units(size),
-    }
-    page.write(out, top.absolute().name, page.cards(figures), sections)
 
 
 def _to_share(rows: Sequence[Row]) -> list[Row]:
@@ -84,14 +75,12 @@ def _without_seed(row: Row) -> str:
     return " ".join(f"{key}={as_text(x)}" for key, x in row.settings.items() if key != SEED)
 
 
-def _runs(rows: Sequence[Row], colors: dict[str, str]) -> str:
+def _runs(rows: Sequence[Row], colors: dict[str, str], has_letters: bool) -> Table:
     keys = list(dict.fromkeys(key for row in rows for key in row.settings))
     found = [live_status.headline_scores(row.score or {}) for row in rows]
     titles = list(dict.fromkeys(title for own in found for title in own))
-    has_letters = len({row.basis for row in rows if row.score}) > 1
 
     def cells(row: Row, own: dict[str, str]) -> Iterator[object]:
-        yield page.swatch(colors[_without_seed(row)]) if row.folder else ""
         yield from (as_text(row.settings[key]) if key in row.settings else "" for key in keys)
         yield from (own.get(title, "") for title in titles)
         yield f"{row.score['step']:,}" + f" ({row.basis})" * has_letters if row.score else ""
@@ -100,11 +89,14 @@ def _runs(rows: Sequence[Row], colors: dict[str, str]) -> str:
         yield "" if row.gpu_hours is None else f"{row.gpu_hours:.2f}"
         yield row.name
 
-    heading = ("", *keys, *titles, "scored at step", "loss", "state", "GPU hours", "run")
-    return page.table(map(cells, rows, found), heading)
+    heading = [*keys, *titles, "scored at step", "loss", "state", "GPU hours", "run"]
+    return heading, [
+        (colors[_without_seed(row)] if row.folder else "", list(cells(row, own)))
+        for row, own in zip(rows, found, strict=True)
+    ]
 
 
-def _over_seeds(groups: dict[Group, list[Row]], colors: dict[str, str]) -> str:
+def _over_seeds(groups: dict[Group, list[Row]], colors: dict[str, str]) -> Table:
     scored = {key: own for key, own in groups.items() if key[1]}
     keys = [key for key in _TITLES if any(key in (own[0].score or {}) for own in scored.values())]
 
@@ -121,18 +113,10 @@ def _over_seeds(groups: dict[Group, list[Row]], colors: dict[str, str]) -> str:
     body = []
     for name, basis, step in sorted(scored, key=place):
         own = scored[name, basis, step]
-        figures = [spread(own, key) for key in keys]
-        body.append(
-            (
-                page.swatch(colors[name]),
-                name,
-                len(own),
-                *figures,
-                f"{step:,}" + f" ({basis})" * has_letters,
-            )
-        )
+        when = f"{step:,}" + f" ({basis})" * has_letters
+        body.append((colors[name], [name, len(own), *(spread(own, key) for key in keys), when]))
     titles = (_TITLES[key] + " %" * (key != "rmse") for key in keys)
-    return page.table(body, ("", "settings", "runs", *titles, "scored at step"))
+    return ["settings", "runs", *titles, "scored at step"], body
 
 
 def _against_settings(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[str]:
@@ -142,9 +126,8 @@ def _against_settings(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[s
     if not (alike and alike[0].score and (key := scores.main_key(alike[0].score))):
         return
     baselines = {row.name: row.score[key] for row in alike if row.score and not row.folder}
-    for setting in itertools.islice(
-        dict.fromkeys(k for row in alike for k in row.settings), MOST_SETTINGS
-    ):
+    settings = list(dict.fromkeys(setting for row in alike for setting in row.settings))
+    for setting in settings[:MOST_SETTINGS]:
         points = [
             (row.settings[setting], row.score[key], colors[_without_seed(row)])
             for row in alike

@@ -1,6 +1,7 @@
 """What features show without labels, in a small sample, which a login node's CPU can manage."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from hpc.process import heartbeat
 from pipelines.loader import Loader
 from pipelines.plan import shuffled
 from pipelines.reading.reader import Indices
+from train.evaluation import health
 from train.network import Network
 from train.settings.recipe import TrainingRecipe
 
@@ -34,7 +36,7 @@ class Sample:
 
     def effective_rank(self) -> float:
         values = torch.linalg.svdvals(F.normalize(self.features.double().nan_to_num()))
-        return float(torch.special.entr(values / values.sum().clamp(min=1e-30)).sum().exp())
+        return health.effective_rank(values)
 
     def near_duplicates(self) -> list[list[int]]:
         """Return the pairs, with the most alike first."""
@@ -45,20 +47,18 @@ class Sample:
         return [own.tolist() for own in self.indices[pairs[order].numpy()]]
 
 
-def sampled(networks: list[Network], loader: Loader, recipe: TrainingRecipe) -> list[Sample]:
+def sampled(
+    networks: dict[str, Network], loader: Loader, recipe: TrainingRecipe
+) -> dict[str, Sample]:
     """Return each network's features of the same images, or nothing if all of those are bad."""
     per_image = recipe.views.per_scored_image
     chosen = shuffled(recipe.run.seed, 0, len(loader.source))[: math.ceil(SAMPLE_VIEWS / per_image)]
-    rows, kept = [], []
+    rows: dict[str, list[torch.Tensor]] = defaultdict(list)
+    kept = []
     for batch in loader.centered(chosen, math.ceil(BATCH_VIEWS / per_image)):
         heartbeat.beat("writing the report", alone=True)
         if len(batch.indices):
-            rows.append([each.features(batch.views, len(batch.indices)) for each in networks])
+            for name, network in networks.items():
+                rows[name].append(network.features(batch.views, len(batch.indices)))
             kept.append(batch.indices)
-    return [Sample(torch.cat(own), np.concatenate(kept)) for own in zip(*rows, strict=True)]
-
-
-def find(network: Network, loader: Loader, recipe: TrainingRecipe) -> tuple[int, list[list[int]]]:
-    """Return the size of the sample, and its nearest neighbours."""
-    found = sampled([network], loader, recipe)
-    return (len(found[0].indices), found[0].nearest()) if found else (0, [])
+    return {name: Sample(torch.cat(own), np.concatenate(kept)) for name, own in rows.items()}

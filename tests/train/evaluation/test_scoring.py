@@ -33,12 +33,14 @@ def test_knn_in_chunks_votes_as_scikit_learn_does(pixels, monkeypatch):
     bank, queries, _ = pixels
     reference = KNeighborsClassifier(200, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.1))
     expected = reference.fit(bank.rows, bank.labels).predict_proba(queries)
-    np.testing.assert_allclose(probes.knn(bank, torch.tensor(queries)), expected, atol=1e-9)
+    ours = torch.cat(list(probes.knn(bank, torch.tensor(queries))))
+    np.testing.assert_allclose(ours, expected, atol=1e-9)
 
 
 def test_the_linear_probe_is_as_good_as_scikit_learns(pixels):
     bank, queries, truth = pixels
-    ours, rate = probes.linear(bank, torch.tensor(queries))
+    pieces, rate = probes.linear(bank, torch.tensor(queries))
+    ours = torch.cat(list(pieces))
     reference = make_pipeline(StandardScaler(), LogisticRegression(max_iter=999))
     expected = reference.fit(bank.rows, bank.labels).predict_proba(queries)
     assert np.mean(ours.argmax(1).numpy() == expected.argmax(1)) > 0.93

@@ -116,7 +116,7 @@ def test_bench_names_the_bottleneck(rates, bottleneck, advice):
         )
     )
     figures |= {"device": "cuda", "world_size": 8, "backend": "torchvision", "threads": 4}
-    figures |= {"encoded": True, "sharded": False, "blocks": False}
+    figures |= {"encoded": True, "sharded": False, "blocks": False, "compiled": False}
     figures["backends"] = {"torchvision": rates[1], "opencv": 4000, "dali": 6000}
     found, changes = verdict(figures, recipe.load("simclr.yaml"))
     assert (found, advice in changes[0]) == (bottleneck, True)
