@@ -13,7 +13,8 @@ from pipelines.plan import Plan, share
 from pipelines.reading.feed import LEFT_OUT, Feed, Picked
 from pipelines.reading.reader import Indices
 from pipelines.reading.sources import Source
-from pipelines.rendering import backends, delivery, finishing, foveation, pieces
+from pipelines.rendering import backends, delivery, finishing, pieces
+from pipelines.rendering.foveation import Scene, pyramid_sides
 from pipelines.rendering.interface import Order, OrderShape
 from pipelines.rendering.orders import Chooser
 
@@ -66,15 +67,17 @@ class Loader:
 
     def scenes(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
-    ) -> Iterator[foveation.Scene]:
+    ) -> Iterator[Scene]:
         """Yield the images of `training` decoded, for the caller to choose where to look."""
         feed, wanted, images = self._planned(plan, steps, rank, world_size)
         chooser = Chooser(self.config, plan)
-        shape = replace(self._shape(chooser, images), levels=foveation.pyramid_sides(self.config))
+        shape = replace(self._shape(chooser, images), levels=pyramid_sides(self.config))
         pyramids = partial(backends.load(self.backend).pyramids, shape=shape)
         decoded = feed.run(wanted, lambda picked: Order(picked.samples, None), pyramids)
         for picked, warp in pieces.joined(decoded, pieces.join_warps):
-            yield chooser.gaze(picked).scene(self.config, picked, warp)
+            gaze = chooser.gaze(picked)
+            planned = gaze.points, gaze.angles
+            yield Scene(self.config, picked.indices, picked.bad, gaze.mirrored, planned, warp)
 
     @cached_property
     def piece_size(self) -> int | None:

@@ -13,7 +13,6 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from pipelines.config import ViewsConfig
-from pipelines.reading.feed import Picked
 from pipelines.reading.reader import Indices
 from pipelines.rendering.interface import Matrices, Order, OrderShape, Warp
 from pipelines.rendering.views import Floats, statistics
@@ -45,18 +44,8 @@ class Gaze:
             levels.append(side * matrix)
         return np.moveaxis(np.array(levels, np.float32), 0, 2)
 
-    def scene(self, config: ViewsConfig, picked: Picked, warp: Warp) -> "Scene":
-        return Scene(
-            config=config,
-            indices=picked.indices,
-            bad=picked.bad,
-            mirrored=self.mirrored,
-            planned=(self.points, self.angles),
-            warp=warp,
-        )
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scene:
     """A batch of decoded images, to look at as often as you like."""
 

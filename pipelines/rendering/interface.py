@@ -28,7 +28,8 @@ class Order(Generic[_Choices]):
 
     samples: list[Sample]
     views: _Choices
-    """`Views` for crops. For foveated views, `Matrices` shaped (image, fixation, level, 2, 3)."""
+    """`Views` for crops. For foveated views, `Matrices` shaped (image, fixation, level, 2, 3).
+    `Backend.pyramids` does not look at them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -146,21 +146,13 @@ def against(
         )
         axes.set_xlim(-0.5, len(names) - 0.5)
     distinct = np.unique(places)
-    axes.plot(
-        distinct, [np.mean(scores, where=places == at) for at in distinct], color="gray", lw=1
-    )
+    means = [np.mean(scores, where=places == at) for at in distinct]
+    axes.plot(distinct, means, color="gray", lw=1)
     axes.scatter(places, scores, c=own_colors, s=18, zorder=3)
     for name, value in baselines.items():
         axes.axhline(value, color="black", linestyle="--", lw=0.8)
-        axes.text(
-            0.01,
-            value,
-            name,
-            transform=axes.get_yaxis_transform(),
-            va="top",
-            fontsize=7,
-            parse_math=False,
-        )
+        at_the_left = axes.get_yaxis_transform()
+        axes.text(0.01, value, name, transform=at_the_left, va="top", fontsize=7, parse_math=False)
     axes.set_xlabel(setting, fontsize=8, parse_math=False)
     return _svg(axes)
 
