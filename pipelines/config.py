@@ -65,7 +65,8 @@ class DataConfig:
 
     images: str | None = None
     """The column or array that holds the images. In a folder or a tar file, it is how their names
-    end, such as `right.jpg`. Unset: the likeliest."""
+    end, such as `right.jpg`. In a folder, `pictures` is all but the arrays. Unset: the likeliest.
+    """
 
     labels: tuple[str, ...] = ()
     """The column, array, tar member or JSON key that holds the labels, or several columns, or
@@ -79,7 +80,8 @@ class DataConfig:
     """The bands to take, counted from 0. Unset: all."""
 
     channel_axis: ChannelAxis = "auto"
-    """Whether an array has its bands before or after its height and width."""
+    """Whether an array has its bands before or after its height and width. `auto` is as the file
+    declares, or else the one end of the shape that is 4 or less."""
 
     range: Literal["auto", "each"] | Pair | tuple[Pair, ...] | None = None
     """The values that mean black and white: a pair, or a pair for each channel. Values beyond them

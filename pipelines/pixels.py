@@ -6,10 +6,12 @@ from typing import Any, Literal
 ChannelAxis = Literal["auto", "first", "last"]
 Pairs = tuple[tuple[float, float], ...]
 
-Kind = Literal["photos", "values", "rows", "photos-1"]
-"""`photos` are 8-bit RGB, which every backend renders. `values` are images of any other depth or
-number of bands, and are rendered in floating point. `rows` are not rendered at all. `photos-1` are
-photos as the first release read them, for the runs that began that way."""
+Kind = Literal["rgb", "values", "rows", "photos-1", "photos"]
+"""`rgb` are 8-bit photos, which every backend renders. `values` are images of any other depth or
+number of bands, and are rendered in floating point. `rows` are not rendered at all.
+
+The last two are photos as earlier releases read them, for the runs that began that way. `photos-1`
+leaves every file to PIL or DALI, and `photos` stretches a faint deep image to its own range."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +21,7 @@ class Pixels:
     The model gets ((value - black) / (white - black) - mean) / std, and 0 where there is no data.
     """
 
-    kind: Kind = "photos"
+    kind: Kind = "rgb"
     dtype: str = "uint8"
     bands: int = 3
     """How many bands a file has."""
@@ -56,7 +58,7 @@ class Pixels:
 
     @property
     def are_photos(self) -> bool:
-        return self.kind in ("photos", "photos-1")
+        return self.kind in ("rgb", "photos-1", "photos")
 
     @property
     def count(self) -> int:

@@ -234,7 +234,9 @@ class Training:
             learner.schedule = learner.schedule.going_on(
                 folder, learner.step, warms_up=learner.has_a_new_optimizer
             )
-            learning["data.path"] = str(self.recipe.data.path)
+            data = self.recipe.data  # These keys may have been left out of the comparison.
+            learning["data.path"] = str(data.path)
+            learning |= {"data.images": data.images, "data.first_label": data.first_label}
             patiently(partial(self._record_start, learning), folder.path)
         learner.schedule = world.from_rank_zero(learner.schedule)
 

@@ -23,8 +23,8 @@ MOST_CLIPPED = 0.1
 
 _TRANSPARENT = "are partly transparent, and are laid on a plain ground"
 _AS_A_BAND = "data.channels can take their alpha as a band"
-_STRETCHED = (
-    "have more than 8 bits, and are stretched to 8 one by one, to go with the run's photos. "
+_REDUCED = (
+    "have more than 8 bits, and are scaled to 8, to go with the run's photos. "
     "data.range keeps their values"
 )
 _EIGHT_BITS = "have only 8 bits, unlike the rest, so 0 is their black and 255 their white"
@@ -71,8 +71,9 @@ def converted(found: Decoded, pixels: Pixels) -> tuple[Values, str | None]:
             clear = alpha == 0
     values = _with_bands(values, pixels)
     if pixels.are_photos:
-        is_deep = values.dtype != np.uint8
-        return (_eight_bits(values, found.nodata), _STRETCHED) if is_deep else (values, remark)
+        if values.dtype == np.uint8:
+            return values, remark
+        return _eight_bits(values, found, pixels), _REDUCED
     values = values[..., pixels.channels]
     if (
         values.dtype == np.uint8
@@ -148,8 +149,8 @@ def along_channels(table: object, values: Values, pixels: Pixels) -> Values:
     return lines.reshape(*lines.shape, *[1] * (values.ndim - 1) * (channel_axis(pixels) == 0))
 
 
-def bands_last(found: Decoded, pixels: Pixels | None, axis: str = "auto") -> Values:
-    """Return (height, width, bands). `pixels` is None while the run's bands are not known yet."""
+def bands_last(found: Decoded, pixels: Pixels) -> Values:
+    """Return (height, width, bands)."""
     values = found.values
     if not found.is_array:
         return values
@@ -157,23 +158,19 @@ def bands_last(found: Decoded, pixels: Pixels | None, axis: str = "auto") -> Val
         values = values[0]
     if values.ndim not in (2, 3):
         raise BadImage(f"it is shaped {values.shape}, which needs views.kind=none")
-    if values.ndim == 3:
-        first, _, last = values.shape
-        axis = pixels.channel_axis if pixels else axis
-        if pixels and (first == pixels.bands) != (last == pixels.bands):
-            axis = "first" if first == pixels.bands else "last"
-        if (likely_axis(values.shape) if axis == "auto" else axis) == "first":
-            values = np.moveaxis(values, 0, -1)
+    if values.ndim == 3 and _has_bands_first(values.shape, pixels):
+        values = np.moveaxis(values, 0, -1)
     images.check_size(*values.shape[:2])
     return np.atleast_3d(values * np.uint8(255) if values.dtype == bool else values)
 
 
-def likely_axis(shape: tuple[int, ...]) -> str:
-    """Images are often square. Otherwise, they have fewer bands than pixels on a side."""
-    first, middle, last = shape
-    if first != last and middle in (first, last) and min(first, last) > 4:
-        return "first" if middle == last else "last"
-    return "first" if first < last else "last"
+def _has_bands_first(shape: tuple[int, ...], pixels: Pixels) -> bool:
+    """The run's number of bands tells, in an array that has it at only one end."""
+    first, _, last = shape
+    if (first == pixels.bands) != (last == pixels.bands):
+        return first == pixels.bands
+    # What is left for `auto` is grey among colour, which has its one band at either end.
+    return first < last if pixels.channel_axis == "auto" else pixels.channel_axis == "first"
 
 
 def _is_rgb(values: Values) -> bool:
@@ -227,16 +224,25 @@ def _on_a_ground(values: Values, alpha: Values) -> Values:
     return np.asarray(shown.round(), values.dtype)
 
 
-def _eight_bits(values: Values, nodata: float | None) -> NDArray[np.uint8]:
-    """Use the type's usual range if the image spans a quarter of it, and otherwise its own."""
+def _eight_bits(values: Values, found: Decoded, pixels: Pixels) -> NDArray[np.uint8]:
+    """White is at the depth that the file declares, or else at 65,535, or at 1 for floats."""
     usual = 1.0 if values.dtype.kind == "f" else float(np.iinfo(np.uint16).max)
-    values = _with_gaps(values, nodata).astype(np.float64)
-    known = values[~np.isnan(values)]
+    values = _with_gaps(values, found.nodata).astype(np.float64)
+    if pixels.kind == "photos":
+        black, white = _earlier_range(values[~np.isnan(values)], usual)
+    else:
+        black, white = 0, found.white or usual
+        if ((values < black) | (values > white)).mean() > MOST_CLIPPED:
+            raise BadImage(f"it has values beyond 0 to {white:g}, unlike a photo. Pass data.range")
+    shown = np.nan_to_num((values - black) / ((white - black) or 1)).clip(0, 1)
+    return np.asarray((255 * shown).round(), np.uint8)
+
+
+def _earlier_range(known: Values, usual: float) -> tuple[float, float]:
+    """An earlier release gave an image its own range, unless it spanned a quarter of the usual."""
     black, white = (known.min(), known.max()) if known.size else (0, 0)
-    if black >= 0 and white <= usual and (white == black or white - black >= usual / 4):
-        black, white = 0, usual
-    stretched = np.nan_to_num((values - black) / ((white - black) or 1))
-    return np.asarray((255 * stretched).round(), np.uint8)
+    is_usual = black >= 0 and white <= usual and (white == black or white - black >= usual / 4)
+    return (0, usual) if is_usual else (black, white)
 
 
 def _row(found: Decoded, pixels: Pixels) -> Values:

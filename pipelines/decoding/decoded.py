@@ -22,6 +22,9 @@ class Decoded(NamedTuple):
     """Whether the last band is the opacity."""
 
     nodata: float | None = None
+    white: int | None = None
+    """The highest value of the file's depth, if it declares one such as 12 bits."""
+
     remark: str | None = None
     """What a user should know about how it was read. It follows "N images"."""
 

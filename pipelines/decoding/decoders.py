@@ -93,7 +93,9 @@ def _file(content: bytes) -> Decoded:
     if content.startswith(png.START):
         content = png.without_bulk(content)
     with images.opened(content) as image:
-        return _by_opencv(content, image) if _is_deep(content, image) else from_pil(image)
+        if (white := _white_of(content, image)) > 255:  # PIL would cut it down, or rescale it.
+            return _by_opencv(content, image)._replace(white=white)
+        return from_pil(image)
 
 
 def _array(content: bytes) -> Values:
@@ -121,11 +123,11 @@ def _heic(content: bytes) -> Image.Image:
     return image
 
 
-def _is_deep(content: bytes, image: Image.Image) -> bool:
-    """PIL cuts these files down to 8 bits, or changes their scale."""
-    if image.format == "PPM":
-        return bool((largest := _PNM_LARGEST.match(content[:4096])) and int(largest[1]) > 255)
-    return image.format == "PNG" and png.depth_and_color(content)[0] == 16
+def _white_of(content: bytes, image: Image.Image) -> int:
+    """Return the highest value that a PNG or PNM file can have, and 255 for any other."""
+    if image.format == "PPM" and (largest := _PNM_LARGEST.match(content[:4096])):
+        return int(largest[1])
+    return 65535 if image.format == "PNG" and png.depth_and_color(content)[0] == 16 else 255
 
 
 def _by_opencv(content: bytes, image: Image.Image) -> Decoded:

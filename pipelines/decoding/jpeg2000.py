@@ -26,4 +26,6 @@ def decode(content: bytes) -> Decoded | None:
             return None
         raise BadImage(extras.how_to_install("JPEG 2000")) from None
     values = np.atleast_3d(imagecodecs.jpeg2k_decode(content, planar=False))
-    return Decoded(values, has_alpha=bands in (2, 4) and bits < 8 and is_a_mask(values[..., -1]))
+    has_alpha = bands in (2, 4) and bits < 8 and is_a_mask(values[..., -1])
+    white = 2 ** (bits + 1) - 1 if values.dtype.kind == "u" else None  # The file has one bit less.
+    return Decoded(values, has_alpha=has_alpha, white=white)

@@ -81,7 +81,8 @@ def _decoded(file: Any, first: Any) -> Decoded:
     elif page.compression == _LERC and values.dtype.kind == "f":
         remark = "are compressed with LERC, whose gaps read as 0. data.nodata=0 leaves them out"
     values = upright(values, int(page.tags.valueof(_ORIENTATION, 1)))
-    return Decoded(values, has_alpha=has_alpha, nodata=nodata, remark=remark)
+    white = 2**page.bitspersample - 1 if values.dtype.kind == "u" else None
+    return Decoded(values, has_alpha=has_alpha, nodata=nodata, white=white, remark=remark)
 
 
 def _check_that_pil_can(content: bytes) -> None:

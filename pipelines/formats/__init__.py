@@ -8,13 +8,15 @@ A format that lists image files is a module with three functions:
 
 `entries` calls `watch` with each file or folder before it reads it. A cached index is used for as
 long as none of those has changed. `watch` is a `Listing`, which also holds the user's choices, and
-counts what is left out. A module's `KEYS` are the choices that it heeds.
+counts what is left out. A module's `KEYS` are the choices that it heeds. If its files declare
+fields of the Layout, its `declared(path)` returns them.
 
 Arrays and Parquet hold the images themselves. Their table is `stores.KINDS`.
 """
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -60,10 +62,12 @@ def resolve(location: Location, split: Split, choices: Choices = NO_CHOICES) -> 
     """Decide how a location is read. A store is opened for this, which needs its library."""
     format_ = format_of(location, split, choices)
     if format_ in stores.KINDS:
-        settle = catalog.load("pipelines.stores.arrays.opening:settle")
-        layout: Layout = settle(location, format_, split, choices)
-        return layout
-    return Layout(format=format_, root=choices.root, images=choices.images, labels=choices.labels)
+        settle: Callable[..., Layout] = catalog.load("pipelines.stores.arrays.opening:settle")
+        return settle(location, format_, split, choices)
+    layout = Layout(format=format_, root=choices.root, images=choices.images, labels=choices.labels)
+    if lists_files(format_) and (declared := getattr(_module(format_), "declared", None)):
+        return replace(layout, **declared(location))
+    return layout
 
 
 def lists_files(format_: str) -> bool:

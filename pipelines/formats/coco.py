@@ -53,7 +53,8 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     for group in places:
         found = {place: sum((place / name).exists() for name in first) for place in group}
         if any(found.values()):
-            folder, top = roots.choose(file, found, listing, _image_folders(path, file)), base(path)
+            folder = roots.choose(file, found, split, listing, _image_folders(path, file))
+            top = base(path)
             start = folder.relative_to(top) if folder.is_relative_to(top) else folder
             for name, label in labelled:
                 yield Entry(str(start / name), label if listing.wants_labels else None)

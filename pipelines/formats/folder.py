@@ -11,6 +11,8 @@ from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import Split, is_image, is_litter, kind_of
 
 KEYS = ("images",)
+PICTURES = "pictures"
+"""As `data.images`, this takes every image file that is not an array."""
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl")
 _SAMPLED = 1000
@@ -25,28 +27,41 @@ def folders(path: Path) -> list[Path]:
 
 
 def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
-    names = _walk(path, "", listing, frozenset())
-    first = list(islice(names, _SAMPLED))
-    # Arrays that lie among pictures are usually masks or features, and a few pictures among
-    # arrays are usually previews.
-    arrays = sum(map(_is_array, first)) > 0.9 * len(first)
-    ending = listing.choices.images
-    for name in chain(first, names):
-        if ending and not name.lower().endswith(ending.lower()):
+    names, ending = images_in(path, listing), listing.choices.images
+    if not ending:
+        names = _of_one_kind(path, names)
+        # A check before the queue takes only a few entries, and is to find a mixture too.
+        names = chain(list(islice(names, _SAMPLED)), names)
+    for name in names:
+        if ending == PICTURES and _is_array(name):
+            listing.remarks.leave_out("arrays among pictures", name)
+        elif ending and ending != PICTURES and not name.lower().endswith(ending.lower()):
             listing.remarks.leave_out(f"files that don't end in {ending}", name)
-        elif not ending and _is_array(name) != arrays:
-            kind = "pictures among arrays" if arrays else "arrays among pictures"
-            listing.remarks.leave_out(f"{kind} (data.images can choose their ending)", name)
         else:
             top, is_inside, _ = name.partition("/")
             yield Entry(name, top if is_inside and listing.wants_labels else None)
+
+
+def _of_one_kind(path: Path, names: Iterator[str]) -> Iterator[str]:
+    """Arrays among pictures may be masks, and pictures among arrays may be previews."""
+    examples: dict[bool, str] = {}
+    for name in names:
+        examples.setdefault(_is_array(name), name)
+        if len(examples) == 2:
+            raise InputError(
+                f"{path} has both pictures, such as {examples[False]}, and arrays, such as "
+                f"{examples[True]}.\nSet data.images to {PICTURES} or to .npy."
+            )
+        yield name
 
 
 def _is_array(name: str) -> bool:
     return name.lower().endswith(".npy")
 
 
-def _walk(folder: Path, prefix: str, listing: Listing, parents: frozenset[Path]) -> Iterator[str]:
+def images_in(
+    folder: Path, listing: Listing, prefix: str = "", parents: frozenset[Path] = frozenset()
+) -> Iterator[str]:
     real = folder.resolve()
     if real in parents:
         listing.remarks.leave_out("links back up the tree", prefix)
@@ -61,7 +76,7 @@ def _walk(folder: Path, prefix: str, listing: Listing, parents: frozenset[Path])
         if is_litter(name):
             listing.remarks.leave_out("hidden files and folders", prefix + name)
         elif is_folder:
-            yield from _walk(folder / name, f"{prefix}{name}/", listing, parents | {real})
+            yield from images_in(folder / name, listing, f"{prefix}{name}/", parents | {real})
         elif is_image(name):
             yield prefix + name
         else:

@@ -8,44 +8,58 @@ from pathlib import Path
 
 from hpc.errors import InputError
 from pipelines.formats.listing import Listing, in_words
-from pipelines.formats.names import Split, for_split, is_litter, words_of
+from pipelines.formats.names import SPLIT_NAMES, Split, for_split, is_litter, words_of
 
 MOST_FOLDERS = 50
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "data", "jpegimages")
+_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "data", "jpegimages", "photos", "pictures")
 
 
 def candidates(file: Path, split: Split, listing: Listing, usual: list[Path]) -> list[list[Path]]:
     """Return groups of folders to try in turn. `usual` are those that the format names itself."""
-    root = listing.choices.root
-    given = [[Path(name)] for name in for_split(str(root), split)] if root else []
-    if root and split == "train":
+    given = [[folder] for folder in _given(split, listing)]
+    if given and split == "train":
         return given
+    words, above = _usual_words(file, split), file.parent.parent
     beside = _folders_in(file.parent)
-    deeper = [inner for each in beside for inner in _folders_in(each) if _rank(file, inner)[0] < 0]
-    near = [*(_folders_in(file.parent.parent) if len(file.parts) > 3 else []), file.parent.parent]
-    likely = [each for each in near if _rank(file, each)[0] < 0 or each == file.parent.parent]
-    return [*given, *([folder] for folder in usual), beside + deeper, likely]
+    deeper = [inner for each in beside for inner in _folders_in(each) if _says(inner, words)]
+    near = [each for each in _folders_in(above) if _says(each, words)] if above.name else []
+    return [*given, *([folder] for folder in usual), beside + deeper, [*near, above]]
 
 
-def choose(file: Path, found: Mapping[Path, int], listing: Listing, usual: list[Path]) -> Path:
-    """`found` says how many of the file's first names each folder has."""
-    most = max(found.values())
-    ranks = {folder: _rank(file, folder) for folder in found if 2 * found[folder] > most}
-    best, *others = sorted(ranks, key=lambda folder: (ranks[folder], -found[folder]))
-    if others and (ranks[others[0]], found[others[0]]) == (ranks[best], found[best]):
-        folders = in_words(map(str, [best, *others]))
-        raise InputError(f"the names in {file} fit several folders: {folders}. Set data.root.")
-    if best not in (*usual, listing.choices.root):
-        listing.remarks.note(f"The names in {file.name} start at {best}. data.root changes that.")
-    return best
+def choose(
+    file: Path, found: Mapping[Path, int], split: Split, listing: Listing, usual: list[Path]
+) -> Path:
+    """`found` says how many of the file's first names each folder of a group has.
+
+    Masks often have the names of their images, so a folder is taken only if its name is usual.
+    """
+    fitting = [folder for folder in found if 2 * found[folder] > max(found.values())]
+    if fitting[0] in (*usual, *_given(split, listing)):
+        return fitting[0]
+    words = _usual_words(file, split)
+    likely = [each for each in fitting if {*words_of(os.path.relpath(each, file.parent))} <= words]
+    if len(likely) != 1:
+        where = "several folders" if fitting[1:] else "a folder that may not hold the images"
+        folders = in_words(map(str, likely or fitting))
+        raise InputError(f"the names in {file} fit {where}: {folders}. Set data.root.")
+    listing.remarks.note(f"The names in {file.name} start at {likely[0]}. data.root changes that.")
+    return likely[0]
 
 
-def _rank(file: Path, folder: Path) -> tuple[int, int]:
-    """The lowest is taken: a folder that is named like the file, or else one named for images."""
-    shared = len(set(words_of(file.stem)) & set(words_of("/".join(folder.parts[-2:]))))
-    for_images = folder.name.lower() in _IMAGE_FOLDERS
-    own = bool(set(words_of(file.stem)) & set(words_of(folder.name)))
-    return -int(own or for_images), -(2 * shared + for_images)
+def _given(split: Split, listing: Listing) -> list[Path]:
+    root = listing.choices.root
+    return [Path(name) for name in for_split(str(root), split)] if root else []
+
+
+def _usual_words(file: Path, split: Split) -> set[str]:
+    """A folder of images is named for images, like the file that lists them, or for its split."""
+    own = {*words_of(file.stem)}
+    names_a_split = any(own & {*names} for names in SPLIT_NAMES.values())
+    return {*_IMAGE_FOLDERS, *own, *(() if names_a_split else SPLIT_NAMES[split])}
+
+
+def _says(folder: Path, words: set[str]) -> bool:
+    return bool(words & {*words_of(folder.name)})
 
 
 def _folders_in(folder: Path) -> list[Path]:

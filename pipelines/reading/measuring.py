@@ -1,5 +1,6 @@
 """Measuring what a source's images are like, on a sample that depends on nothing but the source."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,13 +14,16 @@ from pipelines.config import DataConfig, ViewsConfig, asked_of
 from pipelines.decoding import conversion, decoders
 from pipelines.decoding.decoded import Decoded, Values
 from pipelines.decoding.images import BadImage
-from pipelines.pixels import Pairs, Pixels
+from pipelines.pixels import ChannelAxis, Pairs, Pixels
 from pipelines.plan import shuffled
 from pipelines.stores.interface import Source
 
 IMAGES_FOR_THE_KIND, IMAGES_FOR_STATISTICS = 32, 256
 MOST_BYTES, MOST_CHUNKS = 2**30, 32
 """The sample ends early once it has read so much."""
+
+FEW_BANDS = 4
+"""One end of an array's shape is taken for its bands if only that end is so short."""
 
 MOST_VALUES = 2**23
 FAINT = 0.05
@@ -42,6 +46,10 @@ _PHOTO = Decoded(np.zeros((1, 1, 3), np.uint8))
 
 class NothingToMeasure(InputError):
     """Every image of the sample is bad."""
+
+
+class UnknownAxis(InputError):
+    """Nothing tells at which end of their shape the arrays have their bands."""
 
 
 def needs_values(data: DataConfig) -> bool:
@@ -135,12 +143,18 @@ def _kind(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
     rows = views.kind == "none"
     plain = Pixels(kind="rows", channels=(), channel_axis=data.channel_axis, nodata=data.nodata)
     seen: Counter[Pixels] = Counter()
-    problem = None
+    declared = source.layout.channel_axis if source.layout else "auto"
+    axis = declared if data.channel_axis == "auto" else data.channel_axis
+    problem, questions = None, []
     for found in _sample(source, IMAGES_FOR_THE_KIND, skips_photos=not rows):
         try:
-            seen[_of_a_row(found, plain) if rows else _of_an_image(found, data)] += 1
+            seen[_of_a_row(found, plain) if rows else _of_an_image(found, data, axis)] += 1
         except BadImage as bad:
             problem = bad
+        except UnknownAxis as question:
+            questions.append(question)
+    if len(questions) > seen.total():
+        raise questions[0]
     if not seen:
         raise NothingToMeasure(f"nearly all the images are bad, such as the first: {problem}.")
     by_bands = Counter((each.kind, each.bands) for each in seen.elements())
@@ -158,16 +172,29 @@ def _of_a_row(found: Decoded, plain: Pixels) -> Pixels:
     return replace(plain, dtype=found.values.dtype.name, shape=shape, bands=bands)
 
 
-def _of_an_image(found: Decoded, data: DataConfig) -> Pixels:
-    values, axis = conversion.bands_last(found, None, data.channel_axis), data.channel_axis
+def _axis_of(found: Decoded, axis: ChannelAxis) -> ChannelAxis:
+    """Return where an image has its bands. `axis` is what the key or the layout says."""
+    shape = found.values.shape
+    if axis != "auto" or not found.is_array or len(shape) < 3 or math.prod(shape[:-3]) > 1:
+        return axis
+    first, middle, last = shape[-3:]
+    if (first <= FEW_BANDS) == (last <= FEW_BANDS):
+        raise UnknownAxis(
+            f"an array shaped {shape} may be {first} bands of {middle}x{last} pixels, or {last} "
+            f"bands of {first}x{middle}.\nSet data.channel_axis to first or to last."
+        )
+    return "first" if first <= FEW_BANDS else "last"
+
+
+def _of_an_image(found: Decoded, data: DataConfig, given: ChannelAxis) -> Pixels:
+    axis = _axis_of(found, given)
+    values = conversion.bands_last(found, Pixels(bands=0, channel_axis=axis))
     bands = values.shape[2]
     bands -= found.has_alpha and bands - 1 not in data.channels
     if values.dtype == np.uint8 and bands in (1, 3):
         bands = 3
         if not needs_values(data):
-            return Pixels(channel_axis=axis)
-    if found.is_array and found.values.ndim > 2 and axis == "auto":
-        axis = "first" if conversion.likely_axis(found.values.shape[-3:]) == "first" else "last"
+            return Pixels(channel_axis=given)
     return Pixels(
         kind="values",
         dtype=values.dtype.name,

@@ -68,10 +68,13 @@ def pack(
         return True if stored and stored["complete"] else None
 
     def finish() -> bool:
+        pixels = _kind_of(source, data or DataConfig(), options)
         files.write_json(dest / MANIFEST, manifest | {"complete": False})
         most = min(MOST_WORKERS, (source.chunks and source.chunks.lanes) or MOST_WORKERS)
-        packer = _Packer(source, dest, options, _kind_of(source, data or DataConfig()))
+        packer = _Packer(source, dest, options, pixels)
         packer.run(workers or min(most, 2 * (os.cpu_count() or 1)))
+        if pixels.kind == "values":  # An .npy file can't say where it has its bands.
+            manifest["channel_axis"] = "first" if pixels.channel_axis == "first" else "last"
         files.write_json(dest / MANIFEST, manifest | {"complete": True})
         return True
 
@@ -83,11 +86,13 @@ def pack(
     return f"{dest} has {held}.{left_out}"
 
 
-def _kind_of(source: Source, data: DataConfig) -> Pixels:
-    """Rows that are no images are packed as they are."""
+def _kind_of(source: Source, data: DataConfig, options: Options) -> Pixels:
+    """Arrays that are not known to be images are packed as they are, and can't be shrunk."""
     try:
         return measuring.measure(source, replace(data, channels=(), range=None), ViewsConfig())
-    except measuring.NothingToMeasure:
+    except (measuring.NothingToMeasure, measuring.UnknownAxis) as error:
+        if options.max_side and isinstance(error, measuring.UnknownAxis):
+            raise
         return Pixels(kind="rows", channels=())
 
 

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 """Version 2 adds the choices, the remarks and the absent folders to the header."""
 
-RULES_VERSION = 1
+RULES_VERSION = 2
 """Raise this when a format lists the same path differently, so that cached indexes are not used."""
 
 MOST_FOLDERS = 50_000

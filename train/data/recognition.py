@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,21 @@ def is_the_same(recipe: TrainingRecipe) -> bool:
     original = FileSource(Index.read(file))
     is_gone = not Path(original.shard_of(0) if original.sharded else original.name(0)).exists()
     return is_gone or _one_hash(original) == _one_hash(found)
+
+
+def is_as_guessed(recipe: TrainingRecipe) -> bool:
+    """Whether the recipe's keys give the images and labels that an earlier release had guessed."""
+    if file := recipe.kept_index("train"):
+        return _labelled_names(FileSource(Index.read(file))) == _labelled_names(
+            _as_it_is_now(recipe)
+        )
+    if recipe.data.first_label:  # It counted from 1 just where the key is now asked for.
+        try:
+            _as_it_is_now(replace(recipe, data=replace(recipe.data, first_label=None)))
+        except InputError:
+            return recipe.data.first_label == 1 and is_the_same(recipe)
+        return False
+    return is_the_same(recipe)
 
 
 def check_unchanged(recipe: TrainingRecipe, source: Source | None = None) -> None:

@@ -16,7 +16,7 @@ from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines import formats
 from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig, asked_of
-from pipelines.formats import inputs, patterns, published
+from pipelines.formats import inputs, patterns, published, stores
 from pipelines.formats.inputs import QuickCheck
 from train.settings import idle_keys, torchvision_names
 from train.settings.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
@@ -31,6 +31,7 @@ _LEARNING = (
 )  # fmt: skip
 _FREE = ("train.device", "train.deterministic", "train.compile")
 _NEED_NO_TRIAL = ("convnet", *torchvision_names.NAMES)
+_ONCE_GUESSED = ("data.images", "data.first_label")
 _PATHS = ("data.path", "model.weights")
 
 
@@ -86,6 +87,7 @@ class TrainingRecipe(Recipe):
             settings["model.weights"] = None
         if self._has_its_images_elsewhere:
             del settings["data.path"]
+        settings |= dict.fromkeys(self._keys_for_old_guesses)
         return {
             key: value
             for key, value in settings.items()
@@ -133,7 +135,7 @@ class TrainingRecipe(Recipe):
             self.method or self.views.groups or self.views.transform or self.model.first_weights
         )
         is_plain &= asked_of(self.data, self.views) == "{}" and not self.data.choices.is_users_own
-        if is_plain and self.model.backbone in _NEED_NO_TRIAL:
+        if is_plain and self.model.backbone in _NEED_NO_TRIAL and not self._may_lack_an_axis():
             return
         try:
             catalog.load("train.checkpoints.trial:build")(self)
@@ -195,6 +197,28 @@ class TrainingRecipe(Recipe):
             return True
         except InputError:
             return False
+
+    @cached_property
+    def _keys_for_old_guesses(self) -> list[str]:
+        """Return the keys that only say what an earlier release guessed when it began this run."""
+        before, now = self._learned(), flatten(self)
+        keys = [key for key in _ONCE_GUESSED if before.get(key) is None and now[key] is not None]
+        if not (keys and before) or "data.first_label" in before:  # That release had no such key.
+            return []
+        try:
+            return keys if catalog.load("train.data.recognition:is_as_guessed")(self) else []
+        except (ModuleNotFoundError, MissingPackage):  # The job will compare the images.
+            return keys
+        except InputError:
+            return []
+
+    def _may_lack_an_axis(self) -> bool:
+        """Whether the images are arrays that have not been measured yet."""
+        data = self.data
+        kinds = (
+            () if self.has_checkpoint else inputs.kinds_of_files(data.path, "train", data.choices)
+        )
+        return any(kind == ".npy" or kind in stores.KINDS for kind in kinds)
 
     def _goes_on_with_its_list(self) -> bool:
         """Such a run does not list its images again, so what that would find is of no account."""

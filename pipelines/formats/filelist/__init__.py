@@ -15,7 +15,7 @@ from pathlib import Path
 from hpc.errors import InputError
 from pipelines.formats import roots
 from pipelines.formats.filelist import label_columns
-from pipelines.formats.filelist.rows import lines_of, rows_in
+from pipelines.formats.filelist.rows import lines_of, rows_of, trial_rows
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, Split, is_image
 
@@ -74,20 +74,16 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     names = _find_names(path, lines, split, listing)
     if names.endings:
         listing(names.root)
-    rows = rows_in(lines_of(path), names.delimiter)
+    rows = rows_of(path, names.delimiter)
     first = list(islice(rows, _ROWS_FOR_LABELS))
     heading, start = _heading(first, names)
-    for row in first[:start]:
-        if row != heading:
-            listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
-
     sample = [row for row in first[start:] if _is_entry(row, names, heading)]
     columns = label_columns.choose(path, heading, sample, names.column, listing)
     label_of = label_columns.reader(columns, sample, listing)
     inside = names.root.is_relative_to(path.parent)
     root = str(names.root.relative_to(path.parent) if inside else names.root)
-    for row in chain(first[start:], rows):
-        if _is_entry(row, names, heading):
+    for number, row in enumerate(chain(first, rows)):
+        if number >= start and _is_entry(row, names, heading):
             name = names.of(row)
             yield Entry(name if root == "." else os.path.join(root, name), label_of(row))  # noqa: PTH118
         elif row != heading:
@@ -128,7 +124,7 @@ def _heading(rows: list[list[str]], names: _Names) -> tuple[list[str], int]:
 
 
 def _find_names(path: Path, lines: list[str], split: Split, listing: Listing) -> _Names:
-    tables = {each: list(islice(rows_in(lines, each), _ROWS_FOR_NAMES)) for each in _DELIMITERS}
+    tables = {each: list(islice(trial_rows(lines, each), _ROWS_FOR_NAMES)) for each in _DELIMITERS}
     for group in roots.candidates(path, split, listing, usual=[path.parent]):
         for by_stem in (False, True):
             found = {
@@ -139,9 +135,11 @@ def _find_names(path: Path, lines: list[str], split: Split, listing: Listing) ->
             }
             if found:
                 most = {each.root: found[each] for each in sorted(found, key=found.__getitem__)}
-                root = roots.choose(path, most, listing, usual=[path.parent])
+                root = roots.choose(path, most, split, listing, usual=[path.parent])
                 found = {names: count for names, count in found.items() if names.root == root}
                 return _choose_column(path, found, tables, listing)
+    # A stray quote may have hidden the names. If so, reading the table says where it is.
+    list(islice(rows_of(path, max(_DELIMITERS[:-1], key="".join(lines).count)), _ROWS_FOR_NAMES))
     example = lines[min(len(lines), _ROWS_FOR_NAMES) - 1].strip()[:200]
     raise InputError(
         f'none of the first lines of {path} names a file, such as "{example}".\n'

@@ -1,10 +1,10 @@
 """The rows of a table in a text file."""
 
+import contextlib
 import csv
 import io
 import json
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -14,7 +14,6 @@ from hpc.storage import files
 from pipelines.formats.names import is_image
 
 LONGEST_LINE = 100_000
-MOST_LINES_IN_A_ROW = 200
 
 
 def lines_of(path: Path) -> Iterator[str]:
@@ -44,51 +43,47 @@ def _lines(path: Path) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
             if "\0" in line or len(line) > LONGEST_LINE:
                 raise InputError(f"{path}, line {number}: not a list of files. Save it as CSV.")
-            yield line.rstrip("\n\x1a").lstrip("\ufeff") + "\n"
+            yield line
 
 
-def rows_in(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    """Yield the cells of each row that is not empty."""
-    rows = map(_split_after_path, lines) if delimiter == " " else _parsed(iter(lines), delimiter)
+def rows_of(path: Path, delimiter: str) -> Iterator[list[str]]:
+    """Yield the cells of each row that is not empty. A row that is not valid CSV is an error."""
+    if delimiter == " ":
+        return _tidy(map(_split_after_path, lines_of(path)))
+    return _tidy(_strict(path, delimiter))
+
+
+def trial_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    """Split lines at what may not be their delimiter, so that nothing counts as an error."""
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    with contextlib.suppress(csv.Error):
+        yield from _tidy(map(_split_after_path, lines) if delimiter == " " else rows)
+
+
+def _tidy(rows: Iterable[list[str]]) -> Iterator[list[str]]:
     return filter(any, ([cell.strip() for cell in row] for row in rows))
 
 
-def _parsed(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
-    """A quoted cell may span lines, but a stray quote must not swallow the rows after it."""
-    again: deque[str] = deque()
-    taken: list[str] = []
+def _strict(path: Path, delimiter: str) -> Iterator[list[str]]:
+    reader = csv.reader(lines_of(path), delimiter=delimiter, skipinitialspace=True, strict=True)
+    start = 1
+    try:
+        for row in reader:
+            # Two stray quotes are valid CSV, which makes one cell of all the rows between them.
+            if reader.line_num > start and _holds_a_row(row, delimiter):
+                raise csv.Error("a quoted cell runs on into the row of another image")
+            yield row
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {start}: not valid CSV ({error}).\n"
+            'Put a cell that has a quote in quotes, and double its own, as in "a 5"" nail".'
+        ) from None
 
-    def take() -> str:
-        if len(taken) == MOST_LINES_IN_A_ROW:
-            return ""
-        taken.append(again.popleft() if again else next(lines, ""))
-        return taken[-1]
 
-    def alone(line: str) -> list[str]:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-
-    def images_in(row: list[str]) -> int:
-        return sum(is_image(cell.strip()) for cell in row)
-
-    reader = csv.reader(iter(take, ""), delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        taken.clear()
-        try:
-            row = next(reader, None)
-            if row is None:
-                return
-            is_sound = len(taken) == 1 or images_in(row) >= sum(
-                images_in(line.split(delimiter)) > 0 for line in taken
-            )
-        except csv.Error:
-            is_sound = False
-        if not is_sound:
-            again.extendleft(reversed(taken[1:]))
-            row = alone(taken[0])
-            following = iter(take, "")
-            reader = csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True)
-        assert row is not None
-        yield row
+def _holds_a_row(cells: list[str], delimiter: str) -> bool:
+    later_lines = (line for cell in cells for line in cell.split("\n")[1:])
+    return any(is_image(part.strip()) for line in later_lines for part in line.split(delimiter))
 
 
 def _split_after_path(line: str) -> list[str]:

@@ -10,6 +10,7 @@ import tarfile
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from hpc.errors import InputError
 from hpc.storage import files
@@ -19,7 +20,7 @@ from pipelines.formats.names import Split, base, is_image, is_litter
 from pipelines.formats.shards.samples import samples_in
 
 MANIFEST = "pack.json"
-"""`hpc pack` writes this file beside the shards. It holds the name of each class."""
+"""`hpc pack` writes this file beside the shards. It names the classes and the axis of the bands."""
 
 MANIFEST_VERSION = 1
 KEYS = ("images", "labels")
@@ -40,7 +41,7 @@ def recognises(path: Path) -> bool:
         return False
     # An archive that was left beside what it held is not the data, and nor is a picture that was
     # left beside the shards.
-    loose = len(list(islice(folder.entries(path, "train", Listing()), _COMPARED)))
+    loose = len(list(islice(folder.images_in(path, Listing()), _COMPARED)))
     packed = 0
     with contextlib.suppress(tarfile.TarError, OSError):
         for name in filter(lambda name: (path / name).is_file(), tars[:_COMPARED]):
@@ -49,6 +50,11 @@ def recognises(path: Path) -> bool:
             if packed > 2 * _COMPARED:
                 break
     return not loose or (loose < _COMPARED and 2 * loose < packed)
+
+
+def declared(path: Path) -> dict[str, Any]:
+    manifest = files.read_versioned(base(path) / MANIFEST, MANIFEST_VERSION)
+    return {"channel_axis": manifest.get("channel_axis", "auto")}
 
 
 def folders(path: Path) -> list[Path]:

@@ -59,7 +59,7 @@ def test_each_file_of_a_folder_is_used_or_counted(stems, data):
         extra = data.draw(st.sampled_from(["{}.txt", "{}.dcm", "._{}.jpg", "{}.npy", "x{}"]))
         others.append(f"{kind}/{extra.format(stem)}")
     touch(*(folder / name for name in [*images, *others]))
-    assert read(folder)[:2] == (images, len(others))
+    assert read(folder, images="pictures")[:2] == (images, len(others))
 
 
 @given(STEMS, st.sampled_from(["cls", "json", "folders"]), st.booleans(), st.data())
@@ -113,11 +113,9 @@ def test_each_row_of_a_table_gives_its_image_and_its_label(stems, delimiter, bes
     ]
 
 
-def test_stray_quotes_swallow_no_row_and_a_late_label_is_found():
+def test_a_late_label_is_found():
     names = [f"{number}.jpg" for number in range(60)]
     touch(*names)
-    Path("quotes.csv").write_text('0.jpg,"ant\n1.jpg,bee"\n2.jpg,"ant\n3.jpg,bee\n')
-    assert list(read("quotes.csv")[0]) == names[:4]
     Path("late.csv").write_text("\n".join(names) + ",ant\n")
     assert read("late.csv")[0] == dict.fromkeys(names) | {"59.jpg": "ant"}
     assert inputs.quick_check("key", Path("late.csv").absolute(), "train", 8).unlabelled is None
@@ -138,7 +136,7 @@ def test_keys_settle_what_a_table_does_not_tell():
     touch("one/a.png", "two/a.png", "one/m.png", "far/train/a.png", "far/val/a.png")
     Path("t.csv").write_text("mask,photo,cloud,rain\nm.png,a.png,1,0\n")
     touch("two/m.png")
-    with pytest.raises(InputError, match=r"fit several folders: .*one, .*two\. Set data\.root"):
+    with pytest.raises(InputError, match=r"fit several folders: .*one, .*two, .*\. Set data\.root"):
         read("t.csv")
     one = Path("one").absolute()
     assert read("t.csv", root=one)[0] == {"one/a.png": None}

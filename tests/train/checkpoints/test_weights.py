@@ -73,9 +73,10 @@ def test_plain_torchvision_loads_the_export_and_gives_the_features_of_embed():
 
 def test_preprocessing_scales_a_16_bit_image(exact_run):
     _, preprocess = package.load_encoder(exact_run)
-    gray = np.asarray(photo(0, 30, 30).convert("L"))
-    deep, plain = Image.fromarray(gray.astype(np.uint16) * 257), Image.fromarray(gray)
-    assert torch.equal(preprocess(deep), preprocess(plain))
+    bright = np.asarray(photo(0, 30, 30).convert("L"))
+    for gray in (bright, bright // 8):  # A dim image is not stretched to its own range.
+        deep, plain = Image.fromarray(gray.astype(np.uint16) * 257), Image.fromarray(gray)
+        assert torch.equal(preprocess(deep), preprocess(plain))
 
 
 def test_features_that_cannot_fit_are_refused_before_the_work(exact_run):
