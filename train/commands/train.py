@@ -6,8 +6,10 @@ import importlib.metadata
 import logging
 import os
 import platform
+import re
 import secrets
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -109,10 +111,18 @@ def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
         log.info("Skipping evaluation, because data.val_path is not set.")
     if ranks.rank == 0:
         data_notes.tell(data)
-        packages = {each.name: each.version for each in importlib.metadata.distributions()}
-        versions = {"python": platform.python_version(), **dict(sorted(packages.items()))}
+        versions = {"python": platform.python_version(), **dict(sorted(_packages()))}
         with contextlib.suppress(OSError):
             files.write_json(attempt.path / "versions.json", versions, durable=False)
+
+
+def _packages() -> Iterator[tuple[str, str]]:
+    """Yield names and versions. Parsing all of the metadata would take ten times as long."""
+    for each in importlib.metadata.distributions():
+        text = each.read_text("METADATA") or each.read_text("PKG-INFO") or ""
+        name, version = (re.search(rf"(?m)^{key}: (.*)", text) for key in ("Name", "Version"))
+        if name and version:
+            yield name[1], version[1]
 
 
 class _OwnRunState:
