@@ -3,12 +3,14 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hpc.errors import InputError
 from hpc.settings import recipe
 from hpc.settings.config import slurm_seconds
+from tests.driver import ROOT
 
 
 def load(text, *overrides):
@@ -153,9 +155,21 @@ def test_a_users_simclr_yaml_can_extend_the_bundled_one():
     assert (loaded.train.epochs, loaded.model.backbone) == (3, "convnet")
 
 
-@pytest.mark.parametrize("site", ["example-infiniband", "example-ethernet", "example-efa"])
-def test_the_example_sites_load(site):
-    assert recipe.load("simclr.yaml", [f"cluster.site={site}"]).cluster.gpus_per_node > 1
+@pytest.mark.parametrize("file", sorted(ROOT.glob("slurm/sites/*.yaml")), ids=lambda f: f.stem)
+def test_every_value_of_a_bundled_site_reaches_the_recipe(file):
+    def leaves(tree, above=""):
+        for key, value in tree.items():
+            is_section = isinstance(value, dict)
+            yield from leaves(value, f"{above}{key}.") if is_section else [(above + key, value)]
+
+    def as_text(text):
+        return dict(leaves(yaml.load(text, yaml.BaseLoader)))
+
+    written = as_text(file.read_text())
+    loaded = as_text(recipe.dump(recipe.load("simclr.yaml", [f"cluster.site={file.stem}"])))
+    assert "cluster.gpus_per_node" in written
+    for key, text in written.items():
+        assert loaded.get(key) in (text, f"{text}.0"), key  # Some whole numbers are floats.
 
 
 def test_variables_are_expanded_in_paths_and_left_alone_in_shell_lines(monkeypatch):

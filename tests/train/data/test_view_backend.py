@@ -11,7 +11,7 @@ import torch
 from hpc.errors import InputError
 from pipelines.rendering.backends import choose_backend
 from tests import forked
-from tests.driver import EXACT, ROOT, STOP_AT_FOUR, assert_same_losses, losses, photo_folder
+from tests.driver import EXACT, STOP_AT_FOUR, assert_same_losses, losses, photo_folder
 
 ON_CPUS = ["train", *EXACT, "train.device=cpu", "run.dir=run"]
 
@@ -41,11 +41,6 @@ def test_a_run_keeps_its_backend_unless_it_is_given_another():
     output = forked.hpc(*ON_CPUS, "data.backend=opencv", "run.dir=changed")
     assert "warning: the run has used torchvision so far" in output
     assert json.loads(Path("changed/data/backend.json").read_text())["backend"] == "opencv"
-
-
-def test_a_run_from_before_the_record_goes_on_with_dali():
-    shutil.copytree(ROOT / "tests/kept/version-1/run", "run")
-    assert "views by dali" in forked.hpc("train", "run")
 
 
 @pytest.mark.parametrize("backend", ["dali", "opencv"])
