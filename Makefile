@@ -20,7 +20,7 @@ check: .venv/installed-dev
 	$(MAKE) --jobs=2 --output-sync lint quick-tests
 
 quick-tests:
-	$(BIN)/pytest -m "not slow and not cluster" $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=tests/cluster -m "not slow" $(ARGS)
 
 # Beside lightly and plain torchvision. On a GPU if there is one.
 bench: .venv/installed-dev

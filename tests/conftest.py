@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import logging
 import os
 import subprocess
@@ -85,21 +86,28 @@ def start():
         process.stdout.close()
 
 
-def _local_run(factory, settings, ranks):
-    folder = factory.mktemp("reference") / "run"
+def _local_run(factory, name, settings, ranks):
+    """Of the workers of pytest-xdist, the first that needs the run trains it for all."""
+    top = factory.getbasetemp()
+    folder = (top.parent if "PYTEST_XDIST_WORKER" in os.environ else top) / name / "run"
+    folder.parent.mkdir(exist_ok=True)
     where = ["cluster.launcher=local", "train.device=cpu", f"cluster.tasks_per_node={ranks}"]
-    hpc("submit", *settings, *where, f"run.dir={folder}")
+    with (folder.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (done := folder.parent / "done").exists():
+            hpc("submit", *settings, *where, f"run.dir={folder}")
+            done.touch()
     return folder
 
 
 @pytest.fixture(scope="session")
 def exact_run(tmp_path_factory):
-    return _local_run(tmp_path_factory, EXACT, ranks=1)
+    return _local_run(tmp_path_factory, "exact", EXACT, ranks=1)
 
 
 @pytest.fixture(scope="session")
 def unbroken_run(tmp_path_factory):
-    return _local_run(tmp_path_factory, TINY, ranks=2)
+    return _local_run(tmp_path_factory, "unbroken", TINY, ranks=2)
 
 
 def pytest_addoption(parser):
@@ -117,6 +125,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("slow")  # It starts trainers.
     if config.getoption("--real-image"):
         items[:] = [item for item in items if "image" in item.fixturenames]
+    # The files with long tests go first, so that no worker is left with one at the end.
+    long_files = {item.path for item in items if item.get_closest_marker("long")}
+    items.sort(key=lambda item: item.path not in long_files)
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,11 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([
     "torch._dynamo", "torchvision", "nvidia.dali.fn", "matplotlib.figure", "pytest", "omegaconf",
     "cv2", "tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer",
+    "train.commands.train",
 ])  # fmt: skip
+
+ONE_WORKER = {"SLURM_CPUS_PER_TASK": "1"}
+"""A rank starts a worker for each of its CPUs, and that takes longer than a test's few views."""
 
 
 def hpc(*words, ranks=1, expect=0, env=None, prelude=""):
@@ -27,7 +31,7 @@ def call(function, *arguments, ranks=1, expect=0, env=None):
         children = []
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
-            variables = os.environ | meeting | place | (env or {})
+            variables = os.environ | meeting | place | ONE_WORKER | (env or {})
             start = (function, arguments, variables, log.name)
             children.append(_context.Process(target=_rank, args=start, daemon=False))
             children[-1].start()

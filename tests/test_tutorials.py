@@ -32,6 +32,7 @@ def follow(page, added, call=forked.hpc):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_adapting_a_released_model():
     fetched("hf/facebook/dinov2-small")
     clothes_folder("train", 24), clothes_folder("val", 12)

@@ -28,10 +28,10 @@ build_image() {
     echo "$image"
 }
 
-# An image with almost nothing in it, as thin.sif for Apptainer and as thin.tar for Podman. It
-# needs the binds in the site profile thin.yaml.
+# An image with almost nothing in it, as thin-NAME.sif for Apptainer and as thin-NAME.tar for
+# Podman. It needs the binds in the site profile thin-NAME.yaml.
 build_thin_image() {
-    local top=$CACHE/thin python=$ROOT/.venv/bin/python packages link
+    local top=$CACHE/thin-$NAME python=$ROOT/.venv/bin/python packages link
     install_tools
     packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     rm -rf "$top" "$top".{sif,tar}

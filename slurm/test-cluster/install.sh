@@ -1,7 +1,16 @@
 # shellcheck shell=bash
 # Installing what the test cluster runs, and adding its ordinary user.
 
+# Several clusters may start at once, so they take turns here.
 install_tools() {
+    mkdir -p "$TOOLS"
+    (
+        flock 9
+        install_what_is_missing 9>&-
+    ) 9>"$TOOLS/lock"
+}
+
+install_what_is_missing() {
     local program conda
     for program in munged ip nft ps mmdebstrap patchelf mariadbd my_print_defaults podman runc newuidmap strace; do
         have "$program" && continue
@@ -11,7 +20,6 @@ install_tools() {
             munge iproute2 nftables procps mmdebstrap patchelf podman runc uidmap strace \
             mariadb-server-core mariadb-client-core
     done >&2
-    mkdir -p "$TOOLS"
     [[ -e $TOOLS/slurm-$SLURM/programs ]] || unpack_slurm >&2
     if [[ ! -e $TOOLS/apptainer/bin/apptainer ]]; then
         conda=$(type -P micromamba mamba conda | head -n 1 || true)

@@ -1,9 +1,11 @@
 """The test clusters, each started once. They have their own names and networks, so a user's can
-stay up. The tests run as root, and their commands run as an ordinary user."""
+stay up, and each worker of pytest-xdist has its own pair. The tests run as root, and their commands
+run as an ordinary user."""
 
 import os
 import re
 import shlex
+import string
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,9 +15,12 @@ import pytest
 from tests import driver
 from tests.driver import CLUSTER_SCRIPT, run, wait_until
 
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+
 
 class Cluster:
-    def __init__(self, name, net, slurm, proctrack):
+    def __init__(self, name, number, slurm, proctrack):
+        name, net = name + string.ascii_lowercase[WORKER], f"10.231.{2 * WORKER + number}"
         self.name = name
         self.nodes = [f"{name}1", f"{name}2"]
         self.addresses = [f"{net}.11", f"{net}.12"]
@@ -55,12 +60,12 @@ def _started(cluster):
 
 @pytest.fixture(scope="session")
 def _current():
-    yield from _started(Cluster("pytest", "10.231.1", "24.11", "cgroup"))
+    yield from _started(Cluster("pytest", 1, "24.11", "cgroup"))
 
 
 @pytest.fixture(scope="session")
 def _old():
-    yield from _started(Cluster("pyold", "10.231.2", "22.05", "linuxproc"))
+    yield from _started(Cluster("pyold", 2, "22.05", "linuxproc"))
 
 
 @pytest.fixture(scope="session")

@@ -73,6 +73,7 @@ def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(
     assert (status("run")["state"], status("run")["step"]) == ("completed", 10)
 
 
+@pytest.mark.long
 def test_foveated_simclr_learns_to_pair_fixations_of_real_images_in_coco_format(cluster, image):
     split_clothes("clothes", 256, "others", 128)
     coco_of("clothes", "coco"), coco_of("others", "coco", "val2017")

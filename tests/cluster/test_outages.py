@@ -94,6 +94,7 @@ def test_status_and_cancel_agree_with_slurm_about_a_run_that_was_moved(cluster, 
     assert (run(["squeue", "--noheader"]), Path("run").exists()) == ("", False)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("where", "seed", "faults"), [("local", 1, 12), ("slurm", 0, 3)])
 def test_a_sample_of_the_chaos_benchmark(cluster, pytestconfig, where, seed, faults):
     words = ["-m", "benchmarks.chaos", f"--on={where}", f"--seed={seed}", f"--faults={faults}"]

@@ -51,6 +51,7 @@ def wait_for_attempt_to_train(number):
     wait_for_step("run", len(losses("run")) + 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("image", [".sif", ".tar"], indirect=True)
 def test_a_time_limit_a_lost_node_and_a_preemption_cost_nothing_but_time(
     cluster, image, start, unbroken_run

@@ -54,6 +54,7 @@ def test_a_run_stopped_on_four_ranks_goes_on_with_two_and_then_one(exact_run):
     assert [line["world_size"] for line in metrics("run")] == [4] * 3 + [2] * 4 + [1] * 3
 
 
+@pytest.mark.long
 def test_a_killed_rank_restarts_and_three_ranks_still_end_bit_identical():
     three = [*TINY, *LOCAL, "cluster.tasks_per_node=3"]
     forked.hpc("train", *three, "run.dir=unbroken", ranks=3)

@@ -28,6 +28,7 @@ pytestmark = pytest.mark.slow
 LOCAL = ["cluster.launcher=local", "train.device=cpu", "run.dir=run"]
 
 
+@pytest.mark.long
 def test_the_main_job_learns():
     Path("train.py").write_text("raise SystemExit('the wrong one')")
     output = run([sys.executable, "-m", "hpc.submit", "simclr.yaml", *LOCAL])

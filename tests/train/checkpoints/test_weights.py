@@ -141,6 +141,7 @@ def test_fine_tuning_published_weights_beats_the_same_run_from_scratch():
     words += [
         "optim={name: adamw, nesterov: false, lr: 0.001, lr_scaling: none, warmup_epochs: 0}",
         "log.report=false",
+        "eval.bank_size=100",
     ]
     try:
         weights.read(recipe.load(words[1], words[2:]).model)

@@ -55,11 +55,20 @@ def test_a_layer_drops_what_the_original_drops(make):
     assert model.eval()(torch.ones(4, 4, 3, 3)).all()
 
 
+NARROW = """
+from torchvision.models import efficientnet
+efficientnet._efficientnet_conf = lambda name, make=efficientnet._efficientnet_conf, **more: (
+    make(name, **more | {"width_mult": 0.1})
+)
+"""
+"""In fp64, torch computes a depthwise convolution one channel at a time."""
+
+
 def test_efficientnet_trains_alike_on_one_rank_and_on_two():
     words = ["train", *EXACT, "model.backbone=efficientnet_b0", "views.size=32", "train.steps=2"]
     for ranks in (1, 2):
         more = ["train.batch_size=8", "train.device=cpu", f"run.dir={ranks}"]
-        assert "warning" not in forked.hpc(*words, *more, ranks=ranks)
+        assert "warning" not in forked.hpc(*words, *more, ranks=ranks, prelude=NARROW)
     assert losses("2") == pytest.approx(losses("1"), rel=0, abs=1e-8)
 
 

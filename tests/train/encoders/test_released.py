@@ -44,6 +44,7 @@ def test_dinov2_starts_with_the_features_that_transformers_gives_at_another_size
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-3)
 
 
+@pytest.mark.long
 def test_an_adapted_dinov2_loads_in_transformers_with_the_features_of_embed():
     folder = fetched("hf/facebook/dinov2-small")
     clothes_folder("photos", 8)

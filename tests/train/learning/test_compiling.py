@@ -45,6 +45,17 @@ config.cpp.vec_isa_ok = True
 """
 """Otherwise torch builds and runs a trial program for each of the CPU's instruction sets."""
 
+FEWER_BLOCKS = """
+from torchvision.models import resnet, vision_transformer as vit
+resnet._resnet = lambda kind, _, *rest, make=resnet._resnet, **more: (
+    make(kind, [2, 1, 1, 1], *rest, **more)
+)
+vit._vision_transformer = lambda make=vit._vision_transformer, **more: (
+    make(**more | {"num_layers": 2})
+)
+"""
+"""The blocks that are left out repeat the code of these."""
+
 BACKWARD_FAILS_ON_RANK_ONE = """
 import functools, torch
 from torch._dynamo.backends.common import aot_autograd
@@ -75,7 +86,8 @@ def _small_network():
 def test_a_large_model_is_traced_once_and_whole(backbone):
     words = [f"model.backbone={backbone}", "views.size=32", "train.batch_size=5", "train.steps=1"]
     words += ["train.precision=fp32", "train.compile=true", "optim.name=sgd"]
-    for rank in counts(forked.hpc(*ON_CPUS, *words, ranks=2, prelude=COUNT + TRACE_ONLY)):
+    prelude = COUNT + TRACE_ONLY + FEWER_BLOCKS
+    for rank in counts(forked.hpc(*ON_CPUS, *words, ranks=2, prelude=prelude)):
         # One graph is the model, and the other is the trial of the compiler.
         assert (rank["graphs"], rank["later_graphs"], rank["breaks"]) == (2, 0, 0)
         assert rank["compiled"]
@@ -89,6 +101,7 @@ def test_uneven_chunks_scoring_and_the_last_step_compile_nothing_more():
     assert [rank["later_graphs"] for rank in counts(output)] == [0, 0]
 
 
+@pytest.mark.long
 def test_compiled_losses_are_the_eager_ones_and_a_restart_finds_the_cache_warm():
     env = {"SIMCLR_HPC_CACHE": str(Path("cache").absolute())}
     words = [*SMALL, "train.batch_size=7"]

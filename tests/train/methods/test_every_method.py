@@ -118,6 +118,7 @@ def test_with_batch_norm_frozen_chunks_on_three_ranks_train_as_the_whole_batch(n
 
 
 @EACH_METHOD
+@pytest.mark.long
 def test_it_compiles_once_and_whole_and_trains_the_same(name, two_steps):
     compiled = two_steps("train.compile=true")[name]
     assert (compiled["compiled"], compiled["later graphs"], compiled["breaks"]) == (True, 0, [])
