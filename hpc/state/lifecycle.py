@@ -127,14 +127,12 @@ def prepare_folder(
     folder.cancel_request.unlink(missing_ok=True)
     postmortem.divide_job_log(folder)
     step = max(folder.saved_steps(), default=0)
-    is_new = not step
-    outdated = {
-        folder.index("val"): True,
-        folder.index("train"): is_new or (force and names_its_data),
-        folder.learning: is_new or force,
-        folder.sample: is_new or force,
-    }
-    for file in (file for file, is_outdated in outdated.items() if is_outdated):
+    outdated = [folder.index("val"), folder.layout("val")]
+    if not step or force:
+        outdated += [folder.learning, folder.sample]
+    if not step or (force and names_its_data):
+        outdated += [folder.index("train"), folder.layout("train")]
+    for file in outdated:
         file.unlink(missing_ok=True)
     folder.write_status(
         Status(

@@ -214,6 +214,10 @@ class RunFolder:
         """Return the file that lists the images that the run started with."""
         return self.path / "data" / f"{split}.index"
 
+    def layout(self, split: str) -> Path:
+        """Return the file that says which of a store's arrays the run reads."""
+        return self.path / "data" / f"{split}.layout.json"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.pt"
 
@@ -244,7 +248,8 @@ class RunFolder:
     def own_files(self) -> list[Path]:
         """Return every file and folder that a run may write, except for its logs."""
         named = [getattr(self, name) for name, x in vars(RunFolder).items() if type(x) is property]
-        found = [*named, self.index("train"), self.index("val"), *self.path.glob("code.[0-9]*")]
+        by_split = [of(split) for of in (self.index, self.layout) for split in ("train", "val")]
+        found = [*named, *by_split, *self.path.glob("code.[0-9]*")]
         return [path for path in found if not path.is_relative_to(self.logs)]
 
     def require_checkpoint(self, step: int | None = None) -> None:

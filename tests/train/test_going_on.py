@@ -99,3 +99,14 @@ def test_a_sweep_an_export_and_a_recipe_are_scored_as_their_runs_are():
     shutil.copy(next(Path("val").glob("*/7.jpg")), "val/twin.jpg")
     forked.hpc("embed", "sweep/1", "val", "--out=features.npz")
     assert names["nearest"]("twin.jpg")[0][0].endswith("/7.jpg")
+
+
+def test_a_run_goes_on_with_its_own_array_when_the_store_has_gained_a_likelier_one():
+    own, likelier = np.random.default_rng(0).integers(0, 256, (2, 16, 9, 9, 3), "u1")
+    np.savez("set.npz", scans=own)
+    words = ["train", *WORDS, "data.path=set.npz"]
+    forked.hpc(*words, "run.dir=whole")
+    forked.hpc(*words, "run.dir=run", prelude=STOP_AT_FOUR, expect=75)
+    np.savez("set.npz", scans=own, images=likelier)
+    forked.hpc("train", "run")
+    assert losses("run") == losses("whole")

@@ -11,18 +11,23 @@ from typing import Any, TypeVar
 from hpc.settings.recipe import load
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.config import DataConfig, asked_of
+from pipelines.config import Choices, DataConfig, asked_of
+from pipelines.formats import Layout, Split
 from pipelines.pixels import Pixels, as_tuples
 from train.settings.config import Targets
 from train.settings.libraries import Release
 from train.settings.recipe import TrainingRecipe
 
 FORMAT_VERSION = 1
+SPLITS: tuple[Split, ...] = ("train", "val")
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunFacts:
+    layouts: dict[Split, Layout]
+    """How each store is read. A set of image files has its index instead."""
+
     pixels: Pixels
     targets: Targets
     release: Release | None
@@ -32,13 +37,15 @@ class RunFacts:
     def applied_to(self, recipe: TrainingRecipe) -> TrainingRecipe:
         return attached(recipe, pixels=self.pixels, targets=self.targets, release=self.release)
 
-    def write(self, folder: RunFolder) -> None:
+    def write(self, folder: RunFolder, choices: Choices) -> None:
         """Each start writes the same, unless --force has changed the keys that they depend on."""
-        records = {
+        records: dict[Path, dict[str, Any]] = {
             folder.measured: {"pixels": asdict(self.pixels), "targets": asdict(self.targets)},
             folder.release: asdict(self.release) if self.release else {},
             folder.backend: {"backend": self.backend},
         }
+        for split, layout in self.layouts.items():
+            records[folder.layout(split)] = {"asked": _asked(choices), "layout": layout.as_json()}
         for file, record in records.items():
             files.write_json(file, {"format_version": FORMAT_VERSION, **record})
 
@@ -62,11 +69,28 @@ def read_facts(run: object, recipe: TrainingRecipe) -> RunFacts | None:
     was_auto = "dali" if sys.platform == "linux" else "torchvision"
     named = was_auto if recipe.data.backend == "auto" else recipe.data.backend
     return RunFacts(
+        layouts=_layouts(folder, recipe.data.choices),
         pixels=with_statistics_of(kept, from_json(Pixels, measured["pixels"])),
         targets=from_json(Targets, measured["targets"]),
         release=kept,
         backend=backend.get("backend", named),
     )
+
+
+def _layouts(folder: RunFolder, choices: Choices) -> dict[Split, Layout]:
+    """A layout holds only for the keys that it was settled under."""
+    stored = {split: files.read_versioned(folder.layout(split), FORMAT_VERSION) for split in SPLITS}
+    return {
+        split: Layout.from_json(record["layout"])
+        for split, record in stored.items()
+        if record.get("asked") == _asked(choices)
+    }
+
+
+def _asked(choices: Choices) -> dict[str, str]:
+    """data.root is left out, since it moves with the data."""
+    given = choices._replace(root=None)._asdict()
+    return {key: str(value) for key, value in given.items() if value not in (None, ())}
 
 
 def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:

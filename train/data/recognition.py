@@ -21,6 +21,7 @@ from pipelines.formats import Split
 from pipelines.reading.sources import FileSource, Source, Subset, open_source
 from pipelines.stores import storage
 from pipelines.stores.index import Index
+from train.data.facts import read_facts
 from train.settings.recipe import TrainingRecipe
 
 FORMAT_VERSION = 2
@@ -29,8 +30,11 @@ FORMAT_VERSION = 2
 SAMPLED, SAMPLED_IN_CHUNKS, MOST_BYTES = 1024, 8, 2**28
 
 
-def kept_source(recipe: TrainingRecipe, location: Location, split: Split) -> FileSource | None:
-    """Return the run's own list of images, with its names under this location."""
+def as_begun(recipe: TrainingRecipe, location: Location, split: Split) -> Source | None:
+    """Open a path by the run's own layout or list of images, if it has one that fits."""
+    kept = read_facts(recipe.run.dir, recipe)
+    if kept and (layout := kept.layouts.get(split)) and isinstance(location, Path):
+        return open_source(location, split, recipe.data.choices, layout=layout)
     if not (isinstance(location, Path) and (file := recipe.kept_index(split))):
         return None
     index, choices = Index.read(file), recipe.data.choices
@@ -43,12 +47,10 @@ def kept_source(recipe: TrainingRecipe, location: Location, split: Split) -> Fil
 
 def is_the_same(recipe: TrainingRecipe) -> bool:
     """Whether `data.path` has every image that the run has trained on, under the same label."""
-    found = _as_it_is_now(recipe)
-    if file := recipe.kept_index("train"):
-        kept = kept_source(recipe, recipe.data.path, "train")
-        if not kept or not _labelled_names(kept) <= _labelled_names(found):
-            return False
-        found = kept
+    kept, file = as_begun(recipe, recipe.data.path, "train"), recipe.kept_index("train")
+    if file and not (kept and _labelled_names(kept) <= _labelled_names(_as_it_is_now(recipe))):
+        return False
+    found = kept or _as_it_is_now(recipe)
     recorded = _recorded(recipe)
     if "images" in recorded:
         return len(found) == recorded["count"] and not _rewritten(recipe, found)
@@ -81,7 +83,7 @@ def check_unchanged(recipe: TrainingRecipe, source: Source | None = None) -> Non
     """Refuse to go on with images that are not those that trained the checkpoint."""
     if "images" not in _recorded(recipe):
         return
-    source = source or kept_source(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
+    source = source or as_begun(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
     if len(_whole(source)) != (count := _recorded(recipe)["count"]):
         raise InputError(
             f"the run began with {count:,} images, and data.path now has {len(_whole(source)):,}.\n"

@@ -15,7 +15,7 @@ from hpc.errors import InputError
 from hpc.state import user_code
 from hpc.storage.runfolder import RunFolder
 from pipelines.config import Backend, Location
-from pipelines.formats import Split
+from pipelines.formats import Split, lists_files
 from pipelines.loader import Loader
 from pipelines.plan import BLOCK_SIZE, Plan, shuffled
 from pipelines.reading import staging
@@ -45,12 +45,12 @@ class Data:
     ) -> "Data":  # fmt: skip
         """`device` is the model's, for which the backend is chosen. None is the CPU.
 
-        The paths are read as they are now. With `as_begun`, a run's own lists of images are used.
+        The paths are read as they are now. With `as_begun`, a run's own lists and layouts are used.
         """
         new_indexes: dict[Split, Index] = {}
 
         def opened(location: Location, split: Split) -> Source:
-            kept = recognition.kept_source(recipe, location, split) if as_begun else None
+            kept = recognition.as_begun(recipe, location, split) if as_begun else None
             choices = recipe.data.choices_for(split)
             source = kept or open_source(location, split, choices, recipe.run)
             if isinstance(source, FileSource) and not kept:
@@ -74,7 +74,10 @@ class Data:
     @property
     def facts(self) -> RunFacts:
         recipe = self.recipe
+        sources: dict[Split, Source | None] = {"train": self.train, "val": self.val}
+        layouts = {split: source.layout for split, source in sources.items() if source}
         return RunFacts(
+            layouts={split: x for split, x in layouts.items() if x and not lists_files(x.format)},
             pixels=recipe.views.pixels,
             targets=recipe.train.targets,
             release=recipe.model.release,
@@ -118,7 +121,7 @@ class Data:
     def record(self, folder: RunFolder) -> None:
         """Write what the run needs to go on with the same data."""
         folder.measured.parent.mkdir(exist_ok=True)
-        self.facts.write(folder)
+        self.facts.write(folder, self.recipe.data.choices)
         for split, index in self.new_indexes.items():
             index.copy_to(folder.index(split))
         recognition.record(folder, self.recipe, self.train)
@@ -156,7 +159,8 @@ class Data:
 
     def identity(self) -> dict[str, str]:
         sources = {"the list of images": self.train, "the list of validation images": self.val}
-        return {
+        read = [(each.images, each.labels) for each in self.facts.layouts.values()]
+        return {"the arrays that are read": str(read)} | {
             name: f"{len(source)} files ({source.fingerprint()})" if source else "none"
             for name, source in sources.items()
         }

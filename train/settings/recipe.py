@@ -224,7 +224,8 @@ class TrainingRecipe(Recipe):
         """Such a run does not list its images again, so what that would find is of no account."""
         is_same = self._learned().get("data.path") == str(self.data.path)
         is_there = Path(self.data.path).exists() or patterns.is_pattern(Path(self.data.path))
-        return bool(is_same and self.kept_index("train") and is_there)
+        has_layout = self.run.dir and RunFolder(self.run.dir).layout("train").exists()
+        return bool(is_same and (self.kept_index("train") or has_layout) and is_there)
 
     def _check_batch(self, world_size: int) -> None:
         batch_size, chunks = self.train.batch_size, self.train.chunks
