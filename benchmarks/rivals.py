@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms as T
 
 from pipelines.config import ViewsConfig
-from pipelines.reading.sources import Source
+from pipelines.stores.interface import Source
 from train.data.sets import Data
 from train.distributed.parallel import Replicated
 from train.distributed.world import World

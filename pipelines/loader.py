@@ -12,11 +12,11 @@ from pipelines.config import ViewsConfig
 from pipelines.plan import Plan, share
 from pipelines.reading.feed import LEFT_OUT, Feed, Picked
 from pipelines.reading.reader import Indices
-from pipelines.reading.sources import Source
 from pipelines.rendering import backends, delivery, finishing, pieces
 from pipelines.rendering.foveation import Scene, pyramid_sides
 from pipelines.rendering.interface import Order, OrderShape
 from pipelines.rendering.orders import Chooser
+from pipelines.stores.interface import Source
 
 Wanted = Iterable[tuple[int, Indices]]
 """The key and the images of each batch."""

@@ -14,8 +14,8 @@ from pipelines.decoding.images import BadImage
 from pipelines.loader import Loader
 from pipelines.pixels import Pixels
 from pipelines.plan import Plan
-from pipelines.reading.sources import Source
 from pipelines.rendering import views
+from pipelines.stores.interface import Source
 
 TILE, GAP, TILES_ACROSS = 112, 4, 12
 MOST_VIEWS = 2

@@ -11,7 +11,8 @@ from hpc.state import lifecycle
 from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import Attempt, RunFolder
 from pipelines.loader import Batch
-from pipelines.reading.sources import FileSource, Subset
+from pipelines.stores.files import FileSource
+from pipelines.stores.subset import Subset
 from train.checkpoints import saving, weights
 from train.data import recognition
 from train.data.sets import Data

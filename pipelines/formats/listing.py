@@ -49,6 +49,10 @@ class Remarks:
         if rest := [name for name in others if name != taken]:
             self.note(f"The {key} are from {taken}. data.{key} can choose {in_words(rest)}.")
 
+    def took_no_labels(self, others: Iterable[str]) -> None:
+        if choices := in_words(others):
+            self.note(f"No labels were taken. data.labels can choose {choices}.")
+
     def sentences(self) -> Iterator[str]:
         for reason, found in self.left_out.items():
             yield f"Left out {found['count']:,} of the {reason}, such as {found['example']}."

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -47,6 +47,13 @@ def words_of(name: str) -> list[str]:
     """Split x_train, trainX and Xtrain alike."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\b[XYxy])(?=train|val|test)", " ", name)
     return re.findall(r"[^\W_]+", spaced.lower())
+
+
+def usual_labels(columns: Collection[str]) -> list[str]:
+    """Return the columns that are named as labels are, with the likeliest first."""
+    lower = {name.lower() for name in columns}
+    words = [word for word in LABEL_NAMES if word != "y" or "x" not in lower]  # not coordinates
+    return [name for word in words for name in columns if name.lower() == word]
 
 
 def partner_of(name: str) -> str | None:

@@ -13,9 +13,6 @@ from pipelines.stores.dataset import open_dataset
 from pipelines.stores.files import FileSource
 from pipelines.stores.interface import Source
 from pipelines.stores.published import open_published
-from pipelines.stores.subset import Subset
-
-__all__ = ["FileSource", "Source", "Subset", "open_source"]
 
 
 def open_source(

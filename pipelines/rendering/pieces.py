@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from pipelines.decoding.images import BadImage
 from pipelines.pixels import Pixels
 from pipelines.reading.feed import Picked
-from pipelines.reading.sources import Source
 from pipelines.rendering.interface import Matrices, Warp
+from pipelines.stores.interface import Source
 
 FILE_BYTES, PIXEL_BYTES = 2**26, 2**29
 """The most that a piece should take, as files and decoded. About ten pieces are under way."""

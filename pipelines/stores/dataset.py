@@ -20,7 +20,7 @@ from pipelines.decoding import decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
 from pipelines.formats import Split
-from pipelines.formats.listing import Remarks, in_words, not_found
+from pipelines.formats.listing import Remarks, not_found
 from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES
 from pipelines.stores import storage
 from pipelines.stores.interface import Source
@@ -64,13 +64,11 @@ class DatasetSource(Source):
                 "Move its random changes to views.transform."
             )
         has_labels = label is not None or isinstance(dataset[first], tuple | list)
-        names = getattr(dataset, "classes", None)
-        values = (
-            self._labels() if has_labels and choices.labels != ("none",) else [None] * len(dataset)
-        )
-        texts, numbers = labels_of_values(
-            values, self.remarks, [*map(str, () if names is None else names)], choices.first_label
-        )
+        wants_labels = has_labels and choices.labels != ("none",)
+        values = self._labels() if wants_labels else [None] * len(dataset)
+        classes = getattr(dataset, "classes", None)
+        names = [] if classes is None else [*map(str, classes)]
+        texts, numbers = labels_of_values(values, self.remarks, names, choices.first_label)
         self.classes, places = in_order(texts)
         self.labels = places[numbers]
 
@@ -96,19 +94,13 @@ class DatasetSource(Source):
             item = self._dataset[index]
         if isinstance(item, Mapping):
             shaped = [key for key in item if not (np.isscalar(item[key]) or item[key] is None)]
-            key = [
-                *self._keys("images", item, [self._choices.images], IMAGE_NAMES),
-                *shaped,
-                *item,
-            ][0]
-            labels = [
-                item[key] for key in self._keys("labels", item, self._choices.labels, LABEL_NAMES)
-            ]
+            images = self._keys("images", item, [self._choices.images], IMAGE_NAMES)
+            key = [*images, *shaped, *item][0]
+            label_keys = self._keys("labels", item, self._choices.labels, LABEL_NAMES)
+            labels = [item[name] for name in label_keys]
             self.remarks.chose("images", str(key), map(str, shaped))
-            if not labels and (others := [str(name) for name in item if name != key]):
-                self.remarks.note(
-                    f"No labels were taken. data.labels can choose {in_words(others)}."
-                )
+            if not labels:
+                self.remarks.took_no_labels(str(name) for name in item if name != key)
             item = item[key], labels if labels[1:] else next(iter(labels), None)
         image, label = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
         return content_of(image), label
@@ -145,9 +137,8 @@ class DatasetSource(Source):
 
     def _label(self, index: int) -> Any:
         heartbeat.beat(f"{heartbeat.STARTING}: reading the labels", alone=True)
-        with contextlib.suppress(
-            OSError, ValueError, LookupError
-        ):  # Fetching it will name it as bad.
+        # Fetching the item will name it as bad.
+        with contextlib.suppress(OSError, ValueError, LookupError):
             return storage.retried(lambda: self._item(index)[1], self.name(index), _is_lasting)
         return None
 

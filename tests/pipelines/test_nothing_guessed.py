@@ -1,5 +1,6 @@
 """A choice comes from a key, the file or the one usual candidate, or else the command stops."""
 
+import hashlib
 import io
 import json
 import shutil
@@ -24,6 +25,7 @@ from pipelines.reading.sources import open_source
 from tests.pipelines.formats.test_formats import touch
 from tests.pipelines.formats.test_nothing_lost import read
 from tests.pipelines.stores.test_stores import IMAGES, LABELS, labels_of, opened, write_stores
+from train.data import recognition
 
 
 def stored_layout(path):
@@ -160,3 +162,21 @@ def test_a_stray_quote_is_an_error_that_names_its_line(text):
     Path("list.csv").write_text(text)
     with pytest.raises(InputError, match=r"list\.csv, line 2: not valid CSV"):
         read("list.csv")
+
+
+@pytest.mark.parametrize(
+    ("labels", "given", "is_taken"),
+    [([1, 2], "data.first_label=1", True), ([0, 1], "data.first_label=1", False),
+     ([0, 1], "data.images=x", True), ([0, 1], "data.images=other", False)],
+)  # fmt: skip
+def test_an_earlier_releases_run_takes_only_the_key_that_says_what_was_guessed(
+    labels, given, is_taken, monkeypatch
+):
+    np.savez("a.npz", x=IMAGES[:2], other=IMAGES[2:4], y=labels, classes=["ash", "birch"])
+    settings = recipe.load("simclr.yaml", ["data.path=a.npz", given, "run.dir=run"])
+    learned = {"data.path": str(settings.data.path), "data.images": None}
+    monkeypatch.setattr(type(settings), "_learned", lambda self: learned)
+    sample = {"train": hashlib.sha256(IMAGES[:2].tobytes()).hexdigest()[:16]}
+    monkeypatch.setattr(recognition, "_recorded", lambda settings: sample)
+    counts_as_unset = settings.learning_settings()[given.partition("=")[0]] is None
+    assert counts_as_unset == is_taken

@@ -50,7 +50,7 @@ def test_a_folder_that_is_away_is_waited_for_and_the_work_so_far_is_saved_if_it_
         "train", *WORDS, "run.dir=a", ranks=2, prelude=at_step(2, blink)
     )
 
-    impatient = "\nfrom pipelines.reading import storage; storage.RETRY_AFTER_S = ()"
+    impatient = "\nfrom pipelines.stores import storage; storage.RETRY_AFTER_S = ()"
     words = ["train", *WORDS, "run.dir=b", "watchdog.storage_s=1"]
     output = forked.hpc(*words, ranks=2, prelude=at_step(2, leave) + impatient, expect=1)
     assert ("the storage failed" in output, "Traceback" in output) == (True, False)
@@ -64,7 +64,7 @@ def test_a_file_that_was_replaced_and_comes_back_keeps_those_steps_from_being_sa
     forked.hpc("train", *WORDS, "run.dir=whole")
     forked.hpc("train", *WORDS, "run.dir=run", prelude=STOP_AT_FOUR, expect=75)
     Path("img/ant/000.jpg").rename("x")
-    settled = "\nfrom pipelines.reading import outages; outages.SETTLING_S = 0"
+    settled = "\nfrom pipelines.stores import outages; outages.SETTLING_S = 0"
     back = at_step(23, "os.rename('x', 'img/ant/000.jpg')")
     assert "was away for a while" in forked.hpc("train", "run", prelude=back + settled, expect=1)
     assert "Going on from step 4" in forked.hpc("train", "run")
@@ -73,7 +73,7 @@ def test_a_file_that_was_replaced_and_comes_back_keeps_those_steps_from_being_sa
 
 @pytest.mark.slow
 def test_data_that_goes_before_the_first_checkpoint_gets_all_its_restarts():
-    impatient = "\npatience.FIRST_PAUSES_S = ()\nfrom pipelines.reading import storage"
+    impatient = "\npatience.FIRST_PAUSES_S = ()\nfrom pipelines.stores import storage"
     code = at_step(1, "os.rename('img', 'x'); os.kill(os.getpid(), 9)") + impatient
     words = [*WORDS, "cluster={launcher: local, tasks_per_node: 1, max_restarts: 2}", "run.dir=run"]
     output = hpc("submit", *words, "watchdog.storage_s=1", env=altered_code("code", code), expect=1)

@@ -18,9 +18,12 @@ from pipelines.decoding import decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
 from pipelines.formats import Split
-from pipelines.reading.sources import FileSource, Source, Subset, open_source
+from pipelines.reading.sources import open_source
 from pipelines.stores import storage
+from pipelines.stores.files import FileSource
 from pipelines.stores.index import Index
+from pipelines.stores.interface import Source
+from pipelines.stores.subset import Subset
 from train.data.facts import read_facts
 from train.settings.recipe import TrainingRecipe
 

@@ -19,10 +19,13 @@ from pipelines.formats import Split, lists_files
 from pipelines.loader import Loader
 from pipelines.plan import BLOCK_SIZE, Plan, shuffled
 from pipelines.reading import staging
-from pipelines.reading.sources import FileSource, Source, Subset, open_source
+from pipelines.reading.sources import open_source
 from pipelines.reading.staging import staged
 from pipelines.rendering.finishing import Transform
+from pipelines.stores.files import FileSource
 from pipelines.stores.index import Index
+from pipelines.stores.interface import Source
+from pipelines.stores.subset import Subset
 from train.data import facts, recognition, settling, targets, view_backend
 from train.data.facts import RunFacts
 from train.distributed.world import World

@@ -7,7 +7,7 @@ from hpc.storage.runfolder import RunFolder
 from pipelines.config import asked_of
 from pipelines.pixels import Pixels
 from pipelines.reading import measuring
-from pipelines.reading.sources import Source
+from pipelines.stores.interface import Source
 from train.data import facts
 from train.encoders import released
 from train.encoders.libraries import adapter_for

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from hpc.errors import InputError
 from pipelines.formats.listing import in_words
 from pipelines.reading.measuring import FAR
-from pipelines.reading.sources import Source
+from pipelines.stores.interface import Source
 from train.settings.config import TargetKind, Targets
 from train.settings.recipe import TrainingRecipe
 

@@ -11,7 +11,7 @@ import torch
 from hpc.errors import InputError
 from hpc.process import heartbeat
 from pipelines.reading.reader import Indices
-from pipelines.reading.sources import Source
+from pipelines.stores.interface import Source
 from train.data.sets import loader_for
 from train.distributed.world import World
 from train.network import Network

@@ -16,8 +16,8 @@ from pipelines.decoding.images import BadImage
 from pipelines.pixels import Pixels
 from pipelines.plan import share, shuffled
 from pipelines.reading.reader import Indices
-from pipelines.reading.sources import Source
 from pipelines.stores import storage
+from pipelines.stores.interface import Source
 from train.data.sets import Data, renumbered
 from train.distributed.world import World
 from train.methods import Method

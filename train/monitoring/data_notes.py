@@ -4,7 +4,7 @@ import logging
 
 from pipelines.config import ViewsConfig
 from pipelines.reading import measuring
-from pipelines.reading.sources import Source
+from pipelines.stores.interface import Source
 from train.data import targets
 from train.data.sets import Data
 

@@ -15,7 +15,7 @@ from hpc.state.scores import basis_in_words, left_out_in_words, of_run
 from hpc.storage import files, history
 from hpc.storage.runfolder import RunFolder
 from pipelines import pictures
-from pipelines.reading.sources import Source
+from pipelines.stores.interface import Source
 from train.checkpoints import weights
 from train.data.sets import Data
 from train.network import Network

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pipelines.formats.listing import Listing, in_words, not_found
-from pipelines.formats.names import LABEL_NAMES, is_image, words_of
+from pipelines.formats.listing import Listing, not_found
+from pipelines.formats.names import is_image, usual_labels, words_of
 
 NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null")
 """Of these, "NA" is a class if the other labels are names and not numbers."""
@@ -45,9 +45,7 @@ def choose(
         if at != images and cells[at] and not is_image(cells[at][0])
         if at >= len(names) or not _is_bookkeeping(names[at], cells[at])
     ]
-    # Beside an x, y is a coordinate.
-    usual = [name for name in LABEL_NAMES if name in names and (name != "y" or "x" not in names)]
-    likely = [at for at in map(names.index, usual) if at != images][:1]
+    likely = [at for at in map(names.index, usual_labels(names)) if at != images][:1]
     short = [at for at in others if not _is_prose(names[at : at + 1], cells[at])]
     if not likely:
         named = [at for at in short if not all(map(_NUMBER.fullmatch, cells[at]))]
@@ -55,9 +53,8 @@ def choose(
     if len(likely) == 1:
         listing.remarks.chose("labels", titles[likely[0]], (titles[at] for at in others))
         return likely
-    if rest := others or [at for at in range(len(heading)) if at != images and cells[at]]:
-        choices = in_words(titles[at] for at in rest)
-        listing.remarks.note(f"No column was taken for labels. data.labels can choose {choices}.")
+    rest = others or [at for at in range(len(heading)) if at != images and cells[at]]
+    listing.remarks.took_no_labels(titles[at] for at in rest)
     # A list with no heading may have its first label far down.
     return [] if others or heading or width > 2 or images else [1]
 

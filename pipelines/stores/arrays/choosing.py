@@ -74,9 +74,8 @@ def _likely_labels(path: Path, arrays: Arrays, images: str, listing: Listing) ->
     likely = paired or [name for name in usual if not rest(name)]
     if likely:
         listing.remarks.chose("labels", likely[0], possible)
-    elif possible:
-        choices = in_words(possible)
-        listing.remarks.note(f"No array was taken for labels. data.labels can choose {choices}.")
+    else:
+        listing.remarks.took_no_labels(possible)
     return likely[:1]
 
 

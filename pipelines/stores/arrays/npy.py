@@ -37,6 +37,13 @@ _PIECE = 2**18
 
 def choose(path: Path, split: Split, listing: Listing) -> Layout:
     found = arrays(path, choosing.label_names(split, listing))
+    if list(found) == [""]:  # Its labels may be in a file that is named for them.
+        with os.scandir(path.parent) as scan:
+            beside = sorted({Path(each) for each in islice(scan, 1000)} - {path})
+        for file in beside:
+            if file.suffix == ".npy" and {*words_of(file.stem)} & {*LABEL_NAMES}:
+                with contextlib.suppress(ValueError, OSError, InputError):
+                    found[file.name] = _whole_file(file)
     return choosing.layout_of(path, "npy", found, split, listing)
 
 
@@ -44,20 +51,13 @@ def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterato
     yield named.part_of(path, arrays(path, layout.labels), layout, split, remarks)
 
 
-def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
-    """An .npy file comes with the files of `labels`, or else with those that are named so."""
+def arrays(path: Path, labels: Sequence[str]) -> dict[str, "_Array"]:
+    """An .npy file comes with those files beside it that `labels` names."""
     if zipfile.is_zipfile(path) and path.suffix.lower() != ".npy":
         return _members(path)
-    found = {"": _whole_file(path)}
-    names = (name + ending for name in labels for ending in ("", ".npy"))
-    if given := [name for name in names if (path.parent / name).is_file()]:
-        return found | {name: _whole_file(path.parent / name) for name in given}
-    with os.scandir(path.parent) as scan:
-        for file in sorted(Path(each) for each in islice(scan, 1000)):
-            if file != path and file.suffix == ".npy" and {*words_of(file.stem)} & {*LABEL_NAMES}:
-                with contextlib.suppress(ValueError, OSError, InputError):
-                    found[file.name] = _whole_file(file)
-    return found
+    beside = {name + end: path.parent / (name + end) for name in labels for end in ("", ".npy")}
+    found = {name: _whole_file(file) for name, file in beside.items() if file.is_file()}
+    return {"": _whole_file(path)} | found
 
 
 class _Array:

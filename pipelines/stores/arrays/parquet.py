@@ -15,7 +15,7 @@ from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
 from pipelines.formats import Layout, Split
 from pipelines.formats.listing import Listing, Remarks, in_words, not_found
-from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, is_image
+from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, is_image, usual_labels
 from pipelines.stores import storage
 from pipelines.stores.arrays.part import Part
 from pipelines.stores.labels import Labels, labels_of_texts, labels_of_values, text_of
@@ -90,16 +90,13 @@ def _label_columns(path: Path, file: Any, images: str, listing: Listing) -> list
     others = [
         field.name for field in schema if field.name != images and "binary" not in str(field.type)
     ]
-    usual = [name for word in LABEL_NAMES for name in others if name.lower() == word]
-    usual = [name for name in usual if name != "y" or "x" not in others]
     declared = [name for name, feature in _features(schema).items() if "names" in feature]
     in_path = [name for name in LABEL_NAMES if name in _partitions(path, schema)]
-    columns = [*usual, *declared, *in_path][:1]
+    columns = [*usual_labels(others), *declared, *in_path][:1]
     if columns:
         listing.remarks.chose("labels", columns[0], others)
-    elif others:
-        choices = in_words(others)
-        listing.remarks.note(f"No column was taken for labels. data.labels can choose {choices}.")
+    else:
+        listing.remarks.took_no_labels(others)
     return columns
 
 

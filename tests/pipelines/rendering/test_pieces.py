@@ -6,8 +6,9 @@ import torch
 
 from pipelines.pixels import PHOTOS
 from pipelines.plan import Plan
-from pipelines.reading.sources import FileSource, open_source
+from pipelines.reading.sources import open_source
 from pipelines.rendering import pieces
+from pipelines.stores.files import FileSource
 from tests.driver import photo, photo_folder
 from tests.pipelines.test_loader import BACKENDS, loader, spoil
 
