@@ -81,7 +81,7 @@ class DataConfig:
 
     channel_axis: ChannelAxis = "auto"
     """Whether an array has its bands before or after its height and width. `auto` is as the file
-    declares, or else the one end of the shape that is 4 or less."""
+    declares, or else the one end of the shape that is 4 or less, or that leaves a square."""
 
     range: Literal["auto", "each"] | Pair | tuple[Pair, ...] | None = None
     """The values that mean black and white: a pair, or a pair for each channel. Values beyond them

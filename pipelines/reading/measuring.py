@@ -23,7 +23,7 @@ MOST_BYTES, MOST_CHUNKS = 2**30, 32
 """The sample ends early once it has read so much."""
 
 FEW_BANDS = 4
-"""One end of an array's shape is taken for its bands if only that end is so short."""
+"""An end of an array's shape may be its bands if it is so short, or if the rest is a square."""
 
 MOST_VALUES = 2**23
 FAINT = 0.05
@@ -178,12 +178,14 @@ def _axis_of(found: Decoded, axis: ChannelAxis) -> ChannelAxis:
     if axis != "auto" or not found.is_array or len(shape) < 3 or math.prod(shape[:-3]) > 1:
         return axis
     first, middle, last = shape[-3:]
-    if (first <= FEW_BANDS) == (last <= FEW_BANDS):
+    may_be_first = first <= FEW_BANDS or middle == last
+    may_be_last = last <= FEW_BANDS or middle == first
+    if may_be_first == may_be_last:
         raise UnknownAxis(
             f"an array shaped {shape} may be {first} bands of {middle}x{last} pixels, or {last} "
             f"bands of {first}x{middle}.\nSet data.channel_axis to first or to last."
         )
-    return "first" if first <= FEW_BANDS else "last"
+    return "first" if may_be_first else "last"
 
 
 def _of_an_image(found: Decoded, data: DataConfig, given: ChannelAxis) -> Pixels:

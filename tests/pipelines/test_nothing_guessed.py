@@ -131,9 +131,13 @@ def bands_of(path, **keys):
     return measuring.measure(opened(path), DataConfig(**keys), ViewsConfig()).bands
 
 
-def test_an_array_with_no_short_end_needs_its_axis_before_the_queue():
-    np.save("few.npy", np.ones((2, 4, 9, 7), "u2"))
-    assert bands_of("few.npy") == 4
+def test_an_array_of_an_unusual_shape_needs_its_axis_before_the_queue():
+    for shape, bands in (((4, 9, 7), 4), ((9, 9, 60), 60), ((12, 8, 8), 12)):
+        np.save(f"{bands}.npy", np.ones((2, *shape), "u2"))
+        assert bands_of(f"{bands}.npy") == bands
+    np.save("patches.npy", np.ones((2, 3, 3, 60), "u2"))
+    with pytest.raises(InputError, match=r"Set data\.channel_axis to first or to last"):
+        bands_of("patches.npy")
     np.save("cubes.npy", np.ones((2, 8, 6, 20), "u2"))
     with pytest.raises(InputError, match=r"8 bands of 6x20 pixels, or 20 bands of 8x6"):
         recipe.load("simclr.yaml", ["data.path=cubes.npy"]).check_before_queue()

@@ -72,7 +72,7 @@ def test_a_folder_and_every_store_give_the_same_losses_on_one_rank_and_three():
         np.save(f"tiles/{label}/{number:02d}.npy", image)
     write_stores(images, labels)
     words = ["train", *SMALL, "train.objective=supervised", "views.quarter_turns=true"]
-    words += ["views.transform=mine:drop_a_band", "run.code=mine.py"]
+    words += ["views.transform=mine:drop_a_band", "run.code=mine.py", "data.channel_axis=last"]
     said = forked.hpc(*words, "data.path=tiles", "run.dir=folder")
     assert "5 bands of uint16" in said
     assert "Three channels are needed" in said
