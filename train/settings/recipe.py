@@ -147,7 +147,7 @@ class TrainingRecipe(Recipe):
         if not self._goes_on_with_its_list():
             self._check_images()
         elif self.data.val_path and self.eval.enabled:
-            self.check_labels(scoring=True)
+            self.check_labels(scoring=True, seen=QuickCheck(self.train.batch_size))
         if isinstance(self.model.weights, Path) and not self.has_checkpoint:
             self._check_weights(self.model.weights)
         if not (self.container.image or self.cluster.python):  # The job has this Python.
