@@ -56,7 +56,7 @@ def test_commands_keys_and_files_exist(page):
     text = page.read_text()
     assert set(re.findall(r"-m hpc[ .](\w+)", text)) <= set(catalog.COMMANDS)
     sections = "|".join(schema.field_types(TrainingRecipe).keys() - {"method"})
-    others = r"py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict|shape\b|device\)"
+    others = r"layout\b|py\b|json|md\b|conf\b|index\b|fc\b|load_state_dict|shape\b|device\)"
     prose = re.sub(r"(?m)^error: .*", "", text)
     keys = set(re.findall(rf"(?<![\w./-])((?:{sections})\.(?!{others})\w+)", prose))
     modules = {f"train.{path.stem}" for path in (ROOT / "train").iterdir()}

@@ -10,7 +10,6 @@ from train.distributed.collectives import gather_rows, my_share
 from train.encoders.layers import projector
 from train.methods.method import Metrics, Outputs, Step, WithHead
 from train.settings.config import TrainConfig
-from train.settings.model_config import ModelConfig
 from train.settings.recipe import TrainingRecipe
 
 
@@ -19,20 +18,17 @@ class Simclr(WithHead):
 
     def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
         super().__init__(recipe, classes)
-        self.head = head(recipe.model, self.width, len(classes))
+        config = recipe.model
+        last = nn.BatchNorm1d(config.head_out) if config.head_norm else nn.Identity()
+        self.head = (
+            projector(config, self.width).append(last) if config.head_layers else nn.Identity()
+        )
 
     def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
-        return loss(outputs["projections"], labels, self.recipe.train)
+        return nt_xent(outputs["projections"], self.recipe.train)
 
 
-def head(config: ModelConfig, width: int, classes: int) -> nn.Module:
-    if not config.head_layers:
-        return nn.Identity()
-    last = nn.BatchNorm1d(config.head_out) if config.head_norm else nn.Identity()
-    return projector(config, width).append(last)
-
-
-def loss(outputs: Tensor, labels: Tensor, config: TrainConfig) -> Metrics:
+def nt_xent(outputs: Tensor, config: TrainConfig) -> Metrics:
     """Return this rank's share of each metric. Summed over the ranks, they are the batch's means.
 
     `outputs` is [this rank's images, views, width]. Each view makes a positive pair with the next.

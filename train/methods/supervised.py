@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from train.methods.method import Metrics, Outputs, Step, WithHead
 from train.settings.config import TrainConfig
-from train.settings.model_config import ModelConfig
 from train.settings.recipe import TrainingRecipe
 
 
@@ -18,21 +17,16 @@ class Supervised(WithHead):
 
     def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
         super().__init__(recipe, classes)
-        self.head = head(recipe.model, self.width, len(classes))
+        self.head = nn.Linear(self.width, len(classes))
+        # Large first gradients would undo pretrained features.
+        nn.init.normal_(self.head.weight, std=0.01)
+        nn.init.zeros_(self.head.bias)
         weights = recipe.train.targets.weights
         given = torch.tensor(weights, dtype=torch.float64) if weights else None
         self.register_buffer("weights", given, persistent=False)
 
     def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
         return loss(outputs["projections"], labels, self.recipe.train, self.weights)
-
-
-def head(config: ModelConfig, width: int, classes: int) -> nn.Module:
-    layer = nn.Linear(width, classes)
-    # Large first gradients would undo pretrained features.
-    nn.init.normal_(layer.weight, std=0.01)
-    nn.init.zeros_(layer.bias)
-    return layer
 
 
 def loss(

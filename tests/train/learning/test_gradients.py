@@ -132,7 +132,7 @@ def test_nt_xent_is_lightlys(views):
     from lightly.loss import NTXentLoss
 
     z = torch.randn(9, views, 16, dtype=torch.float64, requires_grad=True)
-    ours = simclr.loss(z, torch.zeros(9), TrainConfig(batch_size=9, temperature=0.3))["loss"]
+    ours = simclr.nt_xent(z, TrainConfig(batch_size=9, temperature=0.3))["loss"]
     pairs = [NTXentLoss(0.3)(z[:, view], z[:, view + 1]) for view in range(views - 1)]
     theirs = torch.stack(pairs).mean()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
@@ -144,8 +144,8 @@ def test_contrastive_accuracy_counts_the_partners_found_and_no_ties():
     z = torch.eye(8)[:, None].repeat(1, 2, 1)
     z[0, 1] = z[1, 0]  # Image 0 loses its partner, and image 1 gets a tie.
     config = TrainConfig(batch_size=8)
-    assert simclr.loss(z, torch.zeros(8), config)["contrastive_top1"] == 12 / 16
-    assert simclr.loss(torch.ones(8, 2, 4), torch.zeros(8), config)["contrastive_top5"] == 0
+    assert simclr.nt_xent(z, config)["contrastive_top1"] == 12 / 16
+    assert simclr.nt_xent(torch.ones(8, 2, 4), config)["contrastive_top5"] == 0
 
 
 @pytest.mark.usefixtures("lightly")
