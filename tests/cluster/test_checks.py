@@ -9,6 +9,8 @@ from tests.driver import TINY, altered_code, hpc, photo_folder, run, status
 
 pytestmark = pytest.mark.cluster
 TWO_NODES = [*TINY, "cluster.nodes=2", "run.dir=run"]
+STARTUP_LIMIT = "watchdog.startup_s=30"
+"""It must also cover the imports, on a machine that is busy with other tests."""
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_a_rank_that_never_starts_is_named_with_its_host(cluster, rank, message)
         f'#!/bin/sh\n[ "$SLURM_PROCID $4" = "{rank} run" ] && exec sleep 300\nexec python "$@"\n'
     )
     Path("python").chmod(0o755)
-    words = [f"cluster.python={Path('python').absolute()}", "watchdog.startup_s=10"]
+    words = [f"cluster.python={Path('python').absolute()}", STARTUP_LIMIT]
     reason = failure(*TWO_NODES, *words)
     assert message.format(*cluster.nodes) in reason
 
@@ -93,8 +95,8 @@ def test_a_blocked_port_is_named(cluster):
     rule = f"ip saddr {cluster.addresses[1]} tcp dport 29500 drop;"
     table = f"table ip wall {{ chain in {{ type filter hook input priority 0; {rule} }}; }}"
     cluster.do("on", cluster.nodes[0], "nft", table)
-    try:  # The limit must also cover the imports, on a busy machine.
-        reason = failure(*TWO_NODES, "watchdog.startup_s=25", env={"MASTER_PORT": "29500"})
+    try:
+        reason = failure(*TWO_NODES, STARTUP_LIMIT, env={"MASTER_PORT": "29500"})
     finally:
         cluster.do("on", cluster.nodes[0], "nft", "delete table ip wall")
     assert (

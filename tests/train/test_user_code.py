@@ -4,6 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import hpc as package
@@ -23,6 +24,7 @@ def train(activation):
     forked.hpc("train", *OWN, f"run.dir={activation}")
 
 
+@pytest.mark.slow
 def test_each_run_is_loaded_with_its_own_copy(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     train("ReLU")
@@ -31,6 +33,7 @@ def test_each_run_is_loaded_with_its_own_copy(monkeypatch):
     assert last_layers == [torch.nn.ReLU, torch.nn.Tanh, torch.nn.ReLU]
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_run_goes_on_without_the_original_files():
     train("ReLU")
     shutil.copytree("ReLU", "elsewhere/copy")

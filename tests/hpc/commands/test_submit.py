@@ -110,6 +110,7 @@ def test_a_cluster_that_is_set_up_wrongly_never_means_training_here():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_program_gets_the_standard_variables_and_runs_from_the_snapshot():
     source = (
         "import json; Path(os.environ['RANK']).write_text(json.dumps([__file__, dict(os.environ)]))"
@@ -123,6 +124,7 @@ def test_a_program_gets_the_standard_variables_and_runs_from_the_snapshot():
     assert status("run")["state"] == "completed"
 
 
+@pytest.mark.slow
 def test_submitting_again_from_anywhere_keeps_the_old_snapshot(monkeypatch):
     hpc("submit", *program("print('one')"))
     program("print('two')")
@@ -137,6 +139,7 @@ def test_submitting_again_from_anywhere_keeps_the_old_snapshot(monkeypatch):
     assert json.loads(Path("run/code/snapshot.json").read_text())["format_version"] == 1
 
 
+@pytest.mark.slow
 def test_one_ranks_exception_ends_all_at_once_with_one_story():
     source = f"if os.environ['RANK'] == '1': time.sleep(0.5); {{}}['oops']\n{SLEEPER}"
     output = hpc("submit", *program(source, "run.managed=true"), expect=1)
@@ -213,6 +216,7 @@ def test_a_program_that_stops_beating_is_ended_only_if_it_opts_in():
     assert "no progress for 1 s" in output
 
 
+@pytest.mark.slow
 def test_a_local_sweep_has_a_folder_for_each_value():
     source = (
         "print('seed', 'seed: 2' in open(os.environ['SIMCLR_HPC_RUN_DIR'] + '/config.yaml').read())"

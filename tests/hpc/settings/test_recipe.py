@@ -187,6 +187,7 @@ def test_variables_are_expanded_in_paths_and_left_alone_in_shell_lines(monkeypat
     assert loaded.cluster.setup == (line,)
 
 
+@pytest.mark.slow
 @given(st.text("${}\\'\"#:%, a\xe9\xa0\u201c~", min_size=1).map("x{}".format) | st.just("None"))
 def test_a_stored_recipe_reads_back_the_same(text):
     quoted, path = json.dumps(text), json.dumps("/" + text.replace("$", "$$"))

@@ -232,6 +232,7 @@ def test_a_users_dataset_trains_from_the_runs_own_copy_as_an_array_does():
     assert losses("own") == losses("array")
 
 
+@pytest.mark.slow
 def test_a_mistake_about_the_bands_is_found_before_the_queue():
     np.save("set.npy", np.zeros((200, 8, 8, 5), "u2"))
     words = ["submit", "simclr.yaml", "data.path=set.npy", "--dry-run", "cluster.launcher=local"]

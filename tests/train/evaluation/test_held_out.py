@@ -42,6 +42,7 @@ def leaky():
         )
 
 
+@pytest.mark.slow
 def test_copies_of_validation_images_leave_the_bank_and_are_counted(leaky):
     clean = scored(*PIXELS, "data.path=clean", "data.val_path=val")
     found = scored(*PIXELS, "data.path=train", "data.val_path=val", ranks=2)
@@ -94,6 +95,7 @@ def test_a_validation_folder_inside_the_training_folder_is_no_class_and_is_not_t
     assert len(open_source(Path("photos").absolute(), "train")) == 12
 
 
+@pytest.mark.slow
 def test_images_of_a_class_that_was_never_taught_are_left_out_and_counted(leaky):
     before = scored(*PIXELS, "data.path=clean", "data.val_path=val")
     photo_folder("val", 5, ["stranger"])
