@@ -29,13 +29,13 @@ from tests.train.data import test_scientific_data as science
 pytestmark = pytest.mark.cluster
 ON_CPUS = [*EXACT, "train.device=cpu"]
 TWO_BY_TWO = ["cluster.nodes=2", "cluster.gpus_per_node=2"]
-SMALL_BANK = "eval.bank_size=300"
 
 
 def test_the_main_job_runs_on_two_nodes_in_the_image(cluster, image):
     by_dali = [*ON_CPUS, "data.backend=dali"]
     hpc("submit", *by_dali, "cluster.launcher=local", "cluster.tasks_per_node=1", "run.dir=alone")
-    words = [*by_dali, *TWO_BY_TWO, f"container.image={image}", "eval.enabled=true", SMALL_BANK]
+    words = [*by_dali, *TWO_BY_TWO, f"container.image={image}", "eval.enabled=true"]
+    words += ["eval.bank_size=300"]
     output = run([sys.executable, "-m", "hpc.submit", *words, "--wait"])
     (folder,) = Path("runs").iterdir()
     assert_same_losses(folder, "alone")
@@ -69,8 +69,8 @@ def test_a_hand_written_script(cluster, exact_run, script, ranks):
 def test_the_evaluation_script_scores_as_one_process_does(cluster, exact_run):
     shutil.copytree(exact_run, "run")
     subprocess.run(["chmod", "-R", "a+rwX", "run"], check=True)
-    sbatch("evaluate", "run", SMALL_BANK)
-    forked.hpc("evaluate", "run", SMALL_BANK, "--out=alone.json")
+    sbatch("evaluate", "run")
+    forked.hpc("evaluate", "run", "--out=alone.json")
     assert Path("run/eval.json").read_text() == Path("alone.json").read_text()
     assert status("run")["state"] == "completed"
 
