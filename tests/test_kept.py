@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from hpc import load_encoder
+from hpc.settings import recipe
 from pipelines.decoding import images
 from pipelines.reading.sources import open_source
 from pipelines.rendering import views
@@ -30,8 +32,9 @@ def for_each_sample_with(part):
 def test_a_stopped_run_goes_on_as_it_would_have(kept):
     shutil.copytree(kept / "run", "run")
     assert (status("run")["state"], status("run")["step"]) == ("stopped", 4)
-    forked.hpc("report", "run")
-    output = hpc("submit", "run")
+    moved = [f"data.path={path}" for path in kept.glob("images*")]
+    forked.hpc("report", "run", *moved)
+    output = hpc("submit", "run", *moved)
     assert "Going on from step 4" in output
     first_log = (kept / "run/logs/attempt-001/rank-0.log").read_text()
     assert re.search(r"views by \w+", first_log)[0] in output
@@ -68,3 +71,9 @@ def test_a_run_that_has_measured_nothing_keeps_the_first_releases_pixels():
         np.load("seen.npz")["features"].reshape(-1, 3, 144)[-2:, 0] * views.STD[0] + views.MEAN[0]
     )
     np.testing.assert_allclose(seen, [(np.arange(144) * 28 / 257).round(), [0] * 144], atol=1e-3)
+
+
+def test_a_run_that_was_forced_has_its_earlier_recipe_and_its_private_keys():
+    run = ROOT / "tests/kept/forced-on-a-store/run"
+    assert [load_encoder(run, step)[1].config.size for step in (2, 4)] == [8, 12]
+    assert recipe.load(str(run)).container.env == {"ANY": "value"}

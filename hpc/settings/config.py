@@ -328,7 +328,7 @@ class Recipe:
         """Hook: return the file that the program takes its first weights from."""
         return None
 
-    def check_going_on(self, *, force: bool) -> None:
+    def check_going_on(self, *, force: bool, has_other_code: bool) -> None:
         """Hook: raise InputError if the program could not go on from the run's checkpoint."""
 
     def learning_settings(self) -> dict[str, Any]:

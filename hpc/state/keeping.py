@@ -22,23 +22,24 @@ def steps_kept_for_good(folder: RunFolder) -> set[int]:
     return folder.kept_steps() | {step for step in saved if step % every == 0}
 
 
-def before_a_new_recipe(folder: RunFolder, *, force: bool) -> None:
-    """Mark the checkpoints that the stored recipe keeps. With `force`, keep that recipe too."""
+def before_a_new_recipe(folder: RunFolder, *, changes: bool) -> None:
+    """Mark the checkpoints that the stored recipe keeps. If the new one `changes` the run, by
+    --force or by other code of the user's own, keep the stored one too.
+    """
     if not (saved := folder.saved_steps()) or recipe.load(str(folder.path)).run.command:
         return
-    for step in steps_kept_for_good(folder) | ({saved[-1]} if force else set()):
+    for step in steps_kept_for_good(folder) | ({saved[-1]} if changes else set()):
         folder.keep_for_good(step)
-    # If it exists, the last --force has not led to a checkpoint.
-    if force and not (earlier := folder.before_force(saved[-1])).path.exists():
+    # If it exists, the last change has not led to a checkpoint.
+    if changes and not (earlier := folder.before_force(saved[-1])).path.exists():
         _copy_records(folder, earlier)
 
 
 def keep_first_weights(file: Path) -> None:
     """If a run starts from a checkpoint of another, have that one keep it."""
-    other, step = RunFolder(file.resolve().parent.parent), re.search(r"\d+", file.resolve().name)
-    if step and other.status_file.exists() and file.resolve() == other.checkpoint(int(step[0])):
+    if found := RunFolder.holding(file):
         with contextlib.suppress(PermissionError):  # It is a colleague's run.
-            other.keep_for_good(int(step[0]))
+            found[0].keep_for_good(found[1])
 
 
 def _copy_records(folder: RunFolder, earlier: RunFolder) -> None:
@@ -46,12 +47,12 @@ def _copy_records(folder: RunFolder, earlier: RunFolder) -> None:
     fresh = RunFolder(earlier.path.with_name(f".{earlier.path.name}{files.PARTIAL}"))
     shutil.rmtree(fresh.path, ignore_errors=True)
     fresh.path.mkdir(parents=True)
-    for file in filter(Path.exists, (folder.config, folder.private, folder.learning)):
-        shutil.copy(file, fresh.path)
+    recipe.store(recipe.load(str(folder.path)), fresh)
+    if folder.learning.exists():
+        shutil.copy(folder.learning, fresh.path)
     if folder.measured.parent.exists():
         shutil.copytree(folder.measured.parent, fresh.measured.parent)
     if folder.code.exists():
         ours = {str(folder.code): catalog.PACKAGES}
         shutil.copytree(folder.code, fresh.code, ignore=lambda inside, _: ours.get(inside, ()))
-    fresh.checkpoints.symlink_to(Path("../..", folder.checkpoints.name))
     fresh.path.rename(earlier.path)

@@ -57,7 +57,9 @@ def check_folder(settings: Recipe, folder: RunFolder, *, force: bool) -> None:
     if not force:
         refuse_changes(folder, settings.learning_settings())
     if folder.saved_steps() and not settings.run.command:
-        settings.in_folder(folder.path).check_going_on(force=force)
+        settings.in_folder(folder.path).check_going_on(
+            force=force, has_other_code=snapshot.has_other_user_code(settings, folder)
+        )
 
 
 def _is_a_run(folder: RunFolder) -> bool:
@@ -119,7 +121,8 @@ def prepare_folder(
     With `force`, data that the user has named again is taken as it is now.
     """
     before = folder.status()
-    keeping.before_a_new_recipe(folder, force=force)
+    changes = force or snapshot.has_other_user_code(settings, folder)
+    keeping.before_a_new_recipe(folder, changes=changes)
     if first := settings.first_checkpoint():
         keeping.keep_first_weights(first)
     snapshot.take(settings, folder)
@@ -132,6 +135,8 @@ def prepare_folder(
         outdated += [folder.learning, folder.sample]
     if not step or (force and names_its_data):
         outdated += [folder.index("train"), folder.layout("train")]
+    if not (step or settings.run.command):  # Any scores are of a model that was never saved.
+        outdated += [folder.scores, *folder.kept_scores.glob("step-*.json")]
     for file in outdated:
         file.unlink(missing_ok=True)
     folder.write_status(

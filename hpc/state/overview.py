@@ -75,7 +75,7 @@ def statuses(folders: Sequence[RunFolder]) -> list[Status]:
 
 def rows(top: Path, folders: Sequence[RunFolder], now: Sequence[Status]) -> list[Row]:
     baselines = scores.baselines(top)
-    settings = [settings_of(folder) for folder in folders]
+    settings = [settings_of(_as_trained(folder)) for folder in folders]
     every = [
         [scores.with_settings(score, own) for score in scores.of_run(folder)]
         for folder, own in zip(folders, settings, strict=True)
@@ -212,6 +212,11 @@ def _differing_settings(every: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return plain | {f"{k}.{n}": own.get(k, {}).get(n) for k in tables for n in inner[k]}
 
     return [of(own) if own else {} for own in every]
+
+
+def _as_trained(folder: RunFolder) -> RunFolder:
+    """A run is shown with its earlier settings until those of a --force have trained it."""
+    return folder.as_trained() if os.path.exists(folder.earlier) else folder  # noqa: PTH110
 
 
 def settings_of(folder: RunFolder) -> dict[str, Any]:

@@ -87,6 +87,13 @@ def user_files(recipe: Recipe) -> list[Path]:
     return found
 
 
+def has_other_user_code(recipe: Recipe, folder: RunFolder) -> bool:
+    """Whether a file of `run.code` differs from the run's copy of it."""
+    run = recipe.in_folder(folder.path).run
+    copies = ((file, _kept_copy(run, file)) for file in user_files(recipe))
+    return any(copy and copy.read_bytes() != file.read_bytes() for file, copy in copies)
+
+
 def working_folder(folder: RunFolder) -> Path:
     """Return the folder at which the relative paths in `run.command` start."""
     return Path(files.read_json(folder.code / RECORD)["working_folder"])

@@ -182,7 +182,6 @@ class RunFolder:
     settings = _inside("settings.json")  # the recipe again, in a form that is quick to read
     report = _inside("report.html")
     bad_files = _inside("bad-files.jsonl")
-    checkpoints = _inside("checkpoints")
     kept = _inside("kept")  # an empty file for each checkpoint that is never removed
     earlier = _inside("earlier")  # the run's records from before each --force
     logs = _inside("logs")
@@ -195,6 +194,12 @@ class RunFolder:
     schedule = _inside("data/schedule.json")  # the learning rates that the run has followed
     sample = _inside("data/sample.json")  # a hash of some images, to know them at another path
     tracking = _inside("tracking.json")  # the id by which trackers know the run
+
+    @property
+    def checkpoints(self) -> Path:
+        """The records from before a --force share the run's own."""
+        is_earlier = re.fullmatch(r"earlier/step-\d+", "/".join(self.path.parts[-2:]))
+        return (self.path.parent.parent if is_earlier else self.path) / "checkpoints"
 
     @classmethod
     def existing(cls, path: Path) -> Self:
@@ -209,6 +214,14 @@ class RunFolder:
     def inside(cls, path: Path) -> list[Self]:
         """Return the runs in a folder of runs, such as a sweep's."""
         return [cls(file.parent.absolute()) for file in sorted(path.glob("*/status.json"))]
+
+    @classmethod
+    def holding(cls, file: Path) -> tuple[Self, int] | None:
+        """Return the run and the step of a file, if it is a run's checkpoint."""
+        real = file.resolve()
+        run, step = cls(real.parent.parent), re.search(r"\d+", real.name)
+        is_one = step and real == run.checkpoint(int(step[0])) and run.status_file.exists()
+        return (run, int(step[0])) if step and is_one else None
 
     def index(self, split: str) -> Path:
         """Return the file that lists the images that the run started with."""

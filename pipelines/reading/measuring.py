@@ -14,8 +14,9 @@ from pipelines.config import DataConfig, ViewsConfig, asked_of
 from pipelines.decoding import conversion, decoders
 from pipelines.decoding.decoded import Decoded, Values
 from pipelines.decoding.images import BadImage
-from pipelines.pixels import ChannelAxis, Pairs, Pixels
+from pipelines.pixels import ChannelAxis, Pixels
 from pipelines.plan import shuffled
+from pipelines.reading.outliers import USUAL_FILLS, Sampled
 from pipelines.stores.interface import Source
 
 IMAGES_FOR_THE_KIND, IMAGES_FOR_STATISTICS = 32, 256
@@ -29,14 +30,6 @@ MOST_VALUES = 2**23
 FAINT = 0.05
 """An image is faint if it spans less than this share of the range."""
 
-REACH = 10
-"""An image's values may lie so many times the range below black or above white."""
-
-FAR, STRAY_SHARE = 100, 0.01
-"""A value is a stray if it lies so many times the range of all but this share of the images beyond
-that range."""
-
-_USUAL_NODATA = (-32768, -32767, -9999, -999)
 _FAINT = (
     f"span under {FAINT:.0%} of the range, and look blank. If the images are on different scales, "
     "pass data.range=each"
@@ -81,23 +74,22 @@ def measure(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
     finds_range = data.range == "auto" or (pixels.kind == "values" and not pixels.range)
     is_unbounded = not (pixels.are_photos or pixels.clips)
     needs_sample = finds_range or automatic or (is_unbounded and pixels.kind == "rows")
-    images = _without_strays(_values(source, pixels)) if needs_sample else []
+    sample = _values(source, pixels) if needs_sample else Sampled([], [])
+    if sample.values and data.nodata is None and (fill := sample.fill_value()) is not None:
+        sample = _values(source, pixels := replace(pixels, nodata=fill))
+    images = sample.without_strays() if sample.values else []
     if data.range == "each" or (finds_range and _differ_in_scale(images, pixels)):
         pixels = replace(pixels, per_image=True, range=((0.0, 1.0),) * count)
-        images = _values(source, pixels) if automatic else []
+        images = (sample := _values(source, pixels)).values
     elif finds_range:
         pixels = replace(pixels, range=tuple(map(conversion.range_of, np.hstack(images))))
     if is_unbounded:
-        limits = limits_around(pixels.range) if pixels.range else _limits_of_rows(np.hstack(images))
+        limits = sample.limits(pixels.range) if pixels.range else sample.limits_of_rows()
         pixels = replace(pixels, limits=limits)
     if automatic:
         statistics = _statistics(np.hstack(images), pixels)
         pixels = replace(pixels, **{key: statistics[key] for key in automatic})
     return replace(pixels, range=()) if pixels.are_photos else replace(pixels, **given)
-
-
-def limits_around(ranges: Pairs, reach: float = REACH) -> Pairs:
-    return tuple((low - reach * (high - low), high + reach * (high - low)) for low, high in ranges)
 
 
 def warnings_about(source: Source, pixels: Pixels) -> list[str]:
@@ -130,10 +122,12 @@ def doubts_about(pixels: Pixels) -> list[str]:
             "The images are on very different scales, so each is brought to its own range. If "
             "their brightness is to be compared, pass data.range=[BLACK,WHITE]."
         ]
+    if pixels.nodata is not None and '"nodata"' not in str(pixels.asked):
+        return [f"{pixels.nodata:g} lies far from all other values, and counts as no data."]
     blacks = {black for black, _ in pixels.range}
     return [
         f"{value} counts as a value. If it means no data, pass data.nodata={value}."
-        for value in _USUAL_NODATA
+        for value in USUAL_FILLS
         if value in blacks and not pixels.clips
     ]
 
@@ -233,13 +227,12 @@ def _sample(source: Source, count: int, *, skips_photos: bool = False) -> Iterat
         raise NothingToMeasure(f"nearly all the images are bad, such as {first_bad}.")
 
 
-def _values(source: Source, pixels: Pixels) -> list[Values]:
-    """Return values from all over each image of the sample, as (channels, values)."""
+def _values(source: Source, pixels: Pixels) -> Sampled:
     channels = pixels.count
     count = int(np.clip(MOST_VALUES // (IMAGES_FOR_STATISTICS * channels), 16, 4096))
     # Steps of the golden ratio cover an image evenly, and fall in with no pattern that it has.
     spread = np.arange(count) * (5**0.5 - 1) / 2 % 1
-    parts = []
+    sample = Sampled([], [])
     for found in _sample(source, IMAGES_FOR_STATISTICS):
         if found.values.dtype == np.uint8 and pixels.dtype != "uint8" and pixels.kind == "values":
             continue  # Its values are on another scale.
@@ -249,34 +242,9 @@ def _values(source: Source, pixels: Pixels) -> list[Values]:
             continue
         flat = np.moveaxis(values, conversion.channel_axis(pixels), 0).reshape(channels, -1)
         chosen = (spread * flat.shape[1]).astype(int) if flat.shape[1] > count else slice(None)
-        parts.append(flat[:, chosen].astype(np.float64))
-    return parts
-
-
-def _without_strays(images: list[Values]) -> list[Values]:
-    """Blank the values that only a few images have, and that lie far from all the others'.
-
-    One image in the sample can have more values than the percentiles leave out.
-    """
-    if len(images) < 3:
-        return images
-    few = 1 + int(STRAY_SHARE * len(images))
-    lows = np.sort([np.fmin.reduce(image, 1, initial=np.inf) for image in images], 0)[few]
-    highs = np.sort([np.fmax.reduce(image, 1, initial=-np.inf) for image in images], 0)[-1 - few]
-    # Where most images are blank or have no data, the few others are what there is to see.
-    has_span = highs > lows
-    lows, highs = np.where(has_span, lows, 0), np.where(has_span, highs, 0)
-    reach = np.where(has_span, FAR * (highs - lows), np.inf)
-    least, most = (lows - reach)[:, None], (highs + reach)[:, None]
-    return [np.where((image < least) | (image > most), np.nan, image) for image in images]
-
-
-def _limits_of_rows(values: Values) -> Pairs:
-    """A channel that is constant in the sample may still vary as much as all channels together."""
-    ranges = [conversion.range_of(channel) for channel in values]
-    whole = min(low for low, _ in ranges), max(high for _, high in ranges)
-    varies = np.fmax.reduce(values, 1) > np.fmin.reduce(values, 1)
-    return limits_around(tuple(own if varies[n] else whole for n, own in enumerate(ranges)), FAR)
+        sample.values.append(flat[:, chosen].astype(np.float64))
+        sample.extremes.append(np.array([np.fmin.reduce(flat, 1), np.fmax.reduce(flat, 1)], float))
+    return sample
 
 
 def _differ_in_scale(images: list[Values], pixels: Pixels) -> bool:

@@ -12,7 +12,7 @@ from PIL import Image
 from hpc import cli, load_encoder
 from hpc.errors import InputError
 from hpc.settings import recipe
-from hpc.state import lifecycle
+from hpc.state import lifecycle, overview, scores
 from hpc.storage.runfolder import RunFolder
 from tests import forked
 from tests.driver import EXACT, metrics, photo, photo_folder
@@ -141,3 +141,28 @@ def test_run_dir_takes_no_folder_in_which_a_file_would_be_overwritten(name):
     Path("project", name).write_text("{}")
     with pytest.raises(InputError, match="not a run folder and has a"):
         lifecycle.check_folder(settings, folder, force=True)
+
+
+def test_own_code_that_no_longer_fits_is_refused_and_the_checkpoint_keeps_its_own():
+    net = "from torch.nn import *\ndef net(): return Sequential(Flatten(), Linear(432, {}))"
+    Path("mine.py").write_text(net.format(9))
+    forked.hpc(*WORDS, "model.backbone=mine:net", "run.code=mine.py", "run.dir=run")
+    Path("mine.py").write_text(net.format(7))
+    assert "don't fit" in forked.hpc("train", "run", expect=2)
+    lifecycle.prepare_folder(recipe.load("run"), RunFolder(Path("run").absolute()), force=False)
+    assert load_encoder("run")[0][1].out_features == 9
+
+
+def test_a_run_that_starts_over_keeps_no_score_of_the_model_before(run):
+    scores.keep(run, {"step": 0, "linear_top1": 0.5}, as_newest=True)
+    shutil.rmtree(run.checkpoints)
+    lifecycle.prepare_folder(recipe.load("run"), run, force=False)
+    assert scores.of_run(run) == []
+
+
+def test_a_run_is_shown_with_the_settings_that_trained_it(run):
+    lifecycle.prepare_folder(recipe.load("run", ["optim.lr=0.5"]), run, force=True)
+    other = RunFolder(shutil.copytree(run.path, Path("other").absolute(), symlinks=True))
+    shutil.copy(other.checkpoint(10), other.checkpoint(11))
+    rows = overview.rows(Path(), [run, other], [run.status(), other.status()])
+    assert [row.settings["optim.lr"] for row in rows] == [0.005, 0.5]

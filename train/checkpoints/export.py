@@ -16,6 +16,7 @@ from pipelines.config import ViewsConfig
 from pipelines.decoding import conversion
 from pipelines.rendering import views
 from train.checkpoints import onnx_file
+from train.data.settling import description_of
 from train.methods import Method
 from train.settings.recipe import TrainingRecipe
 
@@ -58,10 +59,6 @@ def write(
         about["made_from"] = {"checkpoint": name, "times": _times(checkpoint, out)}
     files.write_json(beside, about)
     return beside
-
-
-def description_of(out: Path) -> Path:
-    return out / "simclr-hpc.json" if out.is_dir() else out.with_name(f"{out.name}.json")
 
 
 def is_a_description(file: Path) -> bool:

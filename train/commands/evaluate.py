@@ -12,6 +12,7 @@ from hpc.settings import yaml_reader
 from hpc.state import scores
 from hpc.storage import files
 from pipelines.config import asked_of
+from pipelines.formats import patterns
 from train.commands import arguments, models, outputs
 from train.commands.models import Model
 from train.data import facts
@@ -19,6 +20,8 @@ from train.distributed import process
 from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
+
+_INPUT_KEYS = ("views.mean", "views.std", "data.channel", "data.range", "data.nodata", "model.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,14 +82,35 @@ def _evaluate(args: argparse.Namespace, found: list[Model], *, is_bounded: bool)
                 network, step = models.network_of(model, data.recipe, ranks, args.step)
                 bank_size = model.settings.eval.bank_size if is_bounded else sys.maxsize
                 staged = data.on_this_node(ranks)
-                chosen = held_out.select(staged, network.model, ranks, bank_size)
+                learned = _learned_from(model, args.step) if network.model.classifies else None
+                chosen = held_out.select(staged, network.model, ranks, bank_size, learned=learned)
                 result = scoring.score(network, staged, ranks, chosen)
                 if place.rank == 0:
+                    result.measured_on["view"] += _other_input(args) * bool(model.folder)
                     log.info(f"{model.name}:")
                     _tell(result, data, step)
                     _write(args, model, result, step, is_bounded=is_bounded)
                 ranks.wait()
     return DONE
+
+
+def _learned_from(model: Model, step: int | None) -> Any:
+    """Return the images that trained a run, unless they are data.path or have moved there."""
+    from train.data.sets import Data
+
+    assert model.folder
+    own = facts.load_recipe(str(model.folder.as_trained(step).path), [])
+    path = own.data.path
+    is_there = not isinstance(path, Path) or path.exists() or patterns.is_pattern(path)
+    if path == model.settings.data.path or not is_there:
+        return None
+    return Data.open(own, scoring=False, as_begun=True).train
+
+
+def _other_input(args: argparse.Namespace) -> str:
+    """A score under other settings than the run's own is not to be taken for the run's."""
+    given = yaml_reader.from_overrides(args.overrides, TrainingRecipe)
+    return "".join(f", {key}={given[key].text}" for key in given if key.startswith(_INPUT_KEYS))
 
 
 def _tell(result: Any, data: Any, step: int) -> None:

@@ -7,6 +7,7 @@ from hpc.errors import DONE
 from train.checkpoints import export, trained
 from train.commands import arguments, outputs
 from train.data import facts
+from train.data.settling import description_of
 from train.encoders.libraries import adapter_for
 
 
@@ -24,7 +25,7 @@ def main(args: argparse.Namespace) -> int:
         outputs.check_nothing_is_lost(out, export.can_be_made_again)
     else:
         outputs.check(out, export.can_be_made_again, *export.SUFFIXES)
-        outputs.check(export.description_of(out), export.is_a_description)
+        outputs.check(description_of(out), export.is_a_description)
     recipe, model, step = trained.load(folder, args.step)
     beside = export.write(
         out, recipe, model, step, classifier=args.classifier, checkpoint=folder.checkpoint(step)

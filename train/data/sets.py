@@ -215,7 +215,9 @@ def _check_labelled(recipe: TrainingRecipe, train: Source, val: Source | None) -
 def _check_comparable(recipe: TrainingRecipe, train: Source, val: Source) -> None:
     kind, classes = recipe.train.targets.kind, renumbered(val, train.classes)[0]
     if kind != "class":
-        targets.table(val.classes, recipe.train.targets)
+        values = targets.table(val.classes, recipe.train.targets)
+        if kind == "regression":
+            targets.refuse_strays(val, values)
     elif len(train.classes) == 1:
         raise recipe.one_class(train.classes[0])
     has_strangers = len(classes) > len(train.classes)

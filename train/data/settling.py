@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines.config import asked_of
 from pipelines.pixels import Pixels
-from pipelines.reading import measuring
+from pipelines.reading import measuring, outliers
 from pipelines.stores.interface import Source
 from train.data import facts
 from train.encoders import released
@@ -22,15 +23,33 @@ def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
     if recipe.views.pixels.asked == asked_of(recipe.data, views):
         return recipe
     pixels, release = measuring.measure(source, recipe.data, views), recipe.model.release
-    weights = recipe.model.weights
-    first = RunFolder(weights).as_trained().path if isinstance(weights, Path) else None
-    if earlier := facts.read_facts(first, recipe):
+    if earlier := facts.read_facts(_run_of(recipe.model.weights), recipe):
         pixels, release = _on_the_scale_of(earlier.pixels, pixels), release or earlier.release
+    elif exported := _pixels_of_an_export(recipe.model.weights):
+        pixels = _on_the_scale_of(exported, pixels)
     release = release or _release_of(recipe.model)
     if pixels.are_photos:
         mean, std = (() if isinstance(each, str) else each for each in (views.mean, views.std))
         release = replace(release, mean=[*(mean or release.mean)], std=[*(std or release.std)])
     return facts.attached(recipe, facts.with_statistics_of(release, pixels), release=release)
+
+
+def _run_of(weights: object) -> Path | None:
+    """Return the records that go with first weights, if those are a run or a checkpoint of one."""
+    if not isinstance(weights, Path):
+        return None
+    run, step = RunFolder.holding(weights) or (RunFolder(weights), None)
+    return run.as_trained(step).path
+
+
+def _pixels_of_an_export(weights: object) -> Pixels | None:
+    about = isinstance(weights, Path) and files.read_json(description_of(weights))
+    return facts.from_json(Pixels, about["pixels"]) if about and "pixels" in about else None
+
+
+def description_of(export: Path) -> Path:
+    """Return the file that says how to build and feed an exported model."""
+    return export / "simclr-hpc.json" if export.is_dir() else Path(f"{export}.json")
 
 
 def _on_the_scale_of(earlier: Pixels, pixels: Pixels) -> Pixels:
@@ -40,7 +59,7 @@ def _on_the_scale_of(earlier: Pixels, pixels: Pixels) -> Pixels:
         return pixels
     if earlier.are_photos:
         return replace(pixels, mean=earlier.mean, std=earlier.std)
-    limits = earlier.limits or (pixels.limits and measuring.limits_around(earlier.range))
+    limits = earlier.limits or (pixels.limits and outliers.limits_around(earlier.range))
     return replace(earlier, asked=pixels.asked, limits=limits)
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hpc.errors import InputError
 from pipelines.formats.listing import in_words
-from pipelines.reading.measuring import FAR
+from pipelines.reading.outliers import FAR, USUAL_FILLS
 from pipelines.stores.interface import Source
 from train.settings.config import TargetKind, Targets
 from train.settings.recipe import TrainingRecipe
@@ -36,7 +36,7 @@ def measure(source: Source, recipe: TrainingRecipe) -> Targets:
         targets = Targets(kind=kind, names=names, asked=config.target)
         if kind == "regression":
             values = table(source.classes, targets)
-            _refuse_strays(source, values)
+            refuse_strays(source, values)
             mean = counts @ values / counts.sum()
             std = np.sqrt(counts @ (values - mean) ** 2 / counts.sum())
             std[std == 0] = 1
@@ -73,13 +73,14 @@ def in_a_sentence(targets: Targets) -> str:
     return f"The model predicts {what[targets.kind]}. train.target changes that."
 
 
-def _refuse_strays(source: Source, values: Table) -> None:
-    """One wild label, such as a fill value, would set the scale for all the others."""
+def refuse_strays(source: Source, values: Table) -> None:
+    """One wild label, such as a fill value, would set the scale, or else be most of the error."""
     few = 1 + len(values) // 100
-    if len(values) < MOST_FRACTIONAL_CLASSES:
+    if len(values) <= 2 * few + 1:
         return
     low, high = np.sort(values, 0)[[few, -1 - few]]
-    is_stray = (np.maximum(low - values, values - high) > FAR * (high - low)) & (high > low)
+    reach = np.where(np.isin(values, USUAL_FILLS), 1, FAR) * (high - low)
+    is_stray = (np.maximum(low - values, values - high) > reach) & (high > low)
     if len(strays := np.flatnonzero(is_stray.any(1)[source.labels] & (source.labels >= 0))):
         name, label = source.name(int(strays[0])), source.classes[source.labels[strays[0]]]
         raise InputError(

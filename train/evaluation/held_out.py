@@ -46,12 +46,13 @@ class Selection:
 
 def select(
     data: Data, model: Method, world: World, bank_size: int,
-    between_batches: Callable[[], None] = lambda: None,
+    between_batches: Callable[[], None] = lambda: None, learned: Source | None = None,
 ) -> Selection:  # fmt: skip
     """All ranks must call this, and they get the same result.
 
     An image that is in both sets is left out of the bank. If the model is a classifier, it has
-    learned that image's label, so the image is left out of the scored ones instead.
+    learned that image's label, so the image is left out of the scored ones instead. `learned` is
+    what it was trained on, if that is not `data.train`.
     """
     train, val, recipe = data.train, data.val, data.recipe
     assert val is not None
@@ -73,7 +74,8 @@ def select(
     labelled = mixed[train.labels[mixed] >= 0]
     if model.classifies:
         known = hashes_of(train, labelled)
-        is_shared = _among(scored, known)
+        seen = hashes_of(learned, np.flatnonzero(learned.labels >= 0)) if learned else known
+        is_shared = _among(scored, known) | _among(scored, seen)
         queries, scored = queries[~is_shared], scored[~is_shared]
         bank, known = labelled[:bank_size], known[:bank_size]
     else:

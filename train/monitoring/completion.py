@@ -13,6 +13,7 @@ from train.data.sets import Data
 from train.distributed.world import World
 from train.learning.learner import Learner
 from train.monitoring.monitor import Monitor
+from train.trackers import results_of
 
 log = logging.getLogger(__name__)
 
@@ -46,5 +47,4 @@ def wrap_up(
                 export.write(out, recipe, learner.network.model, learner.step)
         except Exception as error:  # The training is safe, and must not count as failed.
             log.warning(f"the report could not be written: {error!r}\nTry `hpc report`.")
-        own = [file for file in (folder.report, folder.scores) if file.exists()]
-        monitor.journal.trackers.close([*own, *Path(scratch).iterdir()])
+        monitor.journal.trackers.close([*results_of(folder), *Path(scratch).iterdir()])

@@ -101,12 +101,12 @@ class TrainingRecipe(Recipe):
         weights = self.model.weights
         return weights if isinstance(weights, Path) and not self.has_checkpoint else None
 
-    def check_going_on(self, *, force: bool) -> None:
+    def check_going_on(self, *, force: bool, has_other_code: bool) -> None:
         """What a light install can't check is left to the job. The run keeps its earlier recipe."""
         with contextlib.suppress(ModuleNotFoundError, MissingPackage):
-            if force:
+            if force or has_other_code:
                 catalog.load("train.checkpoints.trial:go_on")(self)
-            else:
+            if not force:
                 catalog.load("train.data.recognition:check_unchanged")(self)
 
     def shared_settings(self) -> dict[str, str]:

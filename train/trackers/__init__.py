@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 from hpc.errors import InputError
 from hpc.process import credentials, heartbeat
-from hpc.storage import history, tracking
+from hpc.storage import files, history, tracking
 from hpc.storage.runfolder import RunFolder
 from train.settings.recipe import TrainingRecipe
 
@@ -143,3 +143,9 @@ def scalars(line: Line) -> dict[str, float]:
         for name, value in line.items()
         if name != "step" and isinstance(value, int | float)
     }
+
+
+def results_of(folder: RunFolder) -> list[Path]:
+    """A report that names no generator is from a release that put secrets in it."""
+    is_safe = '<meta name="generator"' in files.read_or_empty(folder.report)
+    return [folder.report] * is_safe + [folder.scores] * folder.scores.exists()

@@ -13,6 +13,7 @@ from hpc.storage.runfolder import RunFolder
 from pipelines.reading import staging
 from pipelines.reading.sources import open_source
 from tests.driver import photo_folder
+from train import trackers
 
 SECRETS = [
     "cluster.setup=[module load cuda, export KEY=hunter2]",
@@ -74,3 +75,12 @@ def test_a_staged_copy_is_closed_to_the_nodes_other_users():
     source = open_source(photo_folder("photos", 2).absolute(), "train")
     copy = Path(staging.staged(source, Path("stage").absolute()).path)
     assert stat.S_IMODE(copy.stat().st_mode) == 0o600
+
+
+def test_no_tracker_gets_a_report_of_an_earlier_release():
+    folder = RunFolder(stored("run").run.dir)
+    folder.report.write_text("<!doctype html><pre>setup: [export KEY=hunter2]</pre>")
+    assert trackers.results_of(folder) == []
+    folder.report.unlink()
+    cli.main(["report", "sweep/run", "data.path=gone"])
+    assert trackers.results_of(folder) == [folder.report]

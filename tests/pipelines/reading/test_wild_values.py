@@ -72,9 +72,28 @@ def test_a_row_is_passed_on_whole_or_is_bad(value):
 
 
 def test_a_wild_target_is_named():
-    labels = noise()
+    labels = 200 * noise()
     labels[7] = -9999
     np.savez("set.npz", images=noise(8, 8), labels=labels)
     settings = recipe.load("simclr.yaml", ["train.objective=supervised"])
     with pytest.raises(InputError, match="/7 has the label -9999"):
         targets.measure(open_source(Path("set.npz").absolute(), "train"), settings)
+
+
+@pytest.mark.parametrize("scale", [{}, {"range": "each"}], ids=["auto", "each"])
+def test_the_few_bright_spots_of_sparse_images_are_not_clipped(scale):
+    images = 100 + 6 * noise(80, 80)
+    images[:, 5, 5] = np.linspace(1000, 8000, 100)
+    source, pixels = measured(images, **scale)
+    spots = [seen(source, pixels, at).max() for at in range(100)]
+    assert np.corrcoef(spots, images[:, 5, 5])[0, 1] > 0.9999
+
+
+@pytest.mark.parametrize("value", WILD)
+def test_a_fill_value_in_many_images_counts_as_no_data(value):
+    images = noise(16, 16, 2)
+    expected = seen(*measured(images), 1)
+    images[::20, :2] = value
+    source, pixels = measured(images)
+    np.testing.assert_allclose(seen(source, pixels, 1), expected, atol=0.02)
+    np.testing.assert_allclose(seen(source, pixels, 0)[:2], 0, atol=1e-6)

@@ -135,9 +135,10 @@ def test_export_embed_and_load_encoder_carry_the_whole_preprocessing():
     with pytest.raises(InputError, match="it has 3 bands, and the run takes 5 bands"):
         preprocess(Image.open("photo.png"))
     np.save("brighter.npy", images * 2)
-    later = ["simclr.yaml", "data.path=brighter.npy", "train.batch_size=8", "model.weights=run"]
-    inherited = Data.open(recipe.load(later[0], later[1:]), scoring=False).recipe.views.pixels
-    assert list(inherited.mean) == steps["mean"]
+    for first in ("run", next(Path("run/checkpoints").iterdir()), next(Path().glob("*.pt"))):
+        later = ["data.path=brighter.npy", "train.batch_size=8", f"model.weights={first}"]
+        inherited = Data.open(recipe.load("simclr.yaml", later), scoring=False).recipe.views.pixels
+        assert list(inherited.mean) == steps["mean"], first
 
 
 def test_every_method_takes_five_bands():

@@ -11,6 +11,7 @@ from PIL import Image
 from hpc.errors import InputError
 from hpc.settings import recipe
 from hpc.state import scores
+from hpc.storage.runfolder import RunFolder
 from pipelines.reading.sources import open_source
 from tests import forked
 from tests.driver import STOP_AT_FOUR, clothes_folder, metrics, photo_folder
@@ -55,6 +56,7 @@ def test_copies_of_validation_images_leave_the_bank_and_are_counted(leaky):
 def test_a_classifier_is_not_scored_on_images_that_it_has_learned(leaky):
     forked.hpc(*TRAIN, "train.objective=supervised", "data.path=train", "data.val_path=val")
     assert (metrics("run")[-1]["images"], metrics("run")[-1]["shared_images"]) == (15, 15)
+    assert scored("run", "data.path=clean")["shared_images"] == 15
 
 
 @pytest.mark.parametrize("wanted", [1, 30, 99, 1000])
@@ -121,6 +123,8 @@ def test_what_is_typed_is_read_as_it_is_now_in_every_command(leaky):
     truth = scored(*PIXELS, "data.path=train.csv", "data.val_path=wrong-val.csv")["knn_top1"]
     assert truth < metrics("run")[0]["knn_top1"] / 2
     assert scored("run", "data.val_path=wrong-val.csv")["knn_top1"] == truth
+    tried = scored("run", "views.std=0.01")
+    assert scores.basis(tried) != scores.basis(scores.of_run(RunFolder(Path("run")))[0])
     assert "data.path was" in forked.hpc("train", "run", "data.path=wrong-train.csv", expect=2)
 
     write_list("val.csv", "val", wrong)
