@@ -211,7 +211,7 @@ def test_where_there_is_no_data_the_model_gets_zero_and_nothing_is_measured():
 
     np.save("undeclared.npy", stored[4:])
     (note,) = scan(open_source(Path("undeclared.npy").absolute(), "train"))["notes"][-1:]
-    assert "pass data.nodata=-9999" in note
+    assert "-9999 lies far from all other values, and counts as no data" in note
 
 
 def test_images_on_very_different_scales_each_get_their_own_but_mere_levels_are_kept():

@@ -105,10 +105,10 @@ import time
 from train.data import sets
 from train.distributed import handshake
 handshake.HOST_PATIENCE_S = 0
-def staged(*arguments, staged=data.staged):
+def staged(*arguments, staged=sets.staged):
     time.sleep(5 * int(os.environ["RANK"]))
     return staged(*arguments)
-data.staged = staged
+sets.staged = staged
 from hpc.process import heartbeat
 heartbeat.is_watched = lambda: False
 """

@@ -200,7 +200,7 @@ def test_the_docs_example_is_submitted_exported_without_its_teacher_and_kept_fro
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("byol method.momentum=2", "method.momentum is 2.0, but must be from 0 to 1"),
+        ("byol method.momentum=2", "method.momentum is 2, but must be from 0 to 1"),
         ("byol method.momentum=high", 'method.momentum is "high", but must be a number'),
         ("simclr method.momentum=1", "simclr has no keys"),
         ("dinov2 method.mask_ratio=[0.5,0.1]", "method.mask_ratio needs"),
