@@ -93,11 +93,12 @@ def _plain_loss(first: torch.Tensor, second: torch.Tensor, temperature: float) -
     return F.cross_entropy(logits, itself.roll(len(first)))
 
 
-def trainer(rival: str, data: Data, world: World) -> Callable[[torch.Tensor], None]:
-    """Return a function that takes one step on a batch. It is compiled whenever ours would be."""
+def trainer(rival: str, data: Data, world: World) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a function that takes one step on a batch, and returns the loss. It is compiled
+    whenever ours would be."""
     recipe, on_gpu = data.recipe, world.device.type == "cuda"
     network = Network(recipe, world.bound)
-    model = network.model
+    model = torch.nn.Sequential(network.model.encoder, network.model.head)
     if on_gpu and world.size > 1:  # On CPUs it is not to be had, which spares them its cost.
         model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
     ddp = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -113,15 +114,17 @@ def trainer(rival: str, data: Data, world: World) -> Callable[[torch.Tensor], No
 
         loss = NTXentLoss(recipe.train.temperature, gather_distributed=world.size > 1)
 
-    def step(views: torch.Tensor) -> None:
-        outputs, _ = network.run(module, views.contiguous(memory_format=torch.channels_last))
+    def step(views: torch.Tensor) -> torch.Tensor:
+        outputs = network.run(module, views.contiguous(memory_format=torch.channels_last))
+        value = loss(*outputs.float().chunk(2))
         optimizer.zero_grad()
-        scaler.scale(loss(*outputs.float().chunk(2))).backward()
+        scaler.scale(value).backward()
         scaler.step(optimizer)
         scaler.update()
+        return value.detach()
 
     return step
 
 
-def steps(rival: str, data: Data, world: World) -> Iterator[None]:
+def steps(rival: str, data: Data, world: World) -> Iterator[torch.Tensor]:
     yield from map(trainer(rival, data, world), batches(rival, data, world))
