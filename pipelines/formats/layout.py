@@ -24,6 +24,12 @@ class Layout:
     channel_axis: ChannelAxis = "auto"
     """Where arrays have their bands, if the files declare that."""
 
+    axes: str | None = None
+    """What the axes of the arrays mean. Without it, a store's rows lie along the first axis."""
+
+    as_stored: bool = False
+    """Whether `_Unsigned` and valid ranges are ignored, as they were when an older run began."""
+
     image_per: Literal["row", "plane", "array", "file"] = "row"
     """What one image of a store is."""
 
