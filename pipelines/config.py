@@ -11,7 +11,7 @@ from annotated_types import Interval
 
 from hpc.errors import InputError, SettingError
 from hpc.settings.schema import NOT_A_KEY, check_bounds
-from hpc.settings.values import Count, Positive, Share, UsersOwn, Verbatim, Whole
+from hpc.settings.values import Count, Positive, Shaped, Share, UsersOwn, Verbatim, Whole
 from pipelines.pixels import PHOTOS, ChannelAxis, Pixels
 
 Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Path
@@ -29,22 +29,53 @@ Format = Literal["folder", "list", "coco", "shards", "npy", "hdf5", "zarr", "par
 Pair = tuple[float, float]
 
 
+class Axes(Shaped):
+    pattern, in_words = "[nctz]*(y[nctz]*x|x[nctz]*y)[nctz]*", "letters such as nyxc, with y and x"
+
+
 class Choices(NamedTuple):
-    """The keys of `data` that say what a path does not tell."""
+    """The keys of `data` that say what a path does not tell, and what follows from other keys."""
 
     format: str | None = None
     root: Path | None = None
     images: str | None = None
     labels: tuple[str, ...] = ()
     first_label: int | None = None
+    bands: tuple[str, ...] = ()
+    """This is `data.images`, if that is a list."""
+
+    masks: str | None = None
+    axes: str | None = None
+    split: str | None = None
+    train_split: tuple[str, ...] = ()
+    val_split: str | None = None
+    group_by: str | None = None
+    channel_axis: ChannelAxis = "auto"
     held_out: Path | None = None
     """Where the validation images are, if that is inside the path. They are left out."""
+
+    as_rows: bool = False
+    """Whether the samples are rows of any shape, and not images."""
+
+    as_stored: bool = False
+    """Whether the run began when an array's named axes and valid range were still ignored."""
 
     @property
     def is_users_own(self) -> bool:
         return ":" in (self.format or "")
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The keys of `READING_KEYS` that are set."""
+        keys = {key: getattr(self, key) for key in READING_KEYS}
+        keys["images"] = self.bands or self.images
+        return {key: value for key, value in keys.items() if value not in (None, ())}
 
+
+READING_KEYS = (
+    "format", "root", "images", "labels", "first_label", "masks", "axes", "split", "train_split",
+    "val_split",
+)  # fmt: skip
 NO_CHOICES = Choices()
 
 
@@ -57,31 +88,59 @@ class DataConfig:
     val_path: Location | None = None
     """Labelled images to score on. Unset: no scores, except for a set that is given by name."""
 
+    val_fraction: Annotated[float, Interval(gt=0, lt=1)] | None = None
+    """The share of each class of `path` to hold out for scoring, in place of a `val_path`. It is
+    never trained on."""
+
+    group_by: str | None = None
+    """A column, `folder` or `file`. A group, such as a patient or a scene, is never on both sides
+    of a split."""
+
+    split: str | None = None
+    """The column, array or JSON key that names each row's split. With `none`, a path is read whole,
+    whatever its names say. Unset: one that is called `split` or the like."""
+
+    train_split: tuple[str, ...] = ()
+    """The splits that `path` gives, if it has several. Unset: the one that is called `train`."""
+
+    val_split: str | None = None
+    """The split that `val_path` gives, if it has several. Unset: the one that is called `val`,
+    `dev` or the like, or else `test`."""
+
     format: Format | UsersOwn | None = None
     """How both paths are read, or your own `module:function`. Unset: as each path tells."""
 
     root: Path | None = None
     """The folder that the names in a list or a COCO file start from. Unset: one near that file."""
 
-    images: str | None = None
-    """The column or array that holds the images. In a folder or a tar file, it is how their names
-    end, such as `right.jpg`. In a folder, `pictures` is all but the arrays. Unset: the likeliest.
-    """
+    images: str | tuple[str, ...] | None = None
+    """The column or array that holds the images, or how their files' names end, such as
+    `right.jpg`. `pictures` is every file but the arrays. A list has one for each band, such as
+    `[B02.tif, B03.tif]`, or `[red/, nir/]` for folders. Unset: the only usual one."""
+
+    masks: str | None = None
+    """The folder, name ending, column or array of the label masks, which are never read as images.
+    `none` says that there are no masks."""
 
     labels: tuple[str, ...] = ()
     """The column, array, tar member or JSON key that holds the labels, or several columns, or
-    `none`. Unset: the likeliest."""
+    `none`. Unset: the only usual one."""
 
     first_label: int | None = None
     """The label that means the first class, where a store or a Dataset lists the names of its
-    classes. Unset: 0."""
+    classes. Unset: 0, unless the labels are exactly the numbers from 1 to that of the names."""
+
+    axes: Axes | None = None
+    """What the axes of an array or a TIFF's pages are, with a letter for each: `n` images, `c`
+    bands, `t` time, `z`, `y` and `x`. Each place along `n`, `t` and `z` is an image. Unset: as the
+    file names them, or else as their only usual order."""
 
     channels: tuple[Whole, ...] = ()
     """The bands to take, counted from 0. Unset: all."""
 
     channel_axis: ChannelAxis = "auto"
-    """Whether an array has its bands before or after its height and width. `auto` is as the file
-    declares, or else the one end of the shape that is 4 or less, or that leaves a square."""
+    """Whether an array has its bands before or after its height and width, where the file does not
+    say. `auto` is the one end of the shape that is 4 or less, or that leaves a square."""
 
     range: Literal["auto", "each"] | Pair | tuple[Pair, ...] | None = None
     """The values that mean black and white: a pair, or a pair for each channel. Values beyond them
@@ -122,14 +181,28 @@ class DataConfig:
         for black, white in self.pairs:
             if black >= white:
                 raise SettingError("range", f"has [{black}, {white}], but black comes first.")
+        if self.val_fraction and self.val_path:
+            raise SettingError("val_fraction", "and data.val_path are both set. Choose one.")
+        if self.group_by and not (self.val_fraction or self.val_path):
+            raise SettingError("group_by", "needs data.val_fraction or data.val_path.")
+        if self.val_split and self.val_split.casefold() in map(str.casefold, self.train_split):
+            raise SettingError("val_split", f"is {self.val_split}, which is in data.train_split.")
         if not (isinstance(self.path, Path) or self.val_path or self.choices.is_users_own):
-            for key in (key for key, value in self.choices._asdict().items() if value):
+            for key in self.choices.given:
                 raise SettingError(key, f"is set, but data.path is the published {self.path}.")
 
     @property
     def choices(self) -> Choices:
-        format_ = self.format and str(self.format)
-        return Choices(format_, self.root, self.images, self.labels, self.first_label)
+        images = (self.images,) if isinstance(self.images, str) else self.images or ()
+        choices = Choices(**{key: getattr(self, key) for key in (*READING_KEYS, "group_by")})
+        by_axes: dict[str, ChannelAxis] = {"cyx": "first", "yxc": "last"}
+        return choices._replace(
+            format=self.format and str(self.format),
+            images=images[0] if len(images) == 1 else None,
+            bands=images if images[1:] else (),
+            axes=self.axes and str(self.axes),
+            channel_axis=by_axes.get((self.axes or "").lstrip("n"), self.channel_axis),
+        )
 
     def choices_for(self, split: str) -> Choices:
         top, val = self.path, self.val_path
@@ -148,7 +221,7 @@ class DataConfig:
     @property
     def validation(self) -> Location | None:
         is_published = not (isinstance(self.path, Path) or self.choices.is_users_own)
-        return self.val_path or (self.path if is_published else None)
+        return self.val_path or (self.path if is_published or self.val_fraction else None)
 
     def reads_blocks(self, *, sharded: bool, images: int) -> bool:
         large = sharded and images >= LARGE_SHARDED_SET

@@ -11,8 +11,6 @@ from hpc.state import lifecycle
 from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import Attempt, RunFolder
 from pipelines.loader import Batch
-from pipelines.stores.files import FileSource
-from pipelines.stores.subset import Subset
 from train.checkpoints import saving, weights
 from train.data import recognition
 from train.data.sets import Data
@@ -160,13 +158,13 @@ class Training:
 
     def _look_for_changed_images(self) -> None:
         """A file's times can't tell new content from a `touch`, so the content is compared."""
-        source = self.data.train.whole if isinstance(self.data.train, Subset) else self.data.train
+        files = self.data.train.files
         is_due = self.world.rank == 0 and time.monotonic() >= self._compare_images_at
-        if is_due and isinstance(source, FileSource) and source.changes.are_seen:
-            source.changes.are_seen = False
+        if is_due and files and files.changes.are_seen:
+            files.changes.are_seen = False
             self._compare_images_at = time.monotonic() + COMPARE_IMAGES_EVERY_S
             try:
-                recognition.check_unchanged(self.recipe, source)
+                recognition.check_unchanged(self.recipe, self.data.train)
             except InputError as problem:
                 self._trouble = _DataHasChanged(str(problem))
 
@@ -235,9 +233,7 @@ class Training:
             learner.schedule = learner.schedule.going_on(
                 folder, learner.step, warms_up=learner.has_a_new_optimizer
             )
-            data = self.recipe.data  # These keys may have been left out of the comparison.
-            learning["data.path"] = str(data.path)
-            learning |= {"data.images": data.images, "data.first_label": data.first_label}
+            learning |= self.recipe.learning_settings_as_given()
             patiently(partial(self._record_start, learning), folder.path)
         learner.schedule = world.from_rank_zero(learner.schedule)
 

@@ -152,13 +152,13 @@ def describe(kind: Any) -> str:
 
 
 def _bounds(kind: Any) -> str:
-    least, above, most = (
+    least, above, most, below = (
         next((x for part in _parts(kind) if (x := getattr(part, name, None)) is not None), None)
-        for name in ("ge", "gt", "le")
+        for name in ("ge", "gt", "le", "lt")
     )
     if least is not None and most is not None:
         return f"from {least} to {most}"
-    limits = {"at least": least, "above": above, "at most": most}
+    limits = {"at least": least, "above": above, "at most": most, "below": below}
     return " and ".join(f"{words} {limit}" for words, limit in limits.items() if limit is not None)
 
 

@@ -135,8 +135,8 @@ def prepare_folder(
         outdated += [folder.learning, folder.sample]
     if not step or (force and names_its_data):
         outdated += [folder.index("train"), folder.layout("train")]
-    if not (step or settings.run.command):  # Any scores are of a model that was never saved.
-        outdated += [folder.scores, *folder.kept_scores.glob("step-*.json")]
+    if not (step or settings.run.command):  # These are of a model that was never saved.
+        outdated += [folder.sides, folder.scores, *folder.kept_scores.glob("step-*.json")]
     for file in outdated:
         file.unlink(missing_ok=True)
     folder.write_status(

@@ -193,6 +193,7 @@ class RunFolder:
     measured = _inside("data/measured.json")  # the ranges and statistics of the images and labels
     schedule = _inside("data/schedule.json")  # the learning rates that the run has followed
     sample = _inside("data/sample.json")  # a hash of some images, to know them at another path
+    sides = _inside("data/split.json")  # the images that data.val_fraction holds out
     tracking = _inside("tracking.json")  # the id by which trackers know the run
 
     @property

@@ -12,15 +12,16 @@ from hpc.errors import DONE, InputError
 from hpc.process import logs
 from hpc.settings import yaml_reader
 from hpc.tasks import launch
-from pipelines import formats
+from pipelines import config, formats
 from pipelines.commands import arguments
 from pipelines.formats import inputs, published
 
 log = logging.getLogger(__name__)
 
 READING_KEYS = (
-    "data.format", "data.root", "data.images", "data.labels", "data.first_label",
-    "data.channel_axis", "data.nodata", "run.code",
+    *(f"data.{key}" for key in config.READING_KEYS),
+    "data.val_fraction", "data.group_by", "data.channel_axis", "data.nodata", "views.kind",
+    "run.code",
 )  # fmt: skip
 JOB_KEYS = ("run.", "cluster.", "container.", "nccl.", "watchdog.", "train.device")
 
@@ -45,7 +46,9 @@ def main(args: argparse.Namespace) -> int:
                 f"--{name.replace('_', '-')} is {value}, but must be at least {least}."
             )
     settings = arguments.settings_for(args.source, args.overrides)
-    inputs.quick_check("SOURCE", args.source, args.split, 1, settings.data.choices)
+    choices = settings.choices_for(args.split)
+    read_as = "train" if settings.data.val_fraction else args.split
+    inputs.quick_check("SOURCE", args.source, read_as, 1, choices)
     dest = args.dest.absolute()
     if dest == args.source:
         raise InputError("DEST is SOURCE. Choose a new folder.")
@@ -62,13 +65,13 @@ def main(args: argparse.Namespace) -> int:
         return _submit(args, settings, dest)
 
     from pipelines.reading import packing
-    from pipelines.reading.sources import open_source
+    from pipelines.reading.holding_out import open_split
 
     options = packing.Options(
         args.shard_size, args.max_side, None if args.no_shuffle else args.seed
     )
     logs.to_stderr(timed=launch.ATTEMPT_VARIABLE in os.environ)  # --wait relays timed lines.
-    source = open_source(args.source, args.split, settings.data.choices, settings.run)
+    source = open_split(args.source, args.split, settings.data, choices, settings.run)
     for sentence in source.remarks.sentences():
         log.info(sentence)
     log.info(packing.pack(source, dest, options, args.workers, settings.data))

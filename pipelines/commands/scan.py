@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from pipelines.decoding.images import BadImage
 from pipelines.formats.listing import Remarks
 from pipelines.pixels import PHOTOS, Pixels
 from pipelines.reading import measuring
-from pipelines.reading.sources import open_source
+from pipelines.reading.holding_out import open_split
 from pipelines.stores import storage
 from pipelines.stores.interface import Source
 
@@ -45,8 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     settings = arguments.settings_for(args.source, args.overrides)
-    source = open_source(args.source, args.split, settings.data.choices, settings.run)
-    found = scan(source, settings.data, settings.views)
+    choices = settings.choices_for(args.split)
+    source = open_split(args.source, args.split, settings.data, choices, settings.run)
+    read_as = "train" if settings.data.val_fraction else args.split
+    found = {"layout": source.layout.as_keys(read_as) if source.layout else []}
+    found |= scan(source, settings.data, settings.views)
     print(json.dumps(found, indent=2) if args.json else "\n".join(_in_words(found)))
     return DONE
 
@@ -139,6 +143,8 @@ def _spread(sizes: Counter[tuple[int, int]]) -> dict[str, tuple[int, int]]:
 def _in_words(found: dict[str, Any]) -> Iterator[str]:
     classes = [f"{name} {count:,}" for name, count in found["classes"].items()]
     more = f", and {len(classes) - CLASSES_SHOWN:,} more" * (len(classes) > CLASSES_SHOWN)
+    if found["layout"]:
+        yield f"read as     {shlex.join(found['layout'])}"
     yield f"images      {found['images']:,} ({found['bytes'] / 1e6:,.1f} MB)"
     named = ": " * bool(classes) + ", ".join(classes[:CLASSES_SHOWN]) + more
     yield f"classes     {len(classes):,}{named}"

@@ -8,29 +8,29 @@ A format that lists image files is a module with three functions:
 
 `entries` calls `watch` with each file or folder before it reads it. A cached index is used for as
 long as none of those has changed. `watch` is a `Listing`, which also holds the user's choices, and
-counts what is left out. A module's `KEYS` are the choices that it heeds. If its files declare
-fields of the Layout, its `declared(path)` returns them.
+counts what is left out. A module's `KEYS` are the choices that it heeds. If an image has a file for
+each band, those entries follow one another.
 
 Arrays and Parquet hold the images themselves. Their table is `stores.KINDS`.
 """
 
 import importlib
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import fields, replace
 from pathlib import Path
 from types import ModuleType
 
 from hpc import catalog
 from hpc.errors import InputError
-from pipelines.config import NO_CHOICES, Choices, Location
-from pipelines.formats import published, stores
+from pipelines.config import NO_CHOICES, READING_KEYS, Choices, Location
+from pipelines.formats import patterns, published, shards, stores
 from pipelines.formats.layout import Layout
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import EXTENSIONS, Split, base
 
 __all__ = ["Entry", "Layout", "Split", "entries", "folders", "format_of", "resolve"]
 
-FORMATS = ("coco", "shards", "filelist", "folder", "image")
+FORMATS = ("coco", "filelist", "folder", "shards", "image")
 """The modules of this package. The first that recognises a path reads it."""
 
 USERS_OWN, PUBLISHED = "own", "published"
@@ -47,8 +47,10 @@ def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -
         return _as_told(location, choices.format)
     if published.find(location, split):
         return PUBLISHED
-    listers = (name for name in FORMATS if _module(name).recognises(location))
-    if found := stores.kind_of(location) or next(listers, None):
+    found = next((name for name in FORMATS if _module(name).recognises(location)), None)
+    if found in (None, "folder", "shards"):  # Their files may be stores.
+        found = "shards" if shards.is_packed(location) else stores.kind_of(location) or found
+    if found:
         return found
     if not location.exists():
         raise InputError(f"{location} does not exist.")
@@ -64,10 +66,25 @@ def resolve(location: Location, split: Split, choices: Choices = NO_CHOICES) -> 
     if format_ in stores.KINDS:
         settle: Callable[..., Layout] = catalog.load("pipelines.stores.arrays.opening:settle")
         return settle(location, format_, split, choices)
-    layout = Layout(format=format_, root=choices.root, images=choices.images, labels=choices.labels)
-    if lists_files(format_) and (declared := getattr(_module(format_), "declared", None)):
-        return replace(layout, **declared(location))
+    keys = {"channel_axis", *keys_of(format_)} & {each.name for each in fields(Layout)}
+    given = {key: getattr(choices, key) for key in keys - {"format"}}
+    layout = Layout(format=format_, bands=choices.bands * ("images" in keys), **given)
+    if choices.labels == ("none",):
+        layout = replace(layout, labels=choices.labels)
+    if format_ == "shards" and choices.channel_axis == "auto":
+        return replace(layout, channel_axis=shards.channel_axis(location))
     return layout
+
+
+def keys_of(format_: str) -> Collection[str]:
+    """Return the keys that a format heeds. Every one also takes `data.labels=none`."""
+    if lists_files(format_):
+        return ("format", *getattr(_module(format_), "KEYS", ()))
+    return {
+        PUBLISHED: (),
+        USERS_OWN: ("format", "images", "labels", "first_label", "masks", "axes"),
+        "parquet": READING_KEYS,
+    }.get(format_, {*READING_KEYS} - {"root"})
 
 
 def lists_files(format_: str) -> bool:
@@ -77,8 +94,6 @@ def lists_files(format_: str) -> bool:
 def entries(path: Path, format_: str, split: Split, listing: Listing) -> Iterator[Entry]:
     """Yield the images at a path, in an order that is the same anywhere. There is at least one."""
     module, top = _module(format_), base(path)
-    if split == "train":  # The same keys serve both paths, so a key may be meant for the other.
-        listing.note_idle_keys(path, getattr(module, "KEYS", ()))
     found = module.entries(path, split, listing)
     if listing.choices.held_out:
         found = (
@@ -112,7 +127,7 @@ def folders(
 
 
 def _as_told(path: Path, format_: str) -> str:
-    if not {"folder": path.is_dir(), "list": path.is_file()}.get(format_, True):
+    if not {"folder": path.is_dir() or patterns.is_pattern(path), "list": path.is_file()}.get(format_, True):
         if not path.exists():
             raise InputError(f"{path} does not exist.")
         raise InputError(f"data.format is {format_}, but {path} is none.")

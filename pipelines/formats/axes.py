@@ -4,14 +4,18 @@ An axis is a letter. An image has `y` and `x`, and may have bands along `c`. Eve
 other axes, `n`, `t` and `z`, is another image.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 
 from hpc.errors import InputError
 from pipelines.formats.names import words_of
 from pipelines.pixels import ChannelAxis
 
-FEW_BANDS, USUAL_BANDS = 4, 32
+FEW_BANDS, USUAL_BANDS, MOST_BANDS = 4, 32, 512
 """An end of a shape is the bands if it has few, or if it has a usual number beside a square."""
+
+PLAIN = ("yx", "cyx", "yxc")
+"""An image with these axes needs no rearranging."""
 
 _NAMES = {
     "y": "y lat latitude rlat nlat northing row rows height h line lines south",
@@ -49,11 +53,13 @@ def checked(axes: str, name: object, shape: Sequence[int]) -> str:
     return axes
 
 
-def of_names(names: Iterable[str | None]) -> str | None:
-    """Return the axes that a file names, or None unless each of its names is a usual one."""
-    found = [[_LETTERS[w] for w in words_of(name or "") if w in _LETTERS][:1] for name in names]
-    axes = "".join(letter for own in found for letter in own)
-    return axes if all(found) and [axes.count(each) for each in "yx"] == [1, 1] else None
+def of_names(names: Iterable[str | None], usual: str | None) -> str | None:
+    """Return the axes that a file names. If it leaves some unnamed, `usual` must fit the rest."""
+    found = ([_LETTERS[w] for w in words_of(name or "") if w in _LETTERS] for name in names)
+    axes = "".join(own[0] if own else "." for own in found)
+    if "." not in axes and [axes.count(each) for each in "yx"] == [1, 1]:
+        return axes
+    return usual if usual and (not axes or re.fullmatch(re.sub("[tz]", "n", axes), usual)) else None
 
 
 def of_one_image(shape: Sequence[int], channel_axis: ChannelAxis = "auto") -> str | None:
@@ -70,7 +76,7 @@ def of_one_image(shape: Sequence[int], channel_axis: ChannelAxis = "auto") -> st
 
 def of_one_file(shape: Sequence[int], channel_axis: ChannelAxis = "auto") -> str | None:
     """Do the same for one of a set's files, which may be an image or a stack of images."""
-    if len(shape) > 3:
+    if len(shape) > 3 or (len(shape) == 3 and shape[0] > MOST_BANDS and shape[1] == shape[2]):
         return of_many_images(shape, channel_axis)
     axes = of_one_image(shape, channel_axis)
     may_be_grey_images = axes == "cyx" and channel_axis == "auto" and shape[0] > USUAL_BANDS
@@ -89,9 +95,3 @@ def of_many_images(shape: Sequence[int], channel_axis: ChannelAxis = "auto") -> 
 def outer(axes: str) -> list[int]:
     """Return the positions of the axes that count images."""
     return [at for at, letter in enumerate(axes) if letter not in "cyx"]
-
-
-def of_a_plane(axes: str) -> str:
-    """Return the axes that each image gets when it is cut out. The two usual orders are kept."""
-    own = "".join(letter for letter in axes if letter in "cyx")
-    return own if own == "cyx" else "yxc" if "c" in own else "yx"

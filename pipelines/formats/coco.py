@@ -14,7 +14,7 @@ from pipelines.formats import roots
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import Split, base
 
-KEYS = ("root",)
+KEYS = ("root", "axes")
 
 _KINDS = ("instances", "image_info", "captions", "person_keypoints")
 
@@ -54,7 +54,7 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
         found = {place: sum((place / name).exists() for name in first) for place in group}
         if any(found.values()):
             folder = roots.choose(file, found, split, listing, _image_folders(path, file))
-            top = base(path)
+            listing.settled["root"], top = folder, base(path)
             start = folder.relative_to(top) if folder.is_relative_to(top) else folder
             for name, label in labelled:
                 yield Entry(str(start / name), label if listing.wants_labels else None)

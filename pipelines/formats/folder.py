@@ -1,89 +1,195 @@
-"""A folder of images, at any depth. An image's class is the top folder that it is in."""
+"""A folder of images at any depth, or a pattern for some of them.
+
+An image's class is the top folder that it is in, apart from those that name a split or a band.
+"""
 
 import os
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
 from pathlib import Path
 
 from hpc.errors import InputError
 from hpc.process import heartbeat
+from pipelines.formats import patterns, selection, splits
 from pipelines.formats.listing import Entry, Listing
-from pipelines.formats.names import Split, is_image, is_litter, kind_of
+from pipelines.formats.names import (
+    Split,
+    base,
+    is_image,
+    is_litter,
+    is_mask,
+    is_preview,
+    kind_of,
+    nearly_all,
+)
 
-KEYS = ("images",)
+KEYS = ("images", "masks", "axes", "split", "train_split", "val_split")
 PICTURES = "pictures"
 """As `data.images`, this takes every image file that is not an array."""
 
+SURVEYED, SURVEYED_FOLDERS = 1000, 16
+"""About so many names from all over the tree tell how it is laid out."""
+
 _TABLES = (".csv", ".tsv", ".json", ".jsonl")
-_SAMPLED = 1000
+_SCIENTIFIC = (".npy", ".tif", ".tiff", ".jp2")
+_IMAGE_FOLDERS = ("images", "imgs", "img", "jpegimages")
 
 
 def recognises(path: Path) -> bool:
-    return path.is_dir()
+    return path.is_dir() or (patterns.is_pattern(path) and is_image(path.name.rstrip("}")))
 
 
 def folders(path: Path) -> list[Path]:
-    return [path]
+    return [base(path)]
 
 
 def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
-    names, ending = images_in(path, listing), listing.choices.images
-    if not ending:
-        names = _of_one_kind(path, names)
-        # A check before the queue takes only a few entries, and is to find a mixture too.
-        names = chain(list(islice(names, _SAMPLED)), names)
-    for name in names:
-        if ending == PICTURES and _is_array(name):
-            listing.remarks.leave_out("arrays among pictures", name)
-        elif ending and ending != PICTURES and not name.lower().endswith(ending.lower()):
-            listing.remarks.leave_out(f"files that don't end in {ending}", name)
-        else:
-            top, is_inside, _ = name.partition("/")
-            yield Entry(name, top if is_inside and listing.wants_labels else None)
+    survey, names = _names(path, listing)
+    choices, top = listing.choices, base(path)
+    survey = [
+        name
+        for name in survey
+        if not (selection.is_named_mask(name, path, listing) or listing.is_held_out(top / name))
+    ]
+    found = selection.without_masks(map(Entry, names), path, listing)
+    if choices.held_out:
+        found = (each for each in found if not listing.holds_out(f"{top}/{each.name}"))
+    if choices.bands or choices.images not in (None, PICTURES):
+        endings = choices.bands or (str(choices.images),)
+        survey = [name for name in survey if selection.band_of(name, endings)]
+    else:
+        endings, (survey, found) = (), _of_one_kind(path, survey, found, listing)
+    selection.refuse_masks(survey, path, listing)
+    if not (choices.bands or choices.images):
+        selection.refuse_band_files(survey, path)
+    if taken := splits.choose_among_folders([*map(_split_of, survey)], path, split, listing):
+        found = splits.only(taken, (x._replace(split=_split_of(x.name)) for x in found), listing)
+    firsts = {(*_folders_of(name, bool(taken)), "")[0].lower() for name in survey}
+    skipped = int(len(firsts) == 1 and firsts <= {*_IMAGE_FOLDERS})
 
+    def class_of(name: str) -> str | None:
+        return next(iter(_folders_of(name, bool(taken))[skipped:]), None) if labelled else None
 
-def _of_one_kind(path: Path, names: Iterator[str]) -> Iterator[str]:
-    """Arrays among pictures may be masks, and pictures among arrays may be previews."""
-    examples: dict[bool, str] = {}
-    for name in names:
-        examples.setdefault(_is_array(name), name)
-        if len(examples) == 2:
-            raise InputError(
-                f"{path} has both pictures, such as {examples[False]}, and arrays, such as "
-                f"{examples[True]}.\nSet data.images to {PICTURES} or to .npy."
-            )
-        yield name
-
-
-def _is_array(name: str) -> bool:
-    return name.lower().endswith(".npy")
-
-
-def images_in(
-    folder: Path, listing: Listing, prefix: str = "", parents: frozenset[Path] = frozenset()
-) -> Iterator[str]:
-    real = folder.resolve()
-    if real in parents:
-        listing.remarks.leave_out("links back up the tree", prefix)
+    labelled = listing.wants_labels
+    if not endings:
+        yield from (Entry(each.name, class_of(each.name)) for each in found)
         return
-    listing(folder)
-    try:
-        children = sorted(_children(folder))
-    except OSError as error:
-        raise InputError(f"{folder} can't be listed: {error.strerror}.") from None
-    for child in map(os.fsdecode, children):
-        name, is_folder, _ = child.partition("\0")
-        if is_litter(name):
-            listing.remarks.leave_out("hidden files and folders", prefix + name)
-        elif is_folder:
-            yield from images_in(folder / name, listing, f"{prefix}{name}/", parents | {real})
-        elif is_image(name):
-            yield prefix + name
-        else:
-            _leave_out(folder / name, prefix + name, listing)
+    for rest, files in selection.with_endings(found, endings, listing):
+        # An image's own folder, which holds its bands, is no class.
+        label = class_of(rest.rstrip("/") if choices.bands else files[0].name)
+        yield from (Entry(each.name, label) for each in files)
 
 
-def _leave_out(file: Path, name: str, listing: Listing) -> None:
+def _split_of(name: str) -> str:
+    return splits.of_path(name.rpartition(".")[0].split("/"))
+
+
+def _folders_of(name: str, has_splits: bool) -> list[str]:
+    found = name.split("/")[:-1]
+    if has_splits and (own := next(filter(splits.named_by, found), None)):
+        found.remove(own)
+        return found[1:] if found[1:] and found[0] == own else found  # An archive doubles it.
+    return found
+
+
+def _of_one_kind(
+    path: Path, survey: list[str], found: Iterator[Entry], listing: Listing
+) -> tuple[list[str], Iterator[Entry]]:
+    """Arrays among pictures may be masks, and pictures among arrays may be previews."""
+    main = [name for name in survey if not is_preview(name)]
+    has_previews = bool(main) and all(name.lower().endswith(_SCIENTIFIC) for name in main)
+
+    def kind(name: str) -> str:
+        if has_previews and is_preview(name):
+            return "previews"
+        return "arrays" if name.lower().endswith(".npy") else PICTURES
+
+    examples = {kind(name): name for name in reversed(survey)}
+    kinds = Counter(each for each in map(kind, survey) if each != "previews")
+    if not (wanted := listing.choices.images or nearly_all(kinds or Counter([PICTURES]))):
+        raise InputError(
+            f"{path} has both pictures, such as {examples[PICTURES]}, and arrays, such as "
+            f"{examples['arrays']}.\nSet data.images to {PICTURES} or to .npy."
+        )
+
+    def kept() -> Iterator[Entry]:
+        for entry in found:
+            if (own := kind(entry.name)) == wanted:
+                yield entry
+            else:
+                listing.remarks.leave_out(f"{own} among the {wanted}", entry.name)
+
+    return [name for name in survey if kind(name) == wanted], kept()
+
+
+def _names(path: Path, listing: Listing) -> tuple[list[str], Iterable[str]]:
+    """Return the names of some images from all over a path, and those of all its images."""
+    if not patterns.is_pattern(path):
+        tree = _Tree(listing)
+        return list(tree.survey(path, "", SURVEYED)), tree.images_in(path)
+    top = base(path)
+    files = patterns.expand(path)
+    for folder in sorted({top, *(each for file in files for each in file.parents)}):
+        if folder.is_relative_to(top):
+            listing(folder)
+    names = [str(file.relative_to(top)) for file in files if is_image(file.name)]
+    return names[:: 1 + len(names) // (100 * SURVEYED)], names
+
+
+class _Tree:
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+        self._surveyed: dict[Path, list[bytes]] = {}
+
+    def survey(self, folder: Path, prefix: str, count: int) -> Iterator[str]:
+        """Take the first names of each beginning, so that img_1 and mask_1 are both among them."""
+        children = self._surveyed[folder] = self._children(folder)
+        files = (child for child in children if child[-1])
+        runs = [[*islice(run, count)] for _, run in groupby(files, _beginning)]
+        for child in (each for run in runs for each in run[: max(8, count // len(runs))]):
+            if is_image(name := os.fsdecode(child)) and not is_litter(name):
+                yield prefix + name
+        inside = [os.fsdecode(child[:-1]) for child in children if not child[-1]][:SURVEYED]
+        inside = [name for name in inside if not is_litter(name)]
+        telling = [name for name in inside if splits.named_by(name) or is_mask(f"{name}/")]
+        chosen = sorted({*inside[: min(count // 4, SURVEYED_FOLDERS)], *telling[:SURVEYED_FOLDERS]})
+        for name in chosen * (count > 1):
+            if not folder.resolve().is_relative_to((folder / name).resolve()):
+                share = max(count // len(chosen), min(8, count - 1))
+                yield from self.survey(folder / name, f"{prefix}{name}/", share)
+
+    def images_in(
+        self, folder: Path, prefix: str = "", parents: frozenset[Path] = frozenset()
+    ) -> Iterator[str]:
+        real, remarks = folder.resolve(), self._listing.remarks
+        if real in parents:
+            remarks.leave_out("links back up the tree", prefix)
+            return
+        for child in map(os.fsdecode, self._surveyed.pop(folder, None) or self._children(folder)):
+            name, is_folder, _ = child.partition("\0")
+            if is_litter(name):
+                remarks.leave_out("hidden files and folders", prefix + name)
+            elif is_folder:
+                yield from self.images_in(folder / name, f"{prefix}{name}/", parents | {real})
+            elif is_image(name):
+                yield prefix + name
+            else:
+                _leave_out(prefix + name, self._listing)
+
+    def _children(self, folder: Path) -> list[bytes]:
+        self._listing(folder)
+        try:
+            return sorted(_scanned(folder))
+        except OSError as error:
+            raise InputError(f"{folder} can't be listed: {error.strerror}.") from None
+
+
+def _beginning(name: bytes) -> bytes:
+    return name[:2].lstrip(b"0123456789")
+
+
+def _leave_out(name: str, listing: Listing) -> None:
     kind = kind_of(name)
     listing.remarks.leave_out(f"{kind} files, which are not read as images", name)
     if kind in _TABLES and "/" not in name:
@@ -92,7 +198,7 @@ def _leave_out(file: Path, name: str, listing: Listing) -> None:
         listing.remarks.note("data.format=shards would read the tar files instead.")
 
 
-def _children(folder: Path) -> Iterator[bytes]:
+def _scanned(folder: Path) -> Iterator[bytes]:
     """Yield names as bytes, which are small and sort alike in any locale. A NUL marks a folder."""
     with os.scandir(folder) as scan:
         for count, entry in enumerate(scan):

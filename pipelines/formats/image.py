@@ -6,6 +6,8 @@ from pathlib import Path
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import Split, is_image
 
+KEYS = ("axes",)
+
 
 def recognises(path: Path) -> bool:
     return is_image(path.name) and path.is_file()

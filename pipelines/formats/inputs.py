@@ -1,8 +1,7 @@
 """Checking a data set's first images on the login node, where listing all could take minutes."""
 
-import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -12,13 +11,11 @@ from hpc.errors import InputError, MissingPackage
 from pipelines import formats
 from pipelines.config import NO_CHOICES, Choices, Location
 from pipelines.formats import published, stores
-from pipelines.formats.listing import Entry, Listing
+from pipelines.formats.listing import Entry, Listing, Remarks
 from pipelines.formats.names import Split, base, kind_of
 
-log = logging.getLogger(__name__)
-
 SEARCHED_FOR_KINDS, SEARCHED_FOR_LABELS = 1000, 20_000
-_SPLITS = ("train", "val", "valid", "validation", "test")
+_MAY_BE_STACKS = (".npy", ".tif", ".tiff")
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class QuickCheck:
     """How many images were found. Counting may stop at the number that was asked for."""
 
     unlabelled: str | None = None
-    """If no image has a label, this is the name of the first."""
+    """If no image has a label, this says why."""
 
     unopened: str | None = None
     """If a package is missing that the check needs, this says which."""
@@ -47,23 +44,33 @@ def quick_check(
         if format_ == formats.USERS_OWN:  # The user's own code may need the job's image.
             return QuickCheck(count)
         if not isinstance(location, Path):
-            return _of_named_set(key, location, split)
+            return _of_named_set(location, split)
         if format_ == formats.PUBLISHED:
             return QuickCheck(count)
         if format_ in stores.KINDS:
             return _of_store(location, split, count, choices)
-        entries = formats.entries(location, format_, split, Listing(choices))
+        listing, files_each = Listing(choices), max(1, len(choices.bands))
+        entries = islice(formats.entries(location, format_, split, listing), 0, None, files_each)
         first = list(islice(entries, count))
         labels = _up_to_two_labels(chain(first, entries))
+        if len(first) < count and any(kind_of(entry.name) in _MAY_BE_STACKS for entry in first):
+            return _of_store(location, split, count, choices)
+    except (MissingPackage, ModuleNotFoundError) as error:
+        return QuickCheck(count, unopened=str(error))
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
-    if first[0].label in _SPLITS and (location / "train").is_dir():
-        log.warning(
-            f'{key} has a folder for each split, so "{first[0].label}" counts as a class.\n'
-            f"You may mean {location / 'train'}."
-        )
     name = os.path.normpath(base(location) / (first[0].shard or "") / first[0].name)
-    return _checked(len(first), name, labels)
+    return _checked(len(first), name, labels, listing.remarks)
+
+
+def refuse_idle_keys(paths: Mapping[Split, Location | None], choices: Choices) -> None:
+    try:
+        used = [formats.format_of(path, split, choices) for split, path in paths.items() if path]
+    except InputError:  # `quick_check` says which key it is about.
+        return
+    for key, value in choices.given.items():
+        if value not in ("none", ("none",)) and not any(key in formats.keys_of(x) for x in used):
+            raise InputError(f"data.{key} is set, but has no effect on {paths['train']}.")
 
 
 def kinds_of_files(location: Location | None, split: Split, choices: Choices) -> set[str]:
@@ -75,22 +82,27 @@ def kinds_of_files(location: Location | None, split: Split, choices: Choices) ->
             return {format_} & {*stores.KINDS}
         entries = formats.entries(location, format_, split, Listing(choices))
         return {kind_of(entry.name) for entry in islice(entries, SEARCHED_FOR_KINDS)}
-    except InputError:
+    except (InputError, ModuleNotFoundError):
         return set()
 
 
-def _of_named_set(key: str, name: str, split: Split) -> QuickCheck:
+def _of_named_set(name: str, split: Split) -> QuickCheck:
     if name == "demo":
         return QuickCheck(published.DEMO_COUNTS[split])
-    if Path(name).exists():
-        log.warning(f"{key} means the published {name}. For the folder, write ./{name}")
+    if Path(name).exists() and not published.find(Path(name), split):
+        raise InputError(
+            f"{name} is both a published set and a folder here. For the folder, write ./{name}. "
+            "For the published set, start from another folder."
+        )
     return QuickCheck(published.SETS[name].training_images)
 
 
-def _checked(images: int, first: str, classes: Sequence[str] | None) -> QuickCheck:
+def _checked(images: int, first: str, classes: Sequence[str] | None, remarks: Remarks) -> QuickCheck:
     if classes is None or classes[1:]:
         return QuickCheck(images, first=first)
-    return QuickCheck(images, None if classes else first, None, first, next(iter(classes), None))
+    if classes:
+        return QuickCheck(images, first=first, only_class=classes[0])
+    return QuickCheck(images, remarks.why_unlabelled(first), first=first)
 
 
 def _up_to_two_labels(entries: Iterator[Entry]) -> list[str] | None:
@@ -104,8 +116,5 @@ def _up_to_two_labels(entries: Iterator[Entry]) -> list[str] | None:
 
 
 def _of_store(path: Path, split: Split, count: int, choices: Choices) -> QuickCheck:
-    try:
-        source = catalog.load("pipelines.reading.sources:open_source")(path, split, choices)
-    except (MissingPackage, ModuleNotFoundError) as error:
-        return QuickCheck(count, unopened=str(error))
-    return _checked(len(source), source.name(0), source.classes)
+    source = catalog.load("pipelines.reading.sources:open_source")(path, split, choices)
+    return _checked(len(source), source.name(0), source.classes, source.remarks)

@@ -1,37 +1,48 @@
 """How a path is read. `formats.resolve` decides it, and `open_source` follows it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from pipelines.formats.listing import Remarks
-from pipelines.pixels import ChannelAxis
+from pipelines.formats.names import Split
+from pipelines.pixels import ChannelAxis, as_tuples
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """A store's layout names all that is read. For a set of image files, `root`, `images` and
-    `labels` are the keys as they were given, and the set's index holds what they led to."""
+    """For a set of image files, the listing completes the layout, and the set's index holds it."""
 
     format: str
     root: Path | None = None
     images: str | None = None
-    """The array or column of images. It is "" for a file that is itself an array."""
+    """The array, column or name ending of the images. It is "" for a file that is an array."""
 
+    bands: tuple[str, ...] = ()
+    """The same for each band, if an image's bands are stored apart."""
+
+    masks: str | None = None
     labels: tuple[str, ...] = ()
     first_label: int | None = None
-    channel_axis: ChannelAxis = "auto"
-    """Where arrays have their bands, if the files declare that."""
+    split: str | None = None
+    """The column that names each row's split."""
+
+    splits: tuple[str, ...] = ()
+    """The names of the splits that are read, if the path has any."""
 
     axes: str | None = None
     """What the axes of the arrays mean. Without it, a store's rows lie along the first axis."""
+
+    channel_axis: ChannelAxis = "auto"
+    """Where the source's images have their bands, if they are arrays."""
 
     as_stored: bool = False
     """Whether `_Unsigned` and valid ranges are ignored, as they were when an older run began."""
 
     image_per: Literal["row", "plane", "array", "file"] = "row"
-    """What one image of a store is."""
+    """What one image is. `plane` is for OME-Zarr, and for image files that hold stacks."""
 
     files: tuple[str, ...] = ()
     """A store's files, named from the path's folder. A path that is one store has none."""
@@ -42,11 +53,25 @@ class Layout:
     remarks: Remarks = field(default_factory=Remarks, compare=False, repr=False)
     """What was chosen and what was left out, in words."""
 
+    def as_keys(self, split: Split) -> list[str]:
+        """Return the overrides that would give this layout."""
+        keys = {
+            "format": "list" if self.format == "filelist" else self.format,
+            "root": self.root,
+            "images": self.bands or self.images,
+            "axes": self.axes,
+            "masks": self.masks,
+            "labels": self.labels * (self.image_per != "array"),
+            "first_label": self.first_label,
+            "split": self.split,
+            f"{split}_split": tuple(filter(None, self.splits)),
+        }
+        given = {key: value for key, value in keys.items() if value not in (None, "", ())}
+        return [f"data.{key}={_as_typed(value)}" for key, value in given.items()]
+
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {
             "root": self.root and str(self.root),
-            "labels": list(self.labels),
-            "files": list(self.files),
             "exceptions": {name: own.as_json() for name, own in self.exceptions.items()},
             "remarks": asdict(self.remarks),
         }
@@ -55,9 +80,14 @@ class Layout:
     def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
         converted = {
             "root": stored["root"] and Path(stored["root"]),
-            "labels": tuple(stored["labels"]),
-            "files": tuple(stored["files"]),
             "exceptions": {name: cls.from_json(own) for name, own in stored["exceptions"].items()},
             "remarks": Remarks(**stored["remarks"]),
         }
-        return cls(**{**stored, **converted})
+        return cls(**{name: as_tuples(value) for name, value in stored.items()} | converted)
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(map(_as_typed, value))}]" if value[1:] else _as_typed(value[0])
+    text = str(value).replace("$", "$$")
+    return text if re.fullmatch(r"[\w./ -]+", text) else "'" + text.replace("'", "''") + "'"

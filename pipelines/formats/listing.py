@@ -1,15 +1,17 @@
 """What a format is told while it lists a data set, and what it reports."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpc.errors import InputError
 from pipelines.config import NO_CHOICES, Choices
+from pipelines.formats.names import is_mask
 
 MOST_REASONS = 20
 NAMES_SHOWN = 6
+NO_LABELS = "No labels were taken."
 
 
 class Entry(NamedTuple):
@@ -22,6 +24,8 @@ class Entry(NamedTuple):
 
     offset: int = 0
     size: int = 0
+    split: str = ""
+    """The name of the image's split, if the path has several."""
 
 
 @dataclass
@@ -44,14 +48,15 @@ class Remarks:
         if sentence not in self.notes and len(self.notes) < MOST_REASONS:
             self.notes.append(sentence)
 
-    def chose(self, key: str, taken: str, others: Iterable[str] = ()) -> None:
-        """Say what was taken for `data.images` or `data.labels`, if there was a choice."""
-        if rest := [name for name in others if name != taken]:
-            self.note(f"The {key} are from {taken}. data.{key} can choose {in_words(rest)}.")
+    def chose_labels(self, taken: Sequence[str], possible: Iterable[str]) -> None:
+        """Say what else `data.labels` could choose."""
+        if rest := in_words(name for name in possible if name not in taken):
+            start = f"The labels are from {in_words(taken)}." if taken else NO_LABELS
+            self.note(f"{start} data.labels can choose {rest}.")
 
-    def took_no_labels(self, others: Iterable[str]) -> None:
-        if choices := in_words(others):
-            self.note(f"No labels were taken. data.labels can choose {choices}.")
+    def why_unlabelled(self, example: str) -> str:
+        choices = (note.removeprefix(NO_LABELS) for note in self.notes if NO_LABELS in note)
+        return f"{example} has no label.{next(choices, ' In a folder, each class is a subfolder.')}"
 
     def sentences(self) -> Iterator[str]:
         for reason, found in self.left_out.items():
@@ -67,20 +72,19 @@ class Listing:
     ) -> None:
         self.choices, self._watch = choices, watch
         self.remarks = Remarks()
+        self.settled: dict[str, Any] = {}
+        """The fields of the Layout that the listing has decided."""
 
     def __call__(self, path: Path) -> None:
         self._watch(path)
 
-    def note_idle_keys(self, path: Path, heeded: Iterable[str]) -> None:
-        given = self.choices._replace(labels=self.choices.labels * self.wants_labels)
-        for key, value in given._asdict().items():
-            if value and key not in ("format", "held_out", *heeded):
-                self.remarks.note(f"data.{key} has no effect on {path}.")
+    def is_held_out(self, file: object) -> bool:
+        inner = self.choices.held_out
+        return bool(inner) and f"{file}/".startswith(f"{inner}/")
 
     def holds_out(self, file: str) -> bool:
         """Whether a file is among the validation images, in which case it is counted."""
-        inner = self.choices.held_out
-        if is_held_out := bool(inner) and f"{file}/".startswith(f"{inner}/"):
+        if is_held_out := self.is_held_out(file):
             self.remarks.leave_out("images or files of data.val_path", file)
         return is_held_out
 
@@ -96,3 +100,15 @@ def in_words(names: Iterable[str]) -> str:
 
 def not_found(key: str, given: str, path: object, names: Iterable[str]) -> InputError:
     return InputError(f"data.{key} is {given}, but {path} has {in_words(names) or 'nothing'}.")
+
+
+def the_images(possible: Sequence[str], usual: Callable[[str], object], path: object) -> str:
+    """Return the only column, array or member that may be the images, or the only usual one."""
+    likely = [name for name in possible if not is_mask(name)] or possible
+    likely = [name for name in likely if usual(name)] or likely
+    if likely[1:]:
+        raise InputError(
+            f"{path} has several that may be the images: {in_words(likely)}.\n"
+            "Set data.images to one of them, or to a list of them if they are an image's bands."
+        )
+    return likely[0]

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -22,7 +23,11 @@ LABEL_NAMES = (
 )  # fmt: skip
 """The usual names of a column or an array, with the likeliest first."""
 
-SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test")}
+MASK_NAMES = (
+    "mask", "masks", "seg", "segs", "segmentation", "segmentations", "label", "labels", "gt",
+    "truth", "groundtruth", "annotation", "annotations", "trimap", "trimaps",
+)  # fmt: skip
+_PREVIEW = re.compile(r"(?i)preview|overview|quicklook|browse|thumbnail|\bthumbs?(\b|_)")
 
 
 def base(path: Path) -> Path:
@@ -49,11 +54,32 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", spaced.lower())
 
 
+def says(name: str, words: Collection[str]) -> bool:
+    return any(word in words for word in words_of(name))
+
+
+def is_mask(name: str) -> bool:
+    return says(name, MASK_NAMES) or "annot/" in name
+
+
+def is_preview(name: str) -> bool:
+    return is_image(name) and not name.lower().endswith(".npy") and bool(_PREVIEW.search(name))
+
+
 def usual_labels(columns: Collection[str]) -> list[str]:
-    """Return the columns that are named as labels are, with the likeliest first."""
+    """Return the columns that are named as labels are. One that is called `label` stands alone."""
     lower = {name.lower() for name in columns}
     words = [word for word in LABEL_NAMES if word != "y" or "x" not in lower]  # not coordinates
-    return [name for word in words for name in columns if name.lower() == word]
+    words = ["label"] if "label" in lower else words
+    found = [name for word in words for name in columns if name.lower() == word]
+    # These two are one label, by its name and by its number.
+    return found[:1] if found[1:] and found[-1].lower() == "class_id" and not found[2:] else found
+
+
+def nearly_all(kinds: Counter[str]) -> str | None:
+    """Return the kind of file that a folder is made of. Beside it, a few others are strays."""
+    kind, count = (kinds.most_common(1) or [(None, 0)])[0]
+    return kind if count > 10 * (kinds.total() - count) else None
 
 
 def partner_of(name: str) -> str | None:
@@ -61,19 +87,3 @@ def partner_of(name: str) -> str | None:
     pairs = {"y": "x", "labels": "images", "label": "image", "targets": "inputs"}
     swapped = re.sub(r"[a-z]+", lambda word: pairs.get(word[0], word[0]), name.lower())
     return swapped if swapped != name.lower() else None
-
-
-def for_split(name: str, split: str) -> list[str]:
-    """Return the names to try. A key that says y_train means y_val or y_test for validation."""
-    word = re.compile(r"(?i)(?<![a-z])train(?![a-z])(?!.*(?<![a-z])train(?![a-z]))")
-    others = [word.sub(own, name) for own in SPLIT_NAMES["val"]] if split == "val" else []
-    return list(dict.fromkeys([*others, name]))
-
-
-def of_split(names: Iterable[str], split: str) -> list[str]:
-    """If some names say that they belong to the split, return those. Otherwise return all."""
-    every = list(names)
-    for word in SPLIT_NAMES[split]:
-        if own := [name for name in every if word in words_of(name)]:
-            return own
-    return every

@@ -7,8 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from hpc.errors import InputError
+from pipelines.formats import splits
 from pipelines.formats.listing import Listing, in_words
-from pipelines.formats.names import SPLIT_NAMES, Split, for_split, is_litter, words_of
+from pipelines.formats.names import Split, is_litter, says, words_of
 
 MOST_FOLDERS = 50
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "data", "jpegimages", "photos", "pictures")
@@ -21,8 +22,8 @@ def candidates(file: Path, split: Split, listing: Listing, usual: list[Path]) ->
         return given
     words, above = _usual_words(file, split), file.parent.parent
     beside = _folders_in(file.parent)
-    deeper = [inner for each in beside for inner in _folders_in(each) if _says(inner, words)]
-    near = [each for each in _folders_in(above) if _says(each, words)] if above.name else []
+    deeper = [inner for each in beside for inner in _folders_in(each) if says(inner.name, words)]
+    near = [each for each in _folders_in(above) if says(each.name, words)] if above.name else []
     return [*given, *([folder] for folder in usual), beside + deeper, [*near, above]]
 
 
@@ -42,24 +43,18 @@ def choose(
         where = "several folders" if fitting[1:] else "a folder that may not hold the images"
         folders = in_words(map(str, likely or fitting))
         raise InputError(f"the names in {file} fit {where}: {folders}. Set data.root.")
-    listing.remarks.note(f"The names in {file.name} start at {likely[0]}. data.root changes that.")
     return likely[0]
 
 
 def _given(split: Split, listing: Listing) -> list[Path]:
     root = listing.choices.root
-    return [Path(name) for name in for_split(str(root), split)] if root else []
+    return [Path(name) for name in splits.counterparts(str(root), split, listing)] if root else []
 
 
 def _usual_words(file: Path, split: Split) -> set[str]:
     """A folder of images is named for images, like the file that lists them, or for its split."""
-    own = {*words_of(file.stem)}
-    names_a_split = any(own & {*names} for names in SPLIT_NAMES.values())
-    return {*_IMAGE_FOLDERS, *own, *(() if names_a_split else SPLIT_NAMES[split])}
-
-
-def _says(folder: Path, words: set[str]) -> bool:
-    return bool(words & {*words_of(folder.name)})
+    own = splits.TRAIN if split == "train" else (*splits.VAL, *splits.TEST)
+    return {*_IMAGE_FOLDERS, *words_of(file.stem), *(() if splits.named_in(file.stem) else own)}
 
 
 def _folders_in(folder: Path) -> list[Path]:

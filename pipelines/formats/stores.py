@@ -1,17 +1,26 @@
-"""Finding the files of a store: arrays or a table that hold the images themselves.
+"""Finding the files that hold many images each: arrays, tables and tar files.
 
-`pipelines.stores.arrays` reads them.
+`pipelines.stores.arrays` reads the first two, which are called stores.
 """
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats import patterns
+from pipelines.formats import patterns, selection, splits
 from pipelines.formats.listing import Listing, in_words
-from pipelines.formats.names import Split, is_image, is_litter, of_split, partner_of
+from pipelines.formats.names import (
+    Split,
+    base,
+    is_image,
+    is_litter,
+    is_preview,
+    nearly_all,
+    partner_of,
+)
 
 KINDS = {
     "npy": (".npy", ".npz"),
@@ -20,42 +29,64 @@ KINDS = {
     "parquet": (".parquet", ".pq"),
 }
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
-_SAMPLED = 1000
+_SAMPLED, _DEPTH = 1000, 3
 
 
 def kind_of(path: Path) -> str | None:
-    """A folder is a store if it has stores and hardly an image, or a few arrays with labels."""
+    """Return the kind of store at a path, or `shards` for tar files, or None for anything else."""
+    if patterns.is_pattern(path) and path.suffix.lower() == ".npy":
+        return "npy" if _has_labels(patterns.expand(path)) else None
     if not path.is_dir() or _is_zarr(path):
         return _kind_of_one(path) if path.exists() or patterns.is_pattern(path) else None
-    first = list(islice(_walk(path, depth=3), _SAMPLED))
-    names = {file.name.lower() for file in first}
-    if len(first) < 50 and any(n.endswith(".npy") and partner_of(n) in names for n in names):
+    first = list(islice(_walk(path, _DEPTH), _SAMPLED))
+    if _has_labels(first):
         return "npy"
-    others = [file for file in first if is_image(file.name) or file.suffix == ".tar"]
-    kinds = [kind for file in first if not is_image(file.name) and (kind := _kind_of_one(file))]
-    is_store = kinds and len(others) <= 1 + len(kinds) // 10
-    return max(sorted(set(kinds)), key=kinds.count) if is_store else None
+    pictures = sum(is_image(x.name) and not is_preview(str(x.relative_to(path))) for x in first)
+    kinds = Counter(_kind_of_one(x) or "" for x in first if not is_image(x.name))
+    del kinds[""]
+    if not kinds:
+        return None
+    kinds += Counter(folder=pictures * (pictures > 1))  # One picture alone is no data set.
+    if not (kind := nearly_all(kinds)):
+        raise InputError(
+            f"{path} holds several kinds of data. Set data.format to {' or '.join(sorted(kinds))}."
+        )
+    return None if kind == "folder" else kind
 
 
 def files_of(path: Path, kind: str, split: Split, listing: Listing) -> list[Path]:
-    if patterns.is_pattern(path):
-        return _without_labels(patterns.expand(path))
-    if not path.exists():
+    """Return the stores or the tar files of one split, in order."""
+    if not (path.exists() or patterns.is_pattern(path)):
         raise InputError(f"{path} does not exist.")
-    if not path.is_dir() or _is_zarr(path):
+    if path.exists() and (not path.is_dir() or _is_zarr(path)):
         return [path]
-    found = (file for file in _walk(path, depth=3) if not listing.holds_out(str(file)))
-    names = sorted(str(file.relative_to(path)) for file in found)
-    own = [name for name in names if _kind_of_one(path / name) == kind]
-    taken = of_split(own, split)
-    for name in sorted({*names} - {*taken}):
-        reason = "files of another split" if name in own else f"files that are not {kind}"
-        listing.remarks.leave_out(reason, name)
-    if not taken:
-        raise InputError(f"{path} holds no {' or '.join(KINDS[kind])} files.")
-    if len(folders := sorted({os.path.dirname(name) for name in taken})) > 1:  # noqa: PTH120
+    top, names = base(path), []
+    found = sorted(_walk(path, _DEPTH), key=str) if path.is_dir() else patterns.expand(path)
+    for name in (str(x.relative_to(top)) for x in found if not listing.holds_out(str(x))):
+        if path.is_dir() and _kind_of_one(top / name) != kind:
+            listing.remarks.leave_out(f"files that are not {kind}", name)
+        elif selection.is_named_mask(name, path, listing):
+            listing.remarks.leave_out("files, which are masks", name)
+        else:
+            names.append(name)
+    if not names:
+        raise InputError(f"{path} holds no {kind} files.")
+    names = [str(file.relative_to(top)) for file in _without_labels([top / x for x in names])]
+    selection.refuse_masks(names, path, listing)
+    split_of = {name: splits.named_in(name) for name in names}
+    if taken := splits.choose({*split_of.values()}, path, split, listing):
+        for name in (name for name in split_of if split_of[name] not in taken):
+            listing.remarks.leave_out(splits.others(split_of[name], "files"), name)
+        names = [name for name in names if split_of[name] in taken]
+    if len(folders := sorted({os.path.dirname(name) for name in names})) > 1:  # noqa: PTH120
         listing.remarks.note(f"The files in {in_words(folders)} are read as one set.")
-    return _without_labels([path / name for name in taken])
+    return [top / name for name in names]
+
+
+def _has_labels(files: list[Path]) -> bool:
+    """images.npy beside labels.npy is a store, and not two images."""
+    names = {file.name.lower() for file in files}
+    return len(files) < _SAMPLED and any(n.endswith(".npy") and partner_of(n) in names for n in names)
 
 
 def _without_labels(files: list[Path]) -> list[Path]:
@@ -66,7 +97,7 @@ def _without_labels(files: list[Path]) -> list[Path]:
 
 def _kind_of_one(path: Path) -> str | None:
     name = path.name.lower()
-    named = (kind for kind, endings in KINDS.items() if name.endswith(endings))
+    named = (kind for kind, endings in (KINDS | {"shards": (".tar",)}).items() if name.endswith(endings))
     return next(named, "zarr" if _is_zarr(path) else None)
 
 

@@ -14,6 +14,7 @@ from pipelines.config import DataConfig, ViewsConfig, asked_of
 from pipelines.decoding import conversion, decoders
 from pipelines.decoding.decoded import Decoded, Values
 from pipelines.decoding.images import BadImage
+from pipelines.formats import axes
 from pipelines.pixels import ChannelAxis, Pixels
 from pipelines.plan import shuffled
 from pipelines.reading.outliers import USUAL_FILLS, Sampled
@@ -22,9 +23,6 @@ from pipelines.stores.interface import Source
 IMAGES_FOR_THE_KIND, IMAGES_FOR_STATISTICS = 32, 256
 MOST_BYTES, MOST_CHUNKS = 2**30, 32
 """The sample ends early once it has read so much."""
-
-FEW_BANDS = 4
-"""An end of an array's shape may be its bands if it is so short, or if the rest is a square."""
 
 MOST_VALUES = 2**23
 FAINT = 0.05
@@ -39,10 +37,6 @@ _PHOTO = Decoded(np.zeros((1, 1, 3), np.uint8))
 
 class NothingToMeasure(InputError):
     """Every image of the sample is bad."""
-
-
-class UnknownAxis(InputError):
-    """Nothing tells at which end of their shape the arrays have their bands."""
 
 
 def needs_values(data: DataConfig) -> bool:
@@ -138,14 +132,14 @@ def _kind(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
     plain = Pixels(kind="rows", channels=(), channel_axis=data.channel_axis, nodata=data.nodata)
     seen: Counter[Pixels] = Counter()
     declared = source.layout.channel_axis if source.layout else "auto"
-    axis = declared if data.channel_axis == "auto" else data.channel_axis
+    axis = data.choices.channel_axis if declared == "auto" else declared
     problem, questions = None, []
     for found in _sample(source, IMAGES_FOR_THE_KIND, skips_photos=not rows):
         try:
             seen[_of_a_row(found, plain) if rows else _of_an_image(found, data, axis)] += 1
         except BadImage as bad:
             problem = bad
-        except UnknownAxis as question:
+        except axes.UnknownAxes as question:
             questions.append(question)
     if len(questions) > seen.total():
         raise questions[0]
@@ -171,15 +165,9 @@ def _axis_of(found: Decoded, axis: ChannelAxis) -> ChannelAxis:
     shape = found.values.shape
     if axis != "auto" or not found.is_array or len(shape) < 3 or math.prod(shape[:-3]) > 1:
         return axis
-    first, middle, last = shape[-3:]
-    may_be_first = first <= FEW_BANDS or middle == last
-    may_be_last = last <= FEW_BANDS or middle == first
-    if may_be_first == may_be_last:
-        raise UnknownAxis(
-            f"an array shaped {shape} may be {first} bands of {middle}x{last} pixels, or {last} "
-            f"bands of {first}x{middle}.\nSet data.channel_axis to first or to last."
-        )
-    return "first" if may_be_first else "last"
+    if not (letters := axes.of_one_image(shape[-3:])):
+        raise axes.UnknownAxes("an image", shape)
+    return "first" if letters == "cyx" else "last"
 
 
 def _of_an_image(found: Decoded, data: DataConfig, given: ChannelAxis) -> Pixels:

@@ -25,6 +25,7 @@ from pipelines.decoding import conversion, decoders, images
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.decoded import Values
 from pipelines.decoding.images import BadImage
+from pipelines.formats.axes import UnknownAxes
 from pipelines.formats.names import is_image
 from pipelines.formats.shards import MANIFEST, MANIFEST_VERSION
 from pipelines.pixels import Pixels
@@ -90,8 +91,8 @@ def _kind_of(source: Source, data: DataConfig, options: Options) -> Pixels:
     """Arrays that are not known to be images are packed as they are, and can't be shrunk."""
     try:
         return measuring.measure(source, replace(data, channels=(), range=None), ViewsConfig())
-    except (measuring.NothingToMeasure, measuring.UnknownAxis) as error:
-        if options.max_side and isinstance(error, measuring.UnknownAxis):
+    except (measuring.NothingToMeasure, UnknownAxes) as error:
+        if options.max_side and isinstance(error, UnknownAxes):
             raise
         return Pixels(kind="rows", channels=())
 

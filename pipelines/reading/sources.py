@@ -3,16 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from hpc.settings.config import RunConfig
 from pipelines import formats
 from pipelines.config import NO_CHOICES, Choices, Location
 from pipelines.formats import Layout, Split
-from pipelines.stores import index
+from pipelines.stores import index, stacks
 from pipelines.stores.arrays.opening import open_store
+from pipelines.stores.bands import Bands
 from pipelines.stores.dataset import open_dataset
 from pipelines.stores.files import FileSource
 from pipelines.stores.interface import Source
 from pipelines.stores.published import open_published
+from pipelines.stores.subset import Subset
 
 
 def open_source(
@@ -34,7 +38,25 @@ def open_source(
     if layout.format == formats.PUBLISHED or not isinstance(location, Path):
         return open_published(location, split)
     if not formats.lists_files(layout.format):
-        return open_store(location, replace(layout, root=choices.root or layout.root), split)
+        return open_store(location, replace(layout, root=choices.root or layout.root))
     if most:
-        return FileSource(index.uncached(location, layout, split, choices, most))
-    return FileSource(index.cached(location, layout, split, choices))
+        return of_index(index.uncached(location, layout, split, choices, most))
+    return of_index(index.cached(location, layout, split, choices))
+
+
+def of_index(listed: index.Index) -> Source:
+    """An image may be one of the listed files, a part of one, or several that follow one another."""
+    files, layout = FileSource(listed), listed.layout
+    if not layout or not (layout.bands or layout.image_per == "plane"):
+        return files
+
+    def band(first: int) -> Source:
+        rows = np.arange(first, len(listed), max(1, len(layout.bands)))
+        if layout.image_per != "plane":
+            return Subset(files, rows)
+        own = [index.stack_file(listed.base, listed.entry(row)) for row in rows.tolist()]
+        source = stacks.open_stacks(own, layout, listed.remarks)
+        source.files = files
+        return source
+
+    return Bands([*map(band, range(len(layout.bands)))], layout) if layout.bands else band(0)

@@ -44,8 +44,7 @@ def staged(source: Source, folder: Path, stamp: int | None = None) -> Source:
 
 def stamp_of(source: Source, rank: int = 0, world_size: int = 1) -> int:
     """Return a number that changes when any loose file in this rank's share is written."""
-    whole = source.whole if isinstance(source, Subset) else source
-    if not isinstance(whole, FileSource) or whole.sharded:
+    if (whole := source.files) is None or whole.sharded:
         return 0  # The edition covers it.
     mine = range(len(whole))[share(len(whole), rank, world_size)]
 

@@ -19,16 +19,18 @@ from pipelines.config import Choices, Location
 from pipelines.decoding import decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
-from pipelines.formats import Split
-from pipelines.formats.listing import Remarks, not_found
-from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES
+from pipelines.formats import Layout, Split, axes
+from pipelines.formats.listing import Remarks, not_found, the_images
+from pipelines.formats.names import IMAGE_NAMES, usual_labels
 from pipelines.stores import storage
 from pipelines.stores.interface import Source
-from pipelines.stores.labels import in_order, labels_of_values, text_of
+from pipelines.stores.labels import first_of, in_order, labels_of_values, text_of
 
 
 def open_dataset(location: Location, split: Split, choices: Choices, run: RunConfig) -> Source:
     name = str(choices.format)
+    if choices.bands or (choices.axes or "yx") not in axes.PLAIN:
+        raise InputError(f"each item of {name} must be one whole image, with axes cyx or yxc.")
     found = user_code.load("data.format", name, run)
     if callable(found):
         taken = user_code.parameters_of(found)
@@ -68,7 +70,12 @@ class DatasetSource(Source):
         values = self._labels() if wants_labels else [None] * len(dataset)
         classes = getattr(dataset, "classes", None)
         names = [] if classes is None else [*map(str, classes)]
-        texts, numbers = labels_of_values(values, self.remarks, names, choices.first_label)
+        found = labels_of_values(values, self.remarks, names)
+        first_label = first_of([found]) if choices.first_label is None else choices.first_label
+        texts, numbers, _ = found.named(first_label)
+        self.layout = Layout(
+            format=str(choices.format), first_label=first_label, channel_axis=choices.channel_axis
+        )
         self.classes, places = in_order(texts)
         self.labels = places[numbers]
 
@@ -93,26 +100,27 @@ class DatasetSource(Source):
         with self._turn:
             item = self._dataset[index]
         if isinstance(item, Mapping):
-            shaped = [key for key in item if not (np.isscalar(item[key]) or item[key] is None)]
-            images = self._keys("images", item, [self._choices.images], IMAGE_NAMES)
-            key = [*images, *shaped, *item][0]
-            label_keys = self._keys("labels", item, self._choices.labels, LABEL_NAMES)
+            key, label_keys = self._keys(item)
             labels = [item[name] for name in label_keys]
-            self.remarks.chose("images", str(key), map(str, shaped))
-            if not labels:
-                self.remarks.took_no_labels(str(name) for name in item if name != key)
             item = item[key], labels if labels[1:] else next(iter(labels), None)
         image, label = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
         return content_of(image), label
 
-    def _keys(
-        self, key: str, item: Mapping[str, Any], given: Sequence[str | None], usual: Sequence[str]
-    ) -> list[str]:
-        if named := [name for name in given if name and name != "none"]:
-            if missing := [name for name in named if name not in item]:
-                raise not_found(key, missing[0], f"an item of {self._title}", item)
-            return named
-        return [name for name in usual if name in item][:1]
+    def _keys(self, item: Mapping[str, Any]) -> tuple[str, list[str]]:
+        """Return the keys of an item's image and of its labels."""
+        choices, title = self._choices, f"an item of {self._title}"
+        given = [name for name in choices.labels if name != "none"]
+        for key, name in (("images", choices.images), *(("labels", name) for name in given)):
+            if name and name not in item:
+                raise not_found(key, name, title, item)
+        names = [name for name in item if name != choices.masks]
+        shaped = [name for name in names if not (np.isscalar(item[name]) or item[name] is None)]
+        usual = [name for name in names if name in IMAGE_NAMES]
+        images = choices.images or the_images(usual or shaped or names[:1], bool, title)
+        labels = given or usual_labels(names)
+        labels = labels if given or len(labels) == 1 else []
+        self.remarks.chose_labels(labels, (name for name in names if name != images))
+        return images, labels
 
     def _first_good(self) -> int:
         """If none is, the error is likely in the user's code, and its traceback helps them."""

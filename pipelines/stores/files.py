@@ -21,12 +21,15 @@ class FileSource(Source):
     def __init__(self, index: Index) -> None:
         self.index = index
         self.classes, self.labels, self.sharded = index.classes, index.labels, bool(index.shards)
-        self.layout, self.remarks = index.layout, index.remarks
+        self.layout, self.remarks, self.files = index.layout, index.remarks, self
         self.changes, self._outages = Changes(index), Outages(index, self.name)
 
     def name(self, index: int) -> str:
         folder = self._shard(index)[0] if self.sharded else self.index.base
         return os.path.join(folder, self.index.name(index))  # noqa: PTH118 (Path is slow)
+
+    def place(self, index: int) -> tuple[str, str]:
+        return (self.shard_of(index), self.index.name(index)) if self.sharded else (self.name(index), "")
 
     def fingerprint(self) -> str:
         return self.index.fingerprint

@@ -15,7 +15,7 @@ import tempfile
 import time
 from array import array
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO, Any
@@ -30,19 +30,21 @@ from hpc.storage.single_writer import find_or_make
 from pipelines import formats
 from pipelines.config import NO_CHOICES, Choices
 from pipelines.formats import Layout, Split
-from pipelines.formats.listing import Listing, Remarks
+from pipelines.formats.listing import Entry, Listing, Remarks
 from pipelines.formats.names import base
+from pipelines.stores import stacks
 from pipelines.stores.labels import in_order
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
-"""Version 2 adds the choices, the remarks and the absent folders to the header."""
+FORMAT_VERSION = 3
+"""Version 2 adds the choices, the remarks and the absent folders to the header. Version 3 adds the
+layout, by which several files may be one image, or one file several."""
 
-RULES_VERSION = 2
+RULES_VERSION = 3
 """Raise this when a format lists the same path differently, so that cached indexes are not used."""
 
-MOST_FOLDERS = 50_000
+MOST_FOLDERS, SEARCHED_FOR_STACKS = 50_000, 256
 OLD_KEPT_S = 14 * 86400
 _LENGTH = struct.Struct("<Q")
 
@@ -94,6 +96,13 @@ class Index:
         name = os.fsdecode(self._map[start : self._map.find(b"\0", start)])
         old, new = self._moved
         return new + name[len(old) :] if old and name.startswith(old) else name
+
+    def entry(self, index: int) -> Entry:
+        label = self.classes[self.labels[index]] if self.labels[index] >= 0 else None
+        if not self.shards:
+            return Entry(self.name(index), label)
+        shard, _ = self.shards[self.shard[index]]
+        return Entry(self.name(index), label, shard, int(self.offset[index]), int(self.size[index]))
 
     def move_to(self, path: Path, choices: Choices) -> bool:
         """Take the names to lie under another path, if that is read under the same choices."""
@@ -179,7 +188,11 @@ def uncached(
 
 
 def _as_json(choices: Choices) -> list[Any]:
-    return [choices.format, choices.root and str(choices.root), choices.images, [*choices.labels]]
+    """Version 2 has only the first four."""
+    given = choices.given
+    first = [choices.format, choices.root and str(choices.root), choices.images, [*choices.labels]]
+    later = (key for key in given if key not in ("format", "root", "labels", "first_label"))
+    return first + [f"{key}={given[key]}" for key in later if given[key] != choices.images]
 
 
 def _keep_for_its_readers(file: Path) -> None:
@@ -210,7 +223,10 @@ def _write(
     digest, position = hashlib.sha256(), 0
     parents: set[str] = set()
     listing = Listing(choices, lambda each: watched.append(_watch(each)))
+    most = most and most * max(1, len(layout.bands))
+    spread = _Spread()
     for entry in islice(formats.entries(path, layout.format, split, listing), most):
+        spread.add(entry)
         name = os.fsencode(entry.name)
         digest.update(b"\0" + name if position else name)
         columns["starts"].append(position)
@@ -232,6 +248,9 @@ def _write(
     arrays["labels"] = renumbered[arrays["labels"]]
     arrays["watched"] = np.frombuffer(b"\0".join(watched), np.uint8)
     top = base(path)
+    sample = [stack_file(str(top), entry) for entry in spread.entries] * (not choices.as_rows)
+    has_stacks = stacks.holds_stacks(sample, choices.axes, choices.channel_axis)
+    layout = replace(layout, **listing.settled, image_per="plane" if has_stacks else "row")
     header: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "location": str(path),
@@ -252,6 +271,27 @@ def _write(
         position += file.write(values.data)
     text = json.dumps(header).encode()
     file.write(text + _LENGTH.pack(len(text)))
+
+
+class _Spread:
+    """Keeps some of a stream's entries, evenly spaced however long it turns out to be."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self._count, self._step = 0, 1
+
+    def add(self, entry: Entry) -> None:
+        if self._count % self._step == 0:
+            self.entries.append(entry)
+        self._count += 1
+        if len(self.entries) == SEARCHED_FOR_STACKS:
+            self.entries, self._step = self.entries[::2], 2 * self._step
+
+
+def stack_file(top: str, entry: Entry) -> stacks.StackFile:
+    path = os.path.join(top, entry.shard or entry.name)  # noqa: PTH118
+    name = f"{path}/{entry.name}" if entry.shard else path
+    return stacks.StackFile(name, path, entry.offset, entry.size if entry.shard else None, entry.label)
 
 
 def _absent(top: Path, folders: Iterable[str]) -> list[str]:

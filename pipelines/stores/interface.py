@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,9 @@ from pipelines.decoding.images import BadImage, Sample
 from pipelines.formats import Layout
 from pipelines.formats.listing import Remarks
 from pipelines.pixels import PHOTOS, Pixels
+
+if TYPE_CHECKING:
+    from pipelines.stores.files import FileSource
 
 
 class Chunks(NamedTuple):
@@ -30,8 +33,11 @@ class Source(ABC):
     sharded = False
     chunks: Chunks | None = None
     layout: Layout | None = None
-    """How its path is read. A published set and a user's own Dataset have none, and nor has a list
-    of images that an earlier release made."""
+    """How its path is read. A published set has none, and nor has a list of images that an earlier
+    release made."""
+
+    files: "FileSource | None" = None
+    """The listed files that the images come from, if they do."""
 
     remarks = Remarks()
     classes: Sequence[str]
@@ -51,6 +57,10 @@ class Source(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Return a hash of the list of images."""
+
+    def place(self, index: int) -> tuple[str, str]:
+        """Return the file that holds an image, and the image's name in it if it holds many."""
+        return self.name(index), ""
 
     def edition(self) -> str | None:
         """Return a hash that changes when the files do, or None if that can't be told."""

@@ -1,6 +1,7 @@
 """Labels as text, however a store or a Dataset holds them."""
 
 import contextlib
+import io
 import json
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,56 @@ class Labels(NamedTuple):
     numbers: NDArray[Any]
     """Each row's place in `texts`, or -1."""
 
+    names: Sequence[str] = ()
+    """The names of the classes, if the texts are their numbers."""
+
+    def named(self, first: int | None) -> "Labels":
+        """`first` is the number of the first class, as `data.first_label`."""
+        names = {str(number): name for number, name in enumerate(self.names, first or 0)}
+        return Labels([names.get(text, text) for text in self.texts], self.numbers)
+
+    def repeated(self, times: int) -> "Labels":
+        return self._replace(numbers=self.numbers.repeat(times))
+
+
+def joined(parts: Sequence[Labels]) -> Labels:
+    firsts = np.cumsum([0, *(len(each.texts) for each in parts)])
+    numbers = [np.where(x.numbers < 0, -1, x.numbers + at) for x, at in zip(parts, firsts, strict=False)]
+    return Labels([x for each in parts for x in each.texts], np.concatenate(numbers), parts[0].names)
+
+
+def first_of(parts: Iterable[Labels]) -> int | None:
+    """Return the number of the first class that a set names, or None if it names none.
+
+    It is 0, unless the names fit the labels one for one only when they count from 1.
+    """
+    seen: set[str] = set()
+    names: Sequence[str] = ()
+    for texts, _, names in parts:
+        seen |= {*texts}
+        if not names or "0" in seen:
+            break
+    if not names:
+        return None
+    if "0" in seen or str(len(names)) not in seen:
+        return 0
+    if seen == {str(number + 1) for number in range(len(names))}:
+        return 1
+    raise InputError(
+        f"a label is {len(names)}, but the classes ({in_words(names)}) count from 0 to "
+        f"{len(names) - 1}.\n"
+        f"If 1 means {names[0]}, set data.first_label=1. If not, set it to 0."
+    )
+
+
+def value_of_array(content: bytes, title: str) -> Any:
+    """Return the number, the text or the list that an .npy file holds."""
+    try:
+        values = np.load(io.BytesIO(content), allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{title} can't be read as an array: {error}") from None
+    return text_of(values.item()) if values.size == 1 else values.squeeze().tolist()
+
 
 def in_order(labels: Iterable[str]) -> tuple[list[str], NDArray[np.int32]]:
     """Return the classes in order, and each label's place among them. -1 stays -1."""
@@ -29,20 +80,15 @@ def in_order(labels: Iterable[str]) -> tuple[list[str], NDArray[np.int32]]:
     return classes, np.array([*(place[name] for name in names), -1], np.int32)
 
 
-def labels_from(
-    values: Any, remarks: Remarks, names: Sequence[str] = (), first: int | None = None
-) -> Labels:
-    """Turn an array into text, as a table would have it. A row of numbers becomes a JSON list.
-
-    `names` are those of the classes, and `first` is the number of the first, as `data.first_label`.
-    """
+def labels_from(values: Any, remarks: Remarks, names: Sequence[str] = ()) -> Labels:
+    """Turn an array into text, as a table would have it. A row of numbers becomes a JSON list."""
     values = np.asarray(values)
     if values.dtype.kind in "OSUT":
         return labels_of_texts([text_of(value) for value in values.reshape(len(values)).tolist()])
     values = values.reshape(len(values), -1)
     values = values.astype(np.uint8) if values.dtype == bool else values
     if values.shape[1] > 1 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
-        values, first = values.argmax(1)[:, None], 0  # They are one-hot.
+        return labels_from(values.argmax(1), remarks, names).named(0)  # They are one-hot.
     known = ~np.isnan(values).any(1)
     is_class = values.shape[1] == 1 and (values.dtype.kind == "i" or bool(names))
     is_class = is_class and values[known].min(initial=0) == -1
@@ -54,19 +100,10 @@ def labels_from(
     numbers[known] = places.ravel()
     cells = [[str(value).removesuffix(".0") for value in row] for row in distinct]
     texts = [row[0] if len(row) == 1 else f"[{', '.join(row)}]" for row in cells]
-    if first is None and names and str(len(names)) in texts and "0" not in texts:
-        raise InputError(
-            f"a label is {len(names)}, but the classes ({in_words(names)}) count from 0 to "
-            f"{len(names) - 1}.\n"
-            f"If 1 means {names[0]}, set data.first_label=1. If not, set it to 0."
-        )
-    named = {str(number): name for number, name in enumerate(names, first or 0)}
-    return Labels([named.get(text, text) for text in texts], numbers)
+    return Labels(texts, numbers, names)
 
 
-def labels_of_values(
-    values: Sequence[Any], remarks: Remarks, names: Sequence[str] = (), first: int | None = None
-) -> Labels:
+def labels_of_values(values: Sequence[Any], remarks: Remarks, names: Sequence[str] = ()) -> Labels:
     """Do the same for a list, in which None is no label."""
     known = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     places = [at for at, value in enumerate(known) if value is not None]
@@ -76,10 +113,10 @@ def labels_of_values(
             and (array := np.array([known[at] for at in places])).dtype.kind in "buif"
             and array.size
         ):
-            texts, own = labels_from(array, remarks, names, first)
+            own = labels_from(array, remarks, names)
             numbers = np.full(len(known), -1, np.int64)
-            numbers[places] = own
-            return Labels(texts, numbers)
+            numbers[places] = own.numbers
+            return own._replace(numbers=numbers)
     return labels_of_texts([text_of(value) for value in known])
 
 

@@ -12,15 +12,28 @@ from pipelines.stores.interface import Source
 
 class Subset(Source):
     def __init__(self, whole: Source, chosen: NDArray[np.int64]) -> None:
-        self.whole, self.chosen = whole, chosen
+        """The subset has only those classes that occur in it."""
         self.take_after(whole)
-        self.labels = whole.labels[chosen]
+        if isinstance(whole, Subset):
+            whole, chosen = whole.whole, whole.chosen[chosen]
+        self.whole: Source = whole
+        self.chosen: NDArray[np.int64] = chosen
+        self.files = whole.files
+        present, places = np.unique(np.append(whole.labels[chosen], -1), return_inverse=True)
+        self.classes = [whole.classes[label] for label in present[1:]]
+        self.labels = (places[:-1] - 1).astype(whole.labels.dtype)
         if whole.chunks:
             starts = np.unique(np.searchsorted(chosen, whole.chunks.starts))
             self.chunks = whole.chunks._replace(starts=starts[starts < len(chosen)])
 
     def name(self, index: int) -> str:
         return self.whole.name(int(self.chosen[index]))
+
+    def place(self, index: int) -> tuple[str, str]:
+        return self.whole.place(int(self.chosen[index]))
+
+    def edition(self) -> str | None:
+        return self.whole.edition()
 
     def fetch(self, indices: Sequence[int]) -> list[Content]:
         return self.whole.fetch(self.chosen[list(indices)].tolist())
@@ -31,3 +44,7 @@ class Subset(Source):
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.whole.fingerprint().encode() + self.chosen.tobytes())
         return digest.hexdigest()[:16]
+
+
+def whole_of(source: Source) -> Source:
+    return source.whole if isinstance(source, Subset) else source

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -27,9 +28,11 @@ def build(recipe: TrainingRecipe) -> None:
     """This also fetches published weights, since the nodes may have no internet."""
     # Most runs of a sweep have the same model.
     model = repr((recipe.data, recipe.model, recipe.views, recipe.train.objective, recipe.method))
+    model += recipe.train.target
     if model in _tried:
         return
     try:
+        _check_the_labels(recipe)
         method = _built(recipe, ["any", "class"])
     except MissingPackage as error:
         if not (recipe.container.image or recipe.cluster.python):
@@ -52,12 +55,23 @@ def go_on(recipe: TrainingRecipe) -> None:
     _built(recipe, classes).load_weights(state["model"])
 
 
-def _built(recipe: TrainingRecipe, classes: Sequence[str]) -> Method:
-    recipe = facts.with_kept(recipe)
+def _check_the_labels(recipe: TrainingRecipe) -> None:
+    """What the labels are, and what is held out, depends on all images. The job reuses the list."""
+    data = recipe.data
+    is_asked = recipe.train.supervised or data.val_fraction or data.group_by or data.labels
+    if is_asked and isinstance(data.path, Path) and not recipe.has_checkpoint:
+        sets.Data.open(_with_its_code(recipe), scoring=recipe.eval.enabled)
+
+
+def _with_its_code(recipe: TrainingRecipe) -> TrainingRecipe:
     if recipe.run.code and all(path.exists() for path in recipe.run.code):
         # The run is about to get a new copy of these files.
-        recipe = replace(recipe, run=replace(recipe.run, dir=None))
-    recipe = _with_first_images(recipe)
+        return replace(recipe, run=replace(recipe.run, dir=None))
+    return recipe
+
+
+def _built(recipe: TrainingRecipe, classes: Sequence[str]) -> Method:
+    recipe = _with_first_images(_with_its_code(facts.with_kept(recipe)))
     sets.transform_of(recipe)
     with torch.random.fork_rng([]):
         return methods.build(recipe, classes)
@@ -67,7 +81,7 @@ def _with_first_images(recipe: TrainingRecipe) -> TrainingRecipe:
     """The model depends on the images' channels. Listing all of them could take minutes."""
     if recipe.views.pixels.asked == asked_of(recipe.data, recipe.views):
         return recipe
-    path, choices = recipe.data.path, recipe.data.choices_for("train")
+    path, choices = recipe.data.path, recipe.choices_for("train")
     if isinstance(path, str) and not choices.is_users_own:
         path = "demo"  # Every published set is photos, and this one needs no download.
     return settling.measured(

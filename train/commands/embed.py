@@ -10,7 +10,7 @@ from hpc.settings import yaml_reader
 from hpc.storage import files
 from pipelines import formats
 from pipelines.commands.arguments import add_source
-from pipelines.config import Choices
+from pipelines.config import NO_CHOICES, READING_KEYS, Choices
 from pipelines.formats import inputs, published
 from pipelines.pixels import Pixels
 from train.commands import arguments, models, outputs
@@ -39,7 +39,9 @@ def main(args: argparse.Namespace) -> int:
     settings = model.settings
     outputs.check(args.out, outputs.is_features, ".npz")
     choices = _choices(args, settings)
-    inputs.quick_check("IMAGES", args.source, args.split, 1, choices)
+    if Path(args.source).suffix != ".npy":  # Such a file may be one image, which the job decides.
+        split = "train" if _holds_out(args, settings) else args.split
+        inputs.quick_check("IMAGES", args.source, split, 1, choices)
     if not args.submit:
         return _embed(args, model)
     if not (isinstance(args.source, Path) or choices.is_users_own):
@@ -53,15 +55,24 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _choices(args: argparse.Namespace, settings: TrainingRecipe) -> Choices:
-    """The run's own choices are for its own images, and for a store or a table of the same kind."""
+    """The run's own choices are for its own images, and some for a set of the same kind."""
     data, given = settings.data, yaml_reader.from_overrides(args.overrides, TrainingRecipe)
+    choices = settings.choices_for("val")
     if args.source in (data.path, data.val_path):
-        return data.choices
-    is_alike = Path(args.source).suffix == Path(data.path).suffix != ""
-    kept = [
-        key for key in Choices._fields if f"data.{key}" in given or (is_alike and key == "images")
-    ]
-    return Choices(**{key: getattr(data.choices, key) for key in kept})
+        return choices
+    is_alike = Path(args.source).suffix == Path(data.path).suffix
+    kept = {key.removeprefix("data.") for key in given}
+    kept |= {"images"} if is_alike and (choices.bands or Path(data.path).suffix) else set()
+    unset = {key: getattr(NO_CHOICES, key) for key in READING_KEYS if key not in kept}
+    if choices.channel_axis == "auto":
+        choices = choices._replace(channel_axis=settings.views.pixels.channel_axis)
+    return choices._replace(**unset, bands=choices.bands * ("images" in kept))
+
+
+def _holds_out(args: argparse.Namespace, settings: TrainingRecipe) -> bool:
+    """Without `--split val`, all of the run's own images are embedded."""
+    data = settings.data
+    return bool(data.val_fraction) and args.source == data.path and args.split == "val"
 
 
 def _is_one_array(path: object, pixels: Pixels) -> bool:
@@ -81,6 +92,7 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
     import numpy as np
 
     from pipelines.decoding.images import warn_of
+    from pipelines.reading.holding_out import open_split
     from pipelines.reading.sources import open_source
     from train.data.settling import measured
     from train.distributed import world
@@ -93,7 +105,11 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
         choices = _choices(args, settings)
         if not choices.format and _is_one_array(args.source, settings.views.pixels):
             choices = choices._replace(format="image")
-        source = open_source(args.source, args.split, choices, settings.run)
+        if _holds_out(args, settings):
+            sides = facts.sides_of(settings)
+            source = open_split(args.source, "val", settings.data, choices, settings.run, sides)
+        else:
+            source = open_source(args.source, args.split, choices, settings.run)
         trained_on, settings = settings.views.pixels, measured(settings, source)
         if trained_on.asked is not None and settings.views.pixels.count != trained_on.count:
             raise InputError(
@@ -117,7 +133,7 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
         and not settings.views.pixels.are_photos
     ):
         log.info("The settings differ from the run's, so these images were measured anew.")
-    data_notes.tell_of("IMAGES", source, settings.views)
+    data_notes.tell_of("IMAGES", source, settings.views, args.split)
     with files.replacing(args.out) as file:
         np.savez(
             file,

@@ -4,7 +4,7 @@ import argparse
 import logging
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hpc.commands import as_job
 from hpc.errors import DONE, InputError
@@ -12,7 +12,7 @@ from hpc.settings import yaml_reader
 from hpc.state import scores
 from hpc.storage import files
 from pipelines.config import asked_of
-from pipelines.formats import patterns
+from pipelines.formats import Split, patterns
 from train.commands import arguments, models, outputs
 from train.commands.models import Model
 from train.data import facts
@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
         is_bare and "data.path" not in given
     ):
         raise InputError(
-            "there is nothing to score on. Pass data.val_path=FOLDER.\n"
+            "there is nothing to score on. Pass data.val_path=FOLDER or data.val_fraction=0.2.\n"
             "Unless the model is a run whose images have labels, also pass data.path."
         )
     kinds = ((args.out, outputs.is_scores), (args.predictions, outputs.is_predictions))
@@ -102,9 +102,14 @@ def _learned_from(model: Model, step: int | None) -> Any:
     own = facts.load_recipe(str(model.folder.as_trained(step).path), [])
     path = own.data.path
     is_there = not isinstance(path, Path) or path.exists() or patterns.is_pattern(path)
-    if path == model.settings.data.path or not is_there:
+    if _images(own) == _images(model.settings) or not is_there:
         return None
     return Data.open(own, scoring=False, as_begun=True).train
+
+
+def _images(settings: TrainingRecipe) -> object:
+    data = settings.data
+    return data.path, data.val_fraction, data.choices_for("train")
 
 
 def _other_input(args: argparse.Namespace) -> str:
@@ -118,7 +123,8 @@ def _tell(result: Any, data: Any, step: int) -> None:
     from train.evaluation import scoring
     from train.monitoring import data_notes
 
-    data_notes.tell_of("data.val_path", data.val, data.recipe.views)
+    key, split = ("data.path", "train") if data.sides else ("data.val_path", "val")
+    data_notes.tell_of(key, data.val, data.recipe.views, cast(Split, split))
     warn_of(result.bad["train"] | result.bad["val"])
     log.info(f"Scores at step {step}: {scoring.in_words(result.summary)}")
     log.info(f"They are {scores.basis_in_words(result.record(step))}.")
@@ -154,6 +160,7 @@ def _measure(settings: TrainingRecipe) -> object:
     return (
         data.path,
         data.validation,
+        data.val_fraction,
         data.choices,
         asked_of(data, settings.views),
         settings.views,

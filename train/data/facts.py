@@ -14,6 +14,7 @@ from hpc.storage.runfolder import RunFolder
 from pipelines.config import Choices, DataConfig, asked_of
 from pipelines.formats import Layout, Split
 from pipelines.pixels import Pixels, as_tuples
+from pipelines.reading.holding_out import Sides
 from train.settings.config import Targets
 from train.settings.libraries import Release
 from train.settings.recipe import TrainingRecipe
@@ -70,7 +71,7 @@ def read_facts(run: object, recipe: TrainingRecipe) -> RunFacts | None:
     named = was_auto if recipe.data.backend == "auto" else recipe.data.backend
     return RunFacts(
         layouts=_layouts(folder, recipe.data.choices),
-        pixels=with_statistics_of(kept, from_json(Pixels, measured["pixels"])),
+        pixels=with_statistics_of(kept, pixels_from(measured["pixels"])),
         targets=from_json(Targets, measured["targets"]),
         release=kept,
         backend=backend.get("backend", named),
@@ -89,8 +90,17 @@ def _layouts(folder: RunFolder, choices: Choices) -> dict[Split, Layout]:
 
 def _asked(choices: Choices) -> dict[str, str]:
     """data.root is left out, since it moves with the data."""
-    given = choices._replace(root=None)._asdict()
-    return {key: str(value) for key, value in given.items() if value not in (None, ())}
+    given = choices._replace(root=None).given | {"channel_axis": choices.channel_axis}
+    return {key: str(value) for key, value in given.items() if value != "auto"}
+
+
+def sides_of(recipe: TrainingRecipe) -> Sides | None:
+    """Return what the run has held out, or else what the run has that it starts from."""
+    weights = recipe.model.weights
+    held_by = isinstance(weights, Path) and RunFolder.holding(weights)
+    runs = (recipe.run.dir, held_by[0].path if held_by else weights)
+    found = (Sides.read(RunFolder(x).sides, recipe.data) for x in runs if isinstance(x, Path) and x.is_dir())
+    return next(filter(None, found), None)
 
 
 def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:
@@ -123,6 +133,10 @@ def with_statistics_of(release: Release | None, pixels: Pixels) -> Pixels:
         return pixels
     mean, std = (tuple(each * 3)[:3] for each in (release.mean, release.std))
     return replace(pixels, mean=pixels.mean or mean, std=pixels.std or std)
+
+
+def pixels_from(stored: dict[str, Any]) -> Pixels:
+    return from_json(Pixels, {"as_stored": True} | stored)
 
 
 def from_json(cls: type[_T], stored: dict[str, Any]) -> _T:

@@ -18,12 +18,12 @@ from pipelines.decoding import decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
 from pipelines.formats import Split
-from pipelines.reading.sources import open_source
+from pipelines.reading.sources import of_index, open_source
 from pipelines.stores import storage
 from pipelines.stores.files import FileSource
 from pipelines.stores.index import Index
 from pipelines.stores.interface import Source
-from pipelines.stores.subset import Subset
+from pipelines.stores.subset import whole_of
 from train.data.facts import read_facts
 from train.settings.recipe import TrainingRecipe
 
@@ -45,7 +45,7 @@ def as_begun(recipe: TrainingRecipe, location: Location, split: Split) -> Source
         index.listed_ns = file.stat().st_mtime_ns
     elif not (split == "train" and index.move_to(location, choices)):
         return None
-    return FileSource(index)
+    return of_index(index)
 
 
 def is_the_same(recipe: TrainingRecipe) -> bool:
@@ -53,7 +53,7 @@ def is_the_same(recipe: TrainingRecipe) -> bool:
     kept, file = as_begun(recipe, recipe.data.path, "train"), recipe.kept_index("train")
     if file and not (kept and _labelled_names(kept) <= _labelled_names(_as_it_is_now(recipe))):
         return False
-    found = kept or _as_it_is_now(recipe)
+    found = whole_of(kept or _as_it_is_now(recipe))
     recorded = _recorded(recipe)
     if "images" in recorded:
         return len(found) == recorded["count"] and not _rewritten(recipe, found)
@@ -69,27 +69,25 @@ def is_the_same(recipe: TrainingRecipe) -> bool:
 
 def is_as_guessed(recipe: TrainingRecipe) -> bool:
     """Whether the recipe's keys give the images and labels that an earlier release had guessed."""
+    now = _as_it_is_now(recipe)
     if file := recipe.kept_index("train"):
-        return _labelled_names(FileSource(Index.read(file))) == _labelled_names(
-            _as_it_is_now(recipe)
-        )
-    if recipe.data.first_label:  # It counted from 1 just where the key is now asked for.
-        try:
-            _as_it_is_now(replace(recipe, data=replace(recipe.data, first_label=None)))
-        except InputError:
-            return recipe.data.first_label == 1 and is_the_same(recipe)
-        return False
+        return _labelled_names(FileSource(Index.read(file))) == _labelled_names(now)
+    if recipe.data.first_label:  # It counted from 1 only where the labels don't fit a count from 0.
+        with contextlib.suppress(InputError):
+            layout = _as_it_is_now(replace(recipe, data=replace(recipe.data, first_label=None))).layout
+            return bool(layout and layout.first_label == 1) and is_the_same(recipe)
     return is_the_same(recipe)
 
 
 def check_unchanged(recipe: TrainingRecipe, source: Source | None = None) -> None:
     """Refuse to go on with images that are not those that trained the checkpoint."""
     if "images" not in _recorded(recipe):
+        _check_an_older_store(recipe, source)
         return
     source = source or as_begun(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
-    if len(_whole(source)) != (count := _recorded(recipe)["count"]):
+    if len(whole_of(source)) != (count := _recorded(recipe)["count"]):
         raise InputError(
-            f"the run began with {count:,} images, and data.path now has {len(_whole(source)):,}.\n"
+            f"the run began with {count:,} images, and data.path now has {len(whole_of(source)):,}.\n"
             "Put the old ones back, or pass --force to go on with these."
         )
     if changed := _rewritten(recipe, source):
@@ -99,12 +97,25 @@ def check_unchanged(recipe: TrainingRecipe, source: Source | None = None) -> Non
         )
 
 
+def _check_an_older_store(recipe: TrainingRecipe, source: Source | None) -> None:
+    """An earlier release recorded no layout, but only a hash of a few images."""
+    recorded, data = _recorded(recipe).get("train"), recipe.data
+    is_a_store = isinstance(data.path, Path) and not data.choices.is_users_own
+    if not (recorded and is_a_store) or recipe.kept_index("train"):
+        return
+    if recorded != _one_hash(whole_of(source or _as_it_is_now(recipe))):
+        raise InputError(
+            "data.path does not give the images that the run began with.\nName them with "
+            "data.images, data.axes or data.split=none, or pass --force to go on with these."
+        )
+
+
 def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:
     """A published set has a checksum, and a user's own Dataset may give another item each time."""
     is_files = isinstance(recipe.data.path, Path) and not recipe.data.choices.is_users_own
     if "images" in _recorded(recipe) or source.in_memory:
         return
-    source = _whole(source)
+    source = whole_of(source)
     if not is_files:
         content: dict[str, Any] = {"train": _one_hash(source)}
     else:
@@ -118,7 +129,7 @@ def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:
 def _rewritten(recipe: TrainingRecipe, source: Source) -> list[str]:
     """A file that was repaired does not count. Nor does one that is bad now: it is left out."""
     assert recipe.run.dir
-    source, recorded = _whole(source), _recorded(recipe)
+    source, recorded = whole_of(source), _recorded(recipe)
     now = _hashes(source, map(int, recorded["images"]))
     bad = {line["file"] for line in files.read_lines(RunFolder(recipe.run.dir).bad_files)}
     changed = (int(at) for at, found in now.items() if found != recorded["images"][at])
@@ -157,7 +168,7 @@ def _labelled_names(source: Source) -> set[tuple[str, str | None]]:
 
 
 def _as_it_is_now(recipe: TrainingRecipe) -> Source:
-    return open_source(recipe.data.path, "train", recipe.data.choices_for("train"), recipe.run)
+    return open_source(recipe.data.path, "train", recipe.choices_for("train"), recipe.run)
 
 
 def _recorded(recipe: TrainingRecipe) -> dict[str, Any]:
@@ -179,7 +190,3 @@ def _as_bytes(content: Content) -> bytes:
 
 def _spread(source: Source, count: int) -> list[int]:
     return sorted({*np.linspace(0, len(source) - 1, count).astype(int).tolist()})
-
-
-def _whole(source: Source) -> Source:
-    return source.whole if isinstance(source, Subset) else source

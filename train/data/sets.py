@@ -15,17 +15,16 @@ from hpc.errors import InputError
 from hpc.state import user_code
 from hpc.storage.runfolder import RunFolder
 from pipelines.config import Backend, Location
-from pipelines.formats import Split, lists_files
+from pipelines.formats import Split, stores
 from pipelines.loader import Loader
 from pipelines.plan import BLOCK_SIZE, Plan, shuffled
-from pipelines.reading import staging
+from pipelines.reading import holding_out, staging
 from pipelines.reading.sources import open_source
 from pipelines.reading.staging import staged
 from pipelines.rendering.finishing import Transform
-from pipelines.stores.files import FileSource
 from pipelines.stores.index import Index
 from pipelines.stores.interface import Source
-from pipelines.stores.subset import Subset
+from pipelines.stores.subset import Subset, whole_of
 from train.data import facts, recognition, settling, targets, view_backend
 from train.data.facts import RunFacts
 from train.distributed.world import World
@@ -41,6 +40,8 @@ class Data:
     new_indexes: dict[Split, Index]
     """The lists of images that the run folder does not have yet."""
 
+    sides: holding_out.Sides | None = None
+
     @classmethod
     def open(
         cls, recipe: TrainingRecipe, *, scoring: bool, device: torch.device | None = None,
@@ -54,15 +55,19 @@ class Data:
 
         def opened(location: Location, split: Split) -> Source:
             kept = recognition.as_begun(recipe, location, split) if as_begun else None
-            choices = recipe.data.choices_for(split)
-            source = kept or open_source(location, split, choices, recipe.run)
-            if isinstance(source, FileSource) and not kept:
-                new_indexes[split] = source.index
+            source = kept or open_source(location, split, recipe.choices_for(split), recipe.run)
+            if source.files and not kept:
+                new_indexes[split] = source.files.index
             return source
 
-        train = opened(recipe.data.path, "train")
-        location = recipe.data.validation if scoring else None
-        val = opened(location, "val") if location else None
+        train, val, sides = opened(recipe.data.path, "train"), None, None
+        if recipe.data.val_fraction:
+            choices, earlier = recipe.choices_for("train"), facts.sides_of(recipe)
+            parts, sides = holding_out.divide(train, recipe.data, choices, recipe.run, earlier)
+            train, val = parts["train"], parts["val"] if scoring else None
+        elif scoring and (location := recipe.data.validation):
+            val = opened(location, "val")
+            _check_the_two_paths(recipe, train, val)
         recipe = settling.measured(recipe, train)
         if val is not None or recipe.train.supervised:
             _check_labelled(recipe, train, val)
@@ -72,15 +77,16 @@ class Data:
         if val is not None:
             _check_comparable(recipe, train, val)
         backend = view_backend.choose(recipe, device)
-        return cls(recipe=recipe, backend=backend, train=train, val=val, new_indexes=new_indexes)
+        return cls(recipe=recipe, backend=backend, train=train, val=val, new_indexes=new_indexes, sides=sides)
 
     @property
     def facts(self) -> RunFacts:
         recipe = self.recipe
-        sources: dict[Split, Source | None] = {"train": self.train, "val": self.val}
+        sources: dict[Split, Source | None] = {"train": self.train}
+        sources["val"] = None if self.sides else self.val
         layouts = {split: source.layout for split, source in sources.items() if source}
         return RunFacts(
-            layouts={split: x for split, x in layouts.items() if x and not lists_files(x.format)},
+            layouts={split: x for split, x in layouts.items() if x and x.format in stores.KINDS},
             pixels=recipe.views.pixels,
             targets=recipe.train.targets,
             release=recipe.model.release,
@@ -125,13 +131,15 @@ class Data:
         """Write what the run needs to go on with the same data."""
         folder.measured.parent.mkdir(exist_ok=True)
         self.facts.write(folder, self.recipe.data.choices)
+        if self.sides:
+            self.sides.write(folder.sides)
         for split, index in self.new_indexes.items():
             index.copy_to(folder.index(split))
         recognition.record(folder, self.recipe, self.train)
 
     def staged_copies(self) -> list[str]:
-        wholes = (own.whole if isinstance(own, Subset) else own for own in (self.train, self.val))
-        return [each.path for each in wholes if isinstance(each, staging.Staged)]
+        wholes = (whole_of(own) for own in (self.train, self.val) if own)
+        return [*dict.fromkeys(each.path for each in wholes if isinstance(each, staging.Staged))]
 
     def plan(self) -> Plan:
         images, batch_size = len(self.train), self.recipe.train.batch_size
@@ -209,10 +217,33 @@ def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray
 def _check_labelled(recipe: TrainingRecipe, train: Source, val: Source | None) -> None:
     for key, source in (("data.path", train), ("data.val_path", val)):
         if source is not None and not source.classes:
-            raise recipe.no_labels(key, source.name(0))
+            raise recipe.no_labels(key, source.remarks.why_unlabelled(source.name(0)))
+
+
+def _check_the_two_paths(recipe: TrainingRecipe, train: Source, val: Source) -> None:
+    data = recipe.data
+    firsts = {each.layout.first_label for each in (train, val) if each.layout}
+    if firsts >= {0, 1}:
+        raise InputError(
+            "the labels of one path count from 1, and those of the other may count from 0.\n"
+            "Set data.first_label to 1 or to 0."
+        )
+    if data.group_by and data.val_path:
+        trained, scored = (
+            {*holding_out.groups_of(source, path, split, recipe.choices_for(split), recipe.run)}
+            for split, source, path in zip(facts.SPLITS, (train, val), (data.path, data.val_path), strict=True)
+        )
+        if shared := sorted(trained & scored):
+            raise InputError(
+                f"data.path and data.val_path share {len(shared):,} of the groups of "
+                f"data.group_by={data.group_by}, such as {shared[0] or 'the top folder'}.\n"
+                "Divide the groups between them, or let data.val_fraction do so."
+            )
 
 
 def _check_comparable(recipe: TrainingRecipe, train: Source, val: Source) -> None:
+    if not (recipe.train.supervised or recipe.choices_for("train").as_stored):
+        targets.check_that_they_are_classes(train, recipe)
     kind, classes = recipe.train.targets.kind, renumbered(val, train.classes)[0]
     if kind != "class":
         values = targets.table(val.classes, recipe.train.targets)

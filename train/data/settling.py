@@ -44,7 +44,7 @@ def _run_of(weights: object) -> Path | None:
 
 def _pixels_of_an_export(weights: object) -> Pixels | None:
     about = isinstance(weights, Path) and files.read_json(description_of(weights))
-    return facts.from_json(Pixels, about["pixels"]) if about and "pixels" in about else None
+    return facts.pixels_from(about["pixels"]) if about and "pixels" in about else None
 
 
 def description_of(export: Path) -> Path:

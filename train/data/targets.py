@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from hpc.errors import InputError
 from pipelines.formats.listing import in_words
+from pipelines.formats.names import says
 from pipelines.reading.outliers import FAR, USUAL_FILLS
 from pipelines.stores.interface import Source
 from train.settings.config import TargetKind, Targets
@@ -21,7 +22,10 @@ from train.settings.recipe import TrainingRecipe
 
 Table = NDArray[np.float64]
 
-MOST_FRACTIONAL_CLASSES = 20
+FEW_VALUES = 20
+"""So few different numbers may well be classes, whichever numbers they are."""
+
+_QUANTITIES = ("count", "counts", "num", "year", "age", "size", "amount", "total", "days")
 _BETWEEN_TAGS = r"[;|,]"
 _YES = ("1", "true", "yes", "y", "positive", "pos")
 
@@ -31,8 +35,8 @@ def measure(source: Source, recipe: TrainingRecipe) -> Targets:
     counts = np.bincount(source.labels[source.labels >= 0], minlength=len(source.classes))
     targets = kept
     if kept.asked != config.target:
-        kind = _likely_kind(source.classes, recipe) if config.target == "auto" else config.target
-        names = _names(kind, source.classes, counts, recipe.data.labels)
+        kind = likely_kind(source, recipe) if config.target == "auto" else config.target
+        names = _names(kind, source.classes, counts, recipe)
         targets = Targets(kind=kind, names=names, asked=config.target)
         if kind == "regression":
             values = table(source.classes, targets)
@@ -89,20 +93,61 @@ def refuse_strays(source: Source, values: Table) -> None:
         )
 
 
-def _likely_kind(labels: Sequence[str], recipe: TrainingRecipe) -> TargetKind:
-    rows = [_numbers(label) for label in labels]
-    has_fractions = all(rows) and any(value % 1 for row in rows for value in row or ())
+def likely_kind(source: Source, recipe: TrainingRecipe) -> TargetKind:
+    labels, rows = source.classes, [_numbers(label) for label in source.classes]
+    values = [value for row in rows for value in row or ()] if all(rows) else []
+    has_fractions = any(value % 1 for value in values)
     if all(_list(label) is not None for label in labels):
-        are_columns = len(recipe.data.labels) > 1 and all(rows) and not _are_flags(rows)
-        return "regression" if has_fractions or are_columns else "multilabel"
-    if has_fractions and len(labels) > MOST_FRACTIONAL_CLASSES:
+        if not values or _are_flags(rows) or len({len(row or ()) for row in rows}) > 1:
+            return "multilabel"
+        if has_fractions or recipe.data.labels[1:]:
+            return "regression"
+        raise _question(labels, "regression", "multilabel")
+    if has_fractions and len(labels) > FEW_VALUES:
         return "regression"
+    if values and len(labels) > 2 and not _are_classes(values, source):
+        raise _question(labels, "regression", "class")
     return "binary" if len(labels) == 2 and recipe.views.kind == "none" else "class"
 
 
+def check_that_they_are_classes(source: Source, recipe: TrainingRecipe) -> None:
+    """kNN and the linear probe would take each different number for a class."""
+    with contextlib.suppress(_UnknownTarget):
+        if recipe.train.target == "class" or likely_kind(source, recipe) != "regression":
+            return
+    raise InputError(
+        f"scores need classes, but the labels are numbers such as {in_words(source.classes)}.\n"
+        "If they are classes, set train.target=class. If not, choose others with data.labels."
+    )
+
+
+class _UnknownTarget(InputError):
+    """Numbers may be classes, or they may be amounts."""
+
+
+def _question(labels: Sequence[str], *kinds: TargetKind) -> InputError:
+    return _UnknownTarget(
+        f"the labels are numbers such as {in_words(labels)}, which may be amounts or not.\n"
+        f"Set train.target to {' or to '.join(kinds)}."
+    )
+
+
+def _are_classes(values: Sequence[float], source: Source) -> bool:
+    """Classes are folders, or small whole numbers that come often and leave few gaps."""
+    columns = source.layout.labels if source.layout else ()
+    if not columns and not (source.layout and source.layout.format == "filelist"):
+        return True
+    if any(value % 1 for value in values) or any(says(name, _QUANTITIES) for name in columns):
+        return False
+    if len(values) <= FEW_VALUES:
+        return max(map(abs, values)) < 1000
+    return max(values) < 2 * len(values) and 2 * len(values) <= (source.labels >= 0).sum()
+
+
 def _names(
-    kind: TargetKind, labels: Sequence[str], counts: NDArray[np.int64], columns: Sequence[str]
+    kind: TargetKind, labels: Sequence[str], counts: NDArray[np.int64], recipe: TrainingRecipe
 ) -> tuple[str, ...]:
+    columns = recipe.data.labels
     if kind == "class":
         return ()
     if kind == "binary":
@@ -112,7 +157,7 @@ def _names(
         return (yes[0] if len(yes) == 1 else labels[1 - int(counts[::-1].argmin())],)
     rows = [_numbers(label) for label in labels]
     if kind == "multilabel" and not _are_flags(rows):
-        spaced = not any(re.search(_BETWEEN_TAGS, label) for label in labels)
+        spaced = _are_spaced(labels) if recipe.train.split_tags is None else recipe.train.split_tags
         return tuple(sorted({tag for label in labels for tag in _tags(label, spaced=spaced)}))
     count = len(rows[0] or [0])
     numbered = [f"label {number}" for number in range(count)] if count > 1 else ["the label"]
@@ -156,6 +201,22 @@ def _numbers(label: str) -> list[float] | None:
         cells = [label] if (given := _list(label)) is None else map(str, given)
         return [words[cell.lower()] if cell.lower() in words else float(cell) for cell in cells]
     return None
+
+
+def _are_spaced(labels: Sequence[str]) -> bool:
+    """Tags combine, so that their words are fewer than the labels, or are also labels alone."""
+    if any(_list(label) is not None or re.search(_BETWEEN_TAGS, label) for label in labels):
+        return False
+    words = {word for label in labels if " " in label for word in label.split()}
+    if all(word.isdecimal() for word in words):
+        return True
+    if words & {*labels} or len(words) <= sum(" " in label for label in labels):
+        example = next(label for label in labels if " " in label)
+        raise InputError(
+            f'the label "{example[:100]}" may be one tag, or a tag for each word.\n'
+            "Set train.split_tags to false or to true."
+        )
+    return False
 
 
 def _tags(label: str, *, spaced: bool) -> list[str]:

@@ -1,8 +1,10 @@
 """Telling the user how their data is read, what is left out, and which settings can't apply."""
 
 import logging
+import shlex
 
 from pipelines.config import ViewsConfig
+from pipelines.formats import Split
 from pipelines.reading import measuring
 from pipelines.stores.interface import Source
 from train.data import targets
@@ -13,11 +15,15 @@ log = logging.getLogger(__name__)
 
 def tell(data: Data) -> None:
     views, pixels = data.recipe.views, data.recipe.views.pixels
+    tell_of("data.path", data.train, views)
+    if data.sides:
+        by = f", by {data.recipe.data.group_by}" * bool(data.recipe.data.group_by)
+        log.info(f"data.val_fraction holds out {len(data.sides.held_out):,} more images{by}.")
+    elif data.val is not None:
+        tell_of("data.val_path", data.val, views, "val")
     if not pixels.are_photos:
         taken = f", of which the model gets {pixels.count}" * (pixels.count != pixels.bands)
-        axis = {"auto": "", "first": " first", "last": " last"}[pixels.channel_axis]
-        where = f" Arrays have their bands{axis} (data.channel_axis)." * bool(axis)
-        log.info(f"The data is {pixels}{taken}.{where}")
+        log.info(f"The data is {pixels}{taken}.")
     if data.recipe.train.targets.names:
         log.info(targets.in_a_sentence(data.recipe.train.targets))
     if data.recipe.kept_index("train") and "train" not in data.new_indexes:
@@ -25,9 +31,6 @@ def tell(data: Data) -> None:
             "The run keeps the list of images and labels that it began with. To list them again, "
             "pass data.path with --force."
         )
-    tell_of("data.path", data.train, views)
-    if data.val is not None:
-        tell_of("data.val_path", data.val, views)
     for sentence in dict.fromkeys(map(_without_effect, views.by_group().values())):
         if sentence:
             log.info(sentence)
@@ -38,7 +41,9 @@ def tell(data: Data) -> None:
             log.info(f"Each batch draws on {data.plan().lanes} of the store's chunks.")
 
 
-def tell_of(key: str, source: Source, views: ViewsConfig) -> None:
+def tell_of(key: str, source: Source, views: ViewsConfig, split: Split = "train") -> None:
+    if source.layout:
+        log.info(f"{key} is read as {shlex.join(source.layout.as_keys(split))}")
     for sentence in source.remarks.sentences():
         log.info(f"{key}: {sentence}")
     if not source.in_memory:

@@ -76,8 +76,13 @@ class TrainConfig:
     """With `supervised`, train on this share of each class."""
 
     target: Literal["auto"] | TargetKind = "auto"
-    """With `supervised`, what a label is. `auto` takes lists for `multilabel`, fractions for
-    `regression`, two classes of rows for `binary`, and anything else for `class`."""
+    """What a label is. Without `supervised`, it can only be a `class`. `auto` takes lists of names
+    for `multilabel`, many fractions for `regression`, two classes of rows for `binary`, and names
+    or numbers that count from 0 or 1 for `class`. For other numbers, it must be set."""
+
+    split_tags: bool | None = None
+    """With `multilabel`, whether a space separates tags, as in `cloud rain`. Unset: only between
+    numbers. It must be set if the labels could be meant either way."""
 
     class_weight: Literal["balanced"] | tuple[Positive, ...] = ()
     """With `supervised`, the weight of each class in the loss. For yes-or-no targets, it is the
@@ -108,8 +113,9 @@ class TrainConfig:
     """Use only GPU algorithms that repeat bit for bit. It costs speed."""
 
     def __post_init__(self) -> None:
-        for key in ("label_fraction", "target", "class_weight"):
-            if getattr(self, key) != getattr(TrainConfig, key) and not self.supervised:
+        for key in ("label_fraction", "target", "split_tags", "class_weight"):
+            usual = (getattr(TrainConfig, key), "class")
+            if getattr(self, key) not in usual and not self.supervised:
                 raise SettingError(key, "is only for train.objective=supervised.")
 
     @property

@@ -74,7 +74,7 @@ def _of_data(recipe: TrainingRecipe) -> Iterator[tuple[str, str]]:
     if recipe.eval.enabled or recipe.run.command:
         paths.append(("data.val_path", data.val_path, "val"))
     for key, path, split in paths:
-        kinds = inputs.kinds_of_files(path, split, data.choices)
+        kinds = inputs.kinds_of_files(path, split, recipe.choices_for(split))
         yield from ((name, key) for kind in sorted(kinds) for name in extras.READERS.get(kind, ()))
 
 

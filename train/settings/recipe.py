@@ -15,8 +15,8 @@ from hpc.settings.schema import flatten
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines import formats
-from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig, asked_of
-from pipelines.formats import inputs, patterns, published, stores
+from pipelines.config import READING_KEYS, STAGE_VARIABLE, Choices, DataConfig, ViewsConfig, asked_of
+from pipelines.formats import Split, inputs, patterns, published
 from pipelines.formats.inputs import QuickCheck
 from train.settings import idle_keys, torchvision_names
 from train.settings.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
@@ -25,13 +25,14 @@ from train.settings.model_config import ModelConfig
 
 log = logging.getLogger(__name__)
 
+_READING = tuple(f"data.{key}" for key in READING_KEYS if key not in ("format", "root", "val_split"))
+_HOLDING_OUT = ("data.val_fraction", "data.group_by")
 _LEARNING = (
-    "run.seed", "data.path", "data.shuffle", "data.images", "data.labels", "data.first_label",
-    "data.channel", "data.range", "data.nodata", "views.", "model.", "train.", "method", "optim.",
+    "run.seed", "data.path", "data.shuffle", *_READING, *_HOLDING_OUT, "data.channel", "data.range",
+    "data.nodata", "views.", "model.", "train.", "method", "optim.",
 )  # fmt: skip
 _FREE = ("train.device", "train.deterministic", "train.compile")
 _NEED_NO_TRIAL = ("convnet", *torchvision_names.NAMES)
-_ONCE_GUESSED = ("data.images", "data.first_label")
 _PATHS = ("data.path", "model.weights")
 
 
@@ -72,6 +73,15 @@ class TrainingRecipe(Recipe):
         file = self.run.dir and RunFolder(self.run.dir).index(split)
         return file if file and file.exists() else None
 
+    def choices_for(self, split: Split) -> Choices:
+        """Return all that decides how a split's path is read."""
+        run = self.run.dir if self.has_checkpoint else None
+        measured = run and (files.read_json(RunFolder(run).measured) or {"pixels": {}})
+        return self.data.choices_for(split)._replace(
+            as_rows=self.views.kind == "none",
+            as_stored=bool(measured and measured["pixels"].get("as_stored", True)),
+        )
+
     def input_paths(self) -> list[Path]:
         weights = [self.model.weights] if isinstance(self.model.weights, Path) else []
         train = formats.folders(self.data.path, "train", self.data.choices)
@@ -82,12 +92,16 @@ class TrainingRecipe(Recipe):
         return super().node_folders() | ({STAGE_VARIABLE: stage} if stage else {})
 
     def learning_settings(self) -> dict[str, Any]:
+        """A key counts as unchanged if it only says where the run's images are, or what they are."""
+        settings, unset = self.learning_settings_as_given(), flatten(TrainingRecipe())
+        if self._has_its_images_elsewhere:
+            del settings["data.path"]
+        return settings | {key: unset[key] for key in self._keys_for_old_guesses}
+
+    def learning_settings_as_given(self) -> dict[str, Any]:
         settings = flatten(self)
         if self.model.weights == "auto":  # Runs of the first release have recorded it as unset.
             settings["model.weights"] = None
-        if self._has_its_images_elsewhere:
-            del settings["data.path"]
-        settings |= dict.fromkeys(self._keys_for_old_guesses)
         return {
             key: value
             for key, value in settings.items()
@@ -103,6 +117,12 @@ class TrainingRecipe(Recipe):
 
     def check_going_on(self, *, force: bool, has_other_code: bool) -> None:
         """What a light install can't check is left to the job. The run keeps its earlier recipe."""
+        before, now = self._learned(), flatten(self)
+        if before and self.data.val_fraction and any(before.get(x) != now[x] for x in _HOLDING_OUT):
+            raise InputError(
+                "data.val_fraction and data.group_by would hold out images that this run has "
+                "trained on.\nLeave them as they were, or begin a new run."
+            )
         with contextlib.suppress(ModuleNotFoundError, MissingPackage):
             if force or has_other_code:
                 catalog.load("train.checkpoints.trial:go_on")(self)
@@ -135,7 +155,7 @@ class TrainingRecipe(Recipe):
             self.method or self.views.groups or self.views.transform or self.model.first_weights
         )
         is_plain &= asked_of(self.data, self.views) == "{}" and not self.data.choices.is_users_own
-        if is_plain and self.model.backbone in _NEED_NO_TRIAL and not self._may_lack_an_axis():
+        if is_plain and self.model.backbone in _NEED_NO_TRIAL and not self._needs_a_closer_look():
             return
         try:
             catalog.load("train.checkpoints.trial:build")(self)
@@ -145,6 +165,7 @@ class TrainingRecipe(Recipe):
     def check_inputs(self, world_size: int) -> None:
         self._check_batch(world_size)
         if not self._goes_on_with_its_list():
+            self._check_reading_keys()
             self._check_images()
         elif self.data.val_path and self.eval.enabled:
             self.check_labels(scoring=True, seen=QuickCheck(self.train.batch_size))
@@ -159,21 +180,21 @@ class TrainingRecipe(Recipe):
         data = self.data
         checks = {
             "data.path": seen
-            or inputs.quick_check("data.path", data.path, "train", 1, data.choices_for("train"))
+            or inputs.quick_check("data.path", data.path, "train", 1, self.choices_for("train"))
         }
         if scoring and data.val_path:
             checks["data.val_path"] = inputs.quick_check(
-                "data.val_path", data.val_path, "val", 1, data.choices
+                "data.val_path", data.val_path, "val", 1, self.choices_for("val")
             )
+        scores = scoring and bool(data.val_path or data.val_fraction)
         for key, check in checks.items():
-            if check.unlabelled and (self.train.supervised or len(checks) > 1):
+            if check.unlabelled and (self.train.supervised or scores):
                 raise self.no_labels(key, check.unlabelled)
-        if val := checks.get("data.val_path"):
-            train = checks["data.path"]
-            if train.only_class and not self.train.supervised:
-                raise self.one_class(train.only_class)
-            if data.path == data.val_path and val.first and val.first == train.first:
-                raise self.nothing_held_out()
+        train, val = checks["data.path"], checks.get("data.val_path")
+        if scores and train.only_class and not self.train.supervised:
+            raise self.one_class(train.only_class)
+        if val and data.path == data.val_path and val.first and val.first == train.first:
+            raise self.nothing_held_out()
 
     def check_packages(self) -> None:
         catalog.load("train.settings.needs:check_this_python")(self)
@@ -202,8 +223,9 @@ class TrainingRecipe(Recipe):
     def _keys_for_old_guesses(self) -> list[str]:
         """Return the keys that only say what an earlier release guessed when it began this run."""
         before, now = self._learned(), flatten(self)
-        keys = [key for key in _ONCE_GUESSED if before.get(key) is None and now[key] is not None]
-        if not (keys and before) or "data.first_label" in before:  # That release had no such key.
+        unset = (None, [], ())
+        keys = [key for key in _READING if before.get(key) in unset and now[key] not in unset]
+        if not (keys and before) or "data.split" in before:  # That release had no such key.
             return []
         try:
             return keys if catalog.load("train.data.recognition:is_as_guessed")(self) else []
@@ -212,13 +234,15 @@ class TrainingRecipe(Recipe):
         except InputError:
             return []
 
-    def _may_lack_an_axis(self) -> bool:
-        """Whether the images are arrays that have not been measured yet."""
+    def _needs_a_closer_look(self) -> bool:
+        """Whether only opening the data shows its axes, its groups or what its labels are."""
+        if self.has_checkpoint:
+            return False
         data = self.data
-        kinds = (
-            () if self.has_checkpoint else inputs.kinds_of_files(data.path, "train", data.choices)
-        )
-        return any(kind == ".npy" or kind in stores.KINDS for kind in kinds)
+        if self.train.supervised or data.group_by or data.val_fraction:
+            return True
+        kinds = inputs.kinds_of_files(data.path, "train", self.choices_for("train"))
+        return not kinds <= {".jpg", ".jpeg", ".png"} or bool(data.val_path and data.labels)
 
     def _goes_on_with_its_list(self) -> bool:
         """Such a run does not list its images again, so what that would find is of no account."""
@@ -226,6 +250,11 @@ class TrainingRecipe(Recipe):
         is_there = Path(self.data.path).exists() or patterns.is_pattern(Path(self.data.path))
         has_layout = self.run.dir and RunFolder(self.run.dir).layout("train").exists()
         return bool(is_same and (self.kept_index("train") or has_layout) and is_there)
+
+    def _check_reading_keys(self) -> None:
+        """The same keys serve both paths, so a key need have an effect on only one."""
+        paths: dict[Split, Any] = {"train": self.data.path, "val": self.data.val_path}
+        inputs.refuse_idle_keys(paths, self.data.choices)
 
     def _check_batch(self, world_size: int) -> None:
         batch_size, chunks = self.train.batch_size, self.train.chunks
@@ -244,7 +273,7 @@ class TrainingRecipe(Recipe):
     def _check_images(self) -> None:
         batch_size = self.train.batch_size
         seen = inputs.quick_check(
-            "data.path", self.data.path, "train", batch_size, self.data.choices_for("train")
+            "data.path", self.data.path, "train", batch_size, self.choices_for("train")
         )
         if seen.unopened and not (self.container.image or self.cluster.python):
             raise InputError(f"data.path: {seen.unopened}")
@@ -273,23 +302,26 @@ class TrainingRecipe(Recipe):
         if theirs != ours and {theirs, ours} <= {*_NEED_NO_TRIAL}:
             raise InputError(f"model.weights is a run of {theirs}. Pass model.backbone={theirs}.")
 
-    def no_labels(self, key: str, example: str) -> InputError:
-        lack = f"{example} in {key} is in no class folder, and has no label"
+    def no_labels(self, key: str, why: str) -> InputError:
         if self.train.supervised:
-            return InputError(f"train.objective=supervised needs labels, but {lack}.")
+            return InputError(f"train.objective=supervised needs labels, but in {key}, {why}")
         return InputError(
-            f"scores need labels, but {lack}.\n"
-            f"Point {key} at labelled images. To train without scores, leave data.val_path unset."
+            f"scores need labels, but in {key}, {why}\n"
+            f"Point {key} at labelled images. To train without scores, {self._without_scores}."
         )
+
+    @property
+    def _without_scores(self) -> str:
+        return f"leave data.{'val_fraction' if self.data.val_fraction else 'val_path'} unset"
 
     def one_class(self, name: str) -> InputError:
         return InputError(
             f"scores need two classes or more, but every label in data.path is {name}.\n"
-            "To train without scores, leave data.val_path unset."
+            f"To train without scores, {self._without_scores}."
         )
 
     def nothing_held_out(self) -> InputError:
         return InputError(
             "data.path and data.val_path have the same images, so a score would mean nothing.\n"
-            "Point data.val_path at other images. To train without scores, leave it unset."
+            "Point data.val_path at other images, or set data.val_fraction in its place."
         )

@@ -7,21 +7,23 @@ first rows name real files.
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, filterfalse, islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats import roots
+from pipelines.formats import roots, selection, splits
 from pipelines.formats.filelist import label_columns
 from pipelines.formats.filelist.rows import lines_of, rows_of, trial_rows
-from pipelines.formats.listing import Entry, Listing
-from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, Split, is_image
+from pipelines.formats.listing import Entry, Listing, the_images
+from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, Split, is_image, is_mask, says
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", "")
-KEYS = ("root", "images", "labels")
+KEYS = ("root", "images", "labels", "masks", "axes", "split", "train_split", "val_split")
 
+_MOST_COLUMNS = 100
+_USUAL_TITLES = (*IMAGE_NAMES, "file", "filename", "path", "filepath")
 _DELIMITERS = ("\t", ",", ";", "|", " ")
 _ROWS_FOR_NAMES, _ROWS_FOR_LABELS, _ROWS_FOR_FOLDERS = 50, 10_000, 200_000
 
@@ -71,23 +73,65 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     listing(path)
     if not (lines := _telling_lines(path)):
         return
-    names = _find_names(path, lines, split, listing)
+    each_band = _find_names(path, lines, split, listing)
+    names, choices = each_band[0], listing.choices
     if names.endings:
         listing(names.root)
-    rows = rows_of(path, names.delimiter)
-    first = list(islice(rows, _ROWS_FOR_LABELS))
+    first = list(islice(rows_of(path, names.delimiter), _ROWS_FOR_LABELS))
     heading, start = _heading(first, names)
     sample = [row for row in first[start:] if _is_entry(row, names, heading)]
     columns = label_columns.choose(path, heading, sample, names.column, listing)
     label_of = label_columns.reader(columns, sample, listing)
+    split_of, taken = _splits(path, names, heading, start, split, listing)
     inside = names.root.is_relative_to(path.parent)
     root = str(names.root.relative_to(path.parent) if inside else names.root)
-    for number, row in enumerate(chain(first, rows)):
-        if number >= start and _is_entry(row, names, heading):
-            name = names.of(row)
-            yield Entry(name if root == "." else os.path.join(root, name), label_of(row))  # noqa: PTH118
-        elif row != heading:
-            listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
+    listing.settled["root"] = None if root == "." else names.root
+
+    def listed() -> Iterator[Entry]:
+        for number, row in enumerate(rows_of(path, names.delimiter)):
+            if number >= start and _is_entry(row, names, heading):
+                label, own = label_of(row), split_of(row)
+                for name in (band.of(row) for band in each_band):
+                    yield Entry(name if root == "." else os.path.join(root, name), label, split=own)  # noqa: PTH118
+            elif row != heading:
+                listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
+
+    found = selection.without_masks(splits.only(taken, listed(), listing), path, listing)
+    survey = [names.of(row) for row in sample]
+    if endings := _endings(listing):
+        survey = [name for name in survey if selection.band_of(name, endings)]
+        found = (x for _, own in selection.with_endings(found, endings, listing) for x in own)
+    selection.refuse_masks(survey, path, listing)
+    if not (choices.images or choices.bands):
+        selection.refuse_band_files(survey, path)
+    yield from found
+
+
+def _splits(
+    path: Path, names: _Names, heading: list[str], start: int, split: Split, listing: Listing
+) -> tuple[Callable[[list[str]], str], tuple[str, ...] | None]:
+    """Return a function from a row to the name of its split, and the splits to read."""
+    if not (column := splits.column_among(heading, listing)):
+        return lambda row: "", None
+    at = label_columns.number_of("split", column, heading, _MOST_COLUMNS, path)
+
+    def split_of(row: list[str]) -> str:
+        return row[at] if row[at:] else ""
+
+    found: set[str] = set()
+    for row in islice(rows_of(path, names.delimiter), start, None):
+        if split_of(row) not in found and _is_entry(row, names, heading):
+            found.add(split_of(row))
+    if not splits.column_is_meant(column, found, listing):
+        return split_of, None
+    listing.settled["split"] = column
+    return split_of, splits.choose(found, path, split, listing)
+
+
+def _endings(listing: Listing) -> Sequence[str]:
+    """Return `data.images`, if that names files and not columns."""
+    given = listing.choices.bands or (listing.choices.images or "",)
+    return given if all(is_image(each) or each.endswith("/") for each in given) else ()
 
 
 def _telling_lines(path: Path) -> list[str]:
@@ -123,7 +167,8 @@ def _heading(rows: list[list[str]], names: _Names) -> tuple[list[str], int]:
     return (rows[chosen[-1]], chosen[-1] + 1) if chosen else ([], 0)
 
 
-def _find_names(path: Path, lines: list[str], split: Split, listing: Listing) -> _Names:
+def _find_names(path: Path, lines: list[str], split: Split, listing: Listing) -> list[_Names]:
+    """Return where the names of the images are, or those of each band."""
     tables = {each: list(islice(trial_rows(lines, each), _ROWS_FOR_NAMES)) for each in _DELIMITERS}
     for group in roots.candidates(path, split, listing, usual=[path.parent]):
         for by_stem in (False, True):
@@ -137,7 +182,7 @@ def _find_names(path: Path, lines: list[str], split: Split, listing: Listing) ->
                 most = {each.root: found[each] for each in sorted(found, key=found.__getitem__)}
                 root = roots.choose(path, most, split, listing, usual=[path.parent])
                 found = {names: count for names, count in found.items() if names.root == root}
-                return _choose_column(path, found, tables, listing)
+                return _choose_columns(path, found, tables, listing)
     # A stray quote may have hidden the names. If so, reading the table says where it is.
     list(islice(rows_of(path, max(_DELIMITERS[:-1], key="".join(lines).count)), _ROWS_FOR_NAMES))
     example = lines[min(len(lines), _ROWS_FOR_NAMES) - 1].strip()[:200]
@@ -156,29 +201,33 @@ def _guesses(tables: dict[str, list[list[str]]], root: Path, *, by_stem: bool) -
         if not endings:
             return
     for delimiter, rows in tables.items():
-        for column in range(min(100, max(map(len, rows), default=0))):
+        for column in range(min(_MOST_COLUMNS, max(map(len, rows), default=0))):
             yield _Names(delimiter, column, root, tuple(sorted(endings)))
 
 
-def _choose_column(
+def _choose_columns(
     path: Path, found: dict[_Names, int], tables: dict[str, list[list[str]]], listing: Listing
-) -> _Names:
-    best = max(found, key=found.__getitem__)
+) -> list[_Names]:
+    best, choices = max(found, key=found.__getitem__), listing.choices
     rows = tables[best.delimiter]
-    heading, _ = _heading(rows, best)
-    if given := listing.choices.images:
-        column = label_columns.number_of("images", given, heading, max(map(len, rows)), path)
-        return _Names(best.delimiter, column, best.root, best.endings)
-    titles = {
-        names: (heading[names.column :] or [f"column {names.column}"])[0]
-        for names, count in found.items()
+    heading, start = _heading(rows, best)
+    if (choices.bands or choices.images) and not _endings(listing):
+        width, given = max(map(len, rows)), choices.bands or (str(choices.images),)
+        columns = (label_columns.number_of("images", x, heading, width, path) for x in given)
+        return [replace(best, column=column) for column in columns]
+    fitting = {  # Two columns may name the same files.
+        tuple(map(names.of, rows[start:])): names
+        for names, count in reversed(found.items())
         if names.delimiter == best.delimiter and 2 * count > found[best]
     }
-
-    def preference(names: _Names) -> tuple[bool, ...]:
-        words = label_columns.plain(titles[names]).split("_")
-        return not any(words), "mask" in words, not {*words} & {*IMAGE_NAMES, "file", "path"}
-
-    best = min(titles, key=preference)
-    listing.remarks.chose("images", titles[best], titles.values())
-    return best
+    titles = {label_columns.title(heading, x.column): x for x in reversed(fitting.values())}
+    possible = [
+        title
+        for title, names in titles.items()
+        if (heading[names.column :] or [title])[0] and title != choices.masks  # pandas's row numbers
+        if not is_mask(names.of(rows[-1]))
+    ]
+    title = the_images(possible or [*titles], lambda title: says(title, _USUAL_TITLES), path)
+    if not _endings(listing):
+        listing.settled["images"] = title
+    return [titles[title]]

@@ -12,7 +12,7 @@ NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null")
 """Of these, "NA" is a class if the other labels are names and not numbers."""
 
 _COUNTERS = ("", "id", "index", "idx", "unnamed_0", "image_id")
-_SPLITS = ("split", "fold", "set", "subset")
+_SPLITS = ("split", "fold", "set", "subset", "partition", "usage")
 _PROSE = ("caption", "captions", "text", "description", "prompt", "sentence")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -37,24 +37,27 @@ def choose(
         return [number_of("labels", name, heading, width, path) for name in wanted]
 
     names = [plain(name) for name in heading]
-    titles = [heading[at] if at < len(heading) else f"column {at}" for at in range(width)]
+    titles = [title(heading, at) for at in range(width)]
+    taken = {plain(each) for each in (listing.choices.group_by, listing.choices.split) if each}
     cells = {at: [row[at] for row in rows if row[at:] and row[at]] for at in range(width)}
     others = [
         at
         for at in range(width)
         if at != images and cells[at] and not is_image(cells[at][0])
         if at >= len(names) or not _is_bookkeeping(names[at], cells[at])
+        if plain(titles[at]) not in taken
     ]
-    likely = [at for at in map(names.index, usual_labels(names)) if at != images][:1]
+    likely = [at for at in map(names.index, usual_labels(names)) if at != images]
     short = [at for at in others if not _is_prose(names[at : at + 1], cells[at])]
     if not likely:
         named = [at for at in short if not all(map(_NUMBER.fullmatch, cells[at]))]
         likely = short if len(short) == 1 else named
     if len(likely) == 1:
-        listing.remarks.chose("labels", titles[likely[0]], (titles[at] for at in others))
+        listing.settled["labels"] = (titles[likely[0]],)
+        listing.remarks.chose_labels([titles[likely[0]]], (titles[at] for at in others))
         return likely
     rest = others or [at for at in range(len(heading)) if at != images and cells[at]]
-    listing.remarks.took_no_labels(titles[at] for at in rest)
+    listing.remarks.chose_labels([], (titles[at] for at in rest))
     # A list with no heading may have its first label far down.
     return [] if others or heading or width > 2 or images else [1]
 
@@ -81,6 +84,11 @@ def reader(
         return cells[0] if len(cells) == 1 else json.dumps(cells)
 
     return label_of
+
+
+def title(heading: Sequence[str], column: int) -> str:
+    """Return what a key calls a column: its heading, or else its number."""
+    return next(iter(heading[column:]), "") or str(column)
 
 
 def plain(heading: str) -> str:

@@ -3,58 +3,43 @@
 `samples.py` finds the images and their labels in each.
 """
 
-import contextlib
 import os
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from hpc.errors import InputError
 from hpc.storage import files
-from pipelines.formats import folder, patterns
+from pipelines.formats import patterns, selection, splits, stores
 from pipelines.formats.listing import Entry, Listing
-from pipelines.formats.names import Split, base, is_image, is_litter
-from pipelines.formats.shards.samples import samples_in
+from pipelines.formats.names import Split, base
+from pipelines.formats.shards.samples import Found, samples_in
+from pipelines.pixels import ChannelAxis
 
 MANIFEST = "pack.json"
 """`hpc pack` writes this file beside the shards. It names the classes and the axis of the bands."""
 
 MANIFEST_VERSION = 1
-KEYS = ("images", "labels")
+KEYS = ("images", "labels", "masks", "axes", "split", "train_split", "val_split")
 
 _TAR = re.compile(r"\.(tar|tar\.\w+|tgz)$", re.IGNORECASE)
-_COMPARED = 100
 _SEARCHED_FOR_CLASSES = 100_000
 
 
 def recognises(path: Path) -> bool:
-    if not path.is_dir():
-        return bool(_TAR.search(path.name)) if path.exists() else patterns.is_pattern(path)
-    if (path / MANIFEST).exists():
-        return True
-    with os.scandir(path) as scan:
-        names = [entry.name for entry in islice(scan, 1000) if not is_litter(entry.name)]
-    if not (tars := sorted(filter(_TAR.search, names))):
-        return False
-    # An archive that was left beside what it held is not the data, and nor is a picture that was
-    # left beside the shards.
-    loose = len(list(islice(folder.images_in(path, Listing()), _COMPARED)))
-    packed = 0
-    with contextlib.suppress(tarfile.TarError, OSError):
-        for name in filter(lambda name: (path / name).is_file(), tars[:_COMPARED]):
-            with tarfile.open(path / name, "r:") as tar:
-                packed += sum(is_image(each.name) for each in islice(tar, 10 * _COMPARED))
-            if packed > 2 * _COMPARED:
-                break
-    return not loose or (loose < _COMPARED and 2 * loose < packed)
+    return bool(_TAR.search(path.name)) if path.exists() else patterns.is_pattern(path)
 
 
-def declared(path: Path) -> dict[str, Any]:
+def is_packed(path: Path) -> bool:
+    return (path / MANIFEST).exists()
+
+
+def channel_axis(path: Path) -> ChannelAxis:
     manifest = files.read_versioned(base(path) / MANIFEST, MANIFEST_VERSION)
-    return {"channel_axis": manifest.get("channel_axis", "auto")}
+    declared: ChannelAxis = manifest.get("channel_axis", "auto")
+    return declared
 
 
 def folders(path: Path) -> list[Path]:
@@ -62,23 +47,38 @@ def folders(path: Path) -> list[Path]:
 
 
 def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
-    found = _entries(path, listing)
-    return found if listing.choices.labels else _with_class_folders(found, listing)
-
-
-def _entries(path: Path, listing: Listing) -> Iterator[Entry]:
-    top = base(path)
+    """The first and the last shard tell how all are laid out."""
+    top, choices = base(path), listing.choices
     listing(top)
-    classes = {top: _classes(top)}
-    for shard in _shards(path, listing):
-        if shard.parent not in classes:
-            listing(shard.parent)
-            classes[shard.parent] = _classes(shard.parent)
-        listing(shard)
-        name, named = str(shard.relative_to(top)), classes[shard.parent]
-        for image, label in _samples(shard, listing):
-            label = named.get(label, label) if label else None
-            yield Entry(image.name, label, name, image.offset_data, image.size)
+    _classes(top)  # A pack that is not finished may have no shard yet.
+    shards = stores.files_of(path, "shards", split, listing)
+    for folder in sorted({shard.parent for shard in shards} - {top}):
+        listing(folder)
+    ends = {x: _entries(x, top, listing) for x in dict.fromkeys([shards[0], shards[-1]])}
+    survey = [entry for own in ends.values() for entry in own]
+    found: Iterable[Entry] = chain.from_iterable(
+        ends.pop(shard) if shard in ends else _entries(shard, top, listing) for shard in shards
+    )
+    if not is_packed(top):
+        names = [entry.name for entry in survey]
+        selection.refuse_masks(names, path, listing)
+        if not (choices.images or choices.bands):
+            selection.refuse_band_files(names, path)
+    choose = splits.choose if listing.settled.get("split") else splits.choose_among_folders
+    found = splits.only(choose([x.split for x in survey], path, split, listing), found, listing)
+    found = selection.without_masks(found, path, listing)
+    if endings := choices.bands or ((choices.images,) if choices.images else ()):
+        found = (x for _, own in selection.with_endings(found, endings, listing) for x in own)
+    return iter(found) if choices.labels else _with_class_folders(iter(found), listing)
+
+
+def _entries(shard: Path, top: Path, listing: Listing) -> list[Entry]:
+    listing(shard)
+    name, named = str(shard.relative_to(top)), _classes(shard.parent)
+    return [
+        Entry(image.name, label and named.get(label, label), name, image.offset_data, image.size, split)
+        for image, label, split in _samples(shard, listing)
+    ]
 
 
 def _with_class_folders(found: Iterator[Entry], listing: Listing) -> Iterator[Entry]:
@@ -90,7 +90,7 @@ def _with_class_folders(found: Iterator[Entry], listing: Listing) -> Iterator[En
         first.append(entry)
         if entry.label is not None or (is_new_shard and (len(seen) > 1 or seen == {()})):
             break
-        seen.add(_folders_of(entry))
+        seen.add(_folders_of(entry, listing))
     if len(seen) < 2 or first[-1].label is not None:
         yield from chain(first, found)
         return
@@ -98,28 +98,14 @@ def _with_class_folders(found: Iterator[Entry], listing: Listing) -> Iterator[En
     depth = len(Path(os.path.commonpath(inside)).parts) if len(inside) > 1 else 0
     listing.remarks.note("The labels are the folders in the tar files. data.labels changes that.")
     for entry in chain(first, found):
-        yield entry._replace(label=entry.label or next(iter(_folders_of(entry)[depth:]), None))
+        folder = next(iter(_folders_of(entry, listing)[depth:]), None)
+        yield entry._replace(label=entry.label or folder)
 
 
-def _folders_of(entry: Entry) -> tuple[str, ...]:
-    return tuple(part for part in entry.name.split("/")[:-1] if part not in ("", "."))
-
-
-def _shards(path: Path, listing: Listing) -> list[Path]:
-    if path.exists() and not path.is_dir():
-        return [path]
-    shards = []
-    for file in sorted(path.iterdir()) if path.is_dir() else patterns.expand(path):
-        is_named = _TAR.search(file.name) or (listing.choices.format and not path.is_dir())
-        if is_named and not is_litter(file.name):
-            shards.append(file)
-        elif not (path.is_dir() and file.name in (MANIFEST, "bad-files.jsonl")):
-            hint = " (data.format=folder reads loose images instead)"
-            is_loose = file.is_dir() or is_image(file.name)
-            listing.remarks.leave_out("things beside the shards" + hint * is_loose, file.name)
-    if not shards:
-        raise InputError(f"{path} matches no tar shards. For images, name a folder or a list.")
-    return shards
+def _folders_of(entry: Entry, listing: Listing) -> tuple[str, ...]:
+    """The folder of a band is no class, and nor is the folder that holds an image's bands."""
+    _, name = selection.band_of(entry.name, listing.choices.bands) or (0, entry.name)
+    return tuple(part for part in name.rstrip("/").split("/")[:-1] if part not in ("", "."))
 
 
 def _classes(folder: Path) -> dict[str, str]:
@@ -129,7 +115,7 @@ def _classes(folder: Path) -> dict[str, str]:
     return {str(number): name for number, name in enumerate(manifest.get("classes", []))}
 
 
-def _samples(shard: Path, listing: Listing) -> list[tuple[tarfile.TarInfo, str | None]]:
+def _samples(shard: Path, listing: Listing) -> list[Found]:
     if not shard.is_file():  # Opening a pipe would block for ever.
         raise InputError(f"{shard} is not a regular file, so it can't be read as a shard.")
     try:

@@ -1,50 +1,37 @@
 """Grouping the members of one tar file into samples, each with an image and maybe a label."""
 
-import json
-import math
 import tarfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from hpc.errors import InputError
-from pipelines.formats.listing import Listing, not_found
-from pipelines.formats.names import (
-    EXTENSIONS,
-    IMAGE_NAMES,
-    LABEL_NAMES,
-    is_image,
-    is_litter,
-    kind_of,
-)
+from pipelines.formats import selection, splits
+from pipelines.formats.listing import Listing, the_images
+from pipelines.formats.names import IMAGE_NAMES, is_image, is_litter, kind_of, says
+from pipelines.formats.shards.values import Columns, Sample
 
-Sample = dict[str, tarfile.TarInfo]
-"""A sample's members by their field, which is the end of their name: `jpg`, `seg.png`, `cls`."""
-
-LABEL_FIELDS = ("cls", "class", "label")
-LARGEST_LABEL = 2**20
-_SAMPLED = 20
+Found = tuple[tarfile.TarInfo, str | None, str]
+"""An image, its label and its split."""
 
 
-def samples_in(tar: tarfile.TarFile, listing: Listing) -> list[tuple[tarfile.TarInfo, str | None]]:
-    """Return each image with its label, in the order of the images. Members may be in any order."""
+def samples_in(tar: tarfile.TarFile, listing: Listing) -> list[Found]:
+    """Return the images in their order. The members of a sample may be in any order."""
     samples = _grouped(list(_files(tar, listing)))
-    labels = _Labels(tar, samples, listing)
+    columns = Columns(tar, samples)
+    labels, split = columns.labels(listing), columns.split(listing)
+    used = {columns.field_of(name) for name in (*labels, *split)}
     found = []
     for sample in samples:
-        field, used = _image_field(sample, listing), labels.field
-        if field:
-            found.append((sample[field], labels.of(sample)))
-        for other, member in sample.items():
-            if field and other in (field, used):
-                continue
-            if is_image(member.name):
-                reason = "further images of a sample (data.images chooses by ending)"
-            else:
-                reason = f"{kind_of(member.name)} members " + (
-                    "that give no label" if field else "that belong to no image"
-                )
-            listing.remarks.leave_out(reason, member.name)
+        fields = _image_fields({x: sample[x] for x in sample if x not in used}, tar, listing)
+        for member in (sample[field] for field in fields):
+            own = columns.text(sample, split) or ""
+            own = own if split else splits.of_path(member.name.split("/")[:-1])
+            found.append((member, columns.text(sample, labels), own))
+        for field in sample.keys() - {*fields, *(used if fields else ())}:
+            name = sample[field].name
+            why = "that give no label" if fields else "that belong to no image"
+            reason = f"{kind_of(name)} members {why}"
+            further = "masks or further images of a sample (data.images chooses by ending)"
+            listing.remarks.leave_out(further if is_image(name) else reason, name)
     return sorted(found, key=lambda each: each[0].offset)
 
 
@@ -91,84 +78,20 @@ def _split(name: str) -> tuple[str, str]:
     return (stem, end) if dot and "/" not in end else (name, "")
 
 
-def _image_field(sample: Sample, listing: Listing) -> str | None:
-    if given := (listing.choices.images or "").lower().lstrip("."):
-        ending = (field for field in sample if sample[field].name.lower().endswith(given))
-        return given if given in sample else next(ending, None)
-    return min(
-        (field for field in sample if is_image(f".{field}")),
-        key=lambda field: (
-            field.count("."),
-            not _is_main(field),
-            EXTENSIONS.index(kind_of(f"a.{field}")),
-            field,
-        ),
-        default=None,
-    )
+def _image_fields(sample: Sample, tar: tarfile.TarFile, listing: Listing) -> list[str]:
+    """Return the field of a sample's image, or that of each of its bands."""
+    choices = listing.choices
+    if choices.bands:
+        return [field for field in sample if selection.band_of(sample[field].name, choices.bands)]
+    if given := (choices.images or "").lower().lstrip("."):
+        ending = [field for field in sample if sample[field].name.lower().endswith(given)]
+        return [given] if given in sample else ending[:1]
+    masks = (choices.masks or "none").lower().lstrip(".")
+    images = [field for field in sample if is_image(f".{field}")]
+    images = [x for x in images if masks not in (x, x.partition(".")[0])] if images[1:] else images
+    return [the_images(images, _is_usual, tar.name)] if images[1:] else images
 
 
-def _is_main(field: str) -> bool:
-    return field.partition(".")[0] in ("rgb", "color", *IMAGE_NAMES)
-
-
-class _Labels:
-    """The labels are the text of one field, or values in a field that holds JSON."""
-
-    def __init__(self, tar: tarfile.TarFile, samples: Sequence[Sample], listing: Listing) -> None:
-        self._tar = tar
-        self._keys: Sequence[str] = ()
-        self.field: str | None = None
-        fields = dict.fromkeys(field for sample in samples for field in sample)
-        given = listing.choices.labels
-        if not (listing.wants_labels and samples):
-            return
-        if len(given) == 1 and (field := given[0].lower().lstrip(".")) in fields.keys() - {"json"}:
-            self.field = field
-            return
-        records = [sample["json"] for sample in samples if "json" in sample][:_SAMPLED]
-        values = [self._json(member) for member in records]
-        keys = dict.fromkeys(key for value in values if isinstance(value, dict) for key in value)
-        plain = [field for field in fields if field.rpartition(".")[2] in LABEL_FIELDS]
-        usual = [key for name in LABEL_NAMES for key in keys if key.lower() == name != "y"]
-        if given and given != ("json",):
-            if missing := [key for key in given if key not in keys]:
-                raise not_found("labels", missing[0], tar.name, [*fields, *keys])
-            self.field, self._keys = "json", given
-        elif plain and not given:
-            self.field = min(plain, key=lambda field: (len(field), field))
-            listing.remarks.chose("labels", self.field, [*plain, *usual])
-        elif usual or (given and not keys):
-            self.field, self._keys = "json", usual[:1]
-            listing.remarks.chose("labels", "".join(usual[:1]), keys)
-        elif keys:
-            listing.remarks.note("data.labels can choose a key of the .json members for labels.")
-
-    def of(self, sample: Sample) -> str | None:
-        if self.field not in sample:
-            return None
-        if self.field != "json":
-            return self._text(sample[self.field]).strip() or None
-        value = self._json(sample["json"])
-        if self._keys:
-            record: Mapping[str, Any] = value if isinstance(value, dict) else {}
-            values = [record.get(key) for key in self._keys]
-            value = None if None in values else values if values[1:] else values[0]
-        if isinstance(value, float):
-            value = None if math.isnan(value) else int(value) if value.is_integer() else value
-        return value if value is None or isinstance(value, str) else json.dumps(value)
-
-    def _json(self, member: tarfile.TarInfo) -> Any:
-        try:
-            return json.loads(self._text(member) or "null")
-        except (json.JSONDecodeError, RecursionError):
-            raise InputError(
-                f"{member.name} in {self._tar.name!s} is not JSON.\n"
-                "To go without labels, pass data.labels=none."
-            ) from None
-
-    def _text(self, member: tarfile.TarInfo) -> str:
-        assert self._tar.fileobj
-        if member.size > LARGEST_LABEL:
-            raise InputError(f"{member.name} in {self._tar.name!s} has over 1 MiB, so is no label.")
-        self._tar.fileobj.seek(member.offset_data)
-        return self._tar.fileobj.read(member.size).decode("utf-8-sig")
+def _is_usual(field: str) -> bool:
+    """Beside a JPEG, a PNG or an array is a mask or an embedding."""
+    return field in ("jpg", "jpeg") or says(field, ("rgb", "color", *IMAGE_NAMES))

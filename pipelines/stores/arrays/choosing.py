@@ -1,12 +1,18 @@
-"""Choosing the images and the labels among named arrays: those of NumPy, HDF5 or Zarr."""
+"""Choosing the images, their axes and the labels among named arrays: of NumPy, HDF5 or Zarr."""
 
 from pathlib import Path
+from typing import Any, Literal
 
 from hpc.errors import InputError
-from pipelines.formats import Layout, Split
-from pipelines.formats.listing import Listing, in_words, not_found
-from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, for_split, of_split, words_of
-from pipelines.stores.arrays.named import Arrays, has_rows, holds_files, pictures_in, size_of
+from pipelines.formats import Layout, Split, axes, selection, splits
+from pipelines.formats.listing import Listing, in_words, not_found, the_images
+from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, says, usual_labels, words_of
+from pipelines.pixels import ChannelAxis
+from pipelines.stores.arrays import named
+from pipelines.stores.arrays.named import Arrays
+
+Among = Literal["nothing", "files", "classes"]
+"""What a store's file lies among: whether there are other files, and folders for their classes."""
 
 MANY_ARRAYS = 32
 
@@ -14,26 +20,90 @@ MANY_ARRAYS = 32
 def label_names(split: Split, listing: Listing) -> list[str]:
     """Return the names that `data.labels` may mean. They may be those of other files."""
     given = listing.choices.labels * listing.wants_labels
-    return [name for each in given for name in for_split(each, split)]
+    return [name for each in given for name in splits.counterparts(each, split, listing)]
 
 
-def layout_of(path: Path, kind: str, arrays: Arrays, split: Split, listing: Listing) -> Layout:
-    if "" in arrays:
-        images = ""
-    elif listing.choices.images:
-        images = _named("images", listing.choices.images, path, arrays, split)
-    elif len(pictures_in(arrays)) > max(MANY_ARRAYS, len(arrays) / 2):
-        listing.remarks.note("Each array is one image. data.images can choose one that holds many.")
-        return Layout(format=kind, image_per="array", labels=("group",) * listing.wants_labels)
+def layout_of(path: Path, arrays: Arrays, split: Split, listing: Listing, among: Among) -> Layout:
+    choices = listing.choices
+    arrays = named.without_masks(arrays, choices.masks)
+    given = choices.bands or ([choices.images] if choices.images else [])
+    if "" in arrays and not choices.bands:
+        images = [""]
+    elif given:
+        images = [_named_images(name, path, arrays, split, listing) for name in given]
+    elif len(named.pictures_in(arrays)) > max(MANY_ARRAYS, len(arrays) / 2):
+        return _image_per_array(path, arrays, split, listing)
     else:
-        images = _likely_images(path, arrays, split, listing)
-    if not arrays[images].shape:
+        images = [_likely_images(path, arrays, split, listing)]
+    if not (shape := arrays[images[0]].shape):
         raise InputError(f"{path} holds a single value, or a pickled object, and no images.")
-    if not listing.wants_labels:
-        return Layout(format=kind, images=images)
-    labels = [_named("labels", each, path, arrays, split) for each in listing.choices.labels]
-    labels = labels or _likely_labels(path, arrays, images, listing)
-    return Layout(format=kind, images=images, labels=tuple(labels))
+    own_split = splits.named_in(images[0] or path.name)
+    beside = {x: arrays[x] for x in arrays if x not in images and splits.named_in(x) in ("", own_split)}
+    if len(getattr(arrays.get("x"), "shape", ())) == 1:  # Beside a list of x, y is a coordinate.
+        beside = {name: each for name, each in beside.items() if name != "y" or "x" in images}
+    has_label_rows = any(_is_label(x) and named.has_rows(beside[x], shape[0]) for x in beside)
+    among = "nothing" if has_label_rows or choices.format else among
+    letters = _axes(path / images[0], arrays[images[0]], listing, among)
+    count = named.count_of(shape, letters)
+    columns = [name for name in beside if named.is_column(beside[name], count)]
+    given_labels = choices.labels * listing.wants_labels
+    labels = [_named("labels", name, path, arrays, beside) for name in given_labels]
+    if listing.wants_labels and not labels:
+        labels = _likely_labels(columns, images[0] or path.name, listing)
+    column = splits.column_among(columns, listing)
+    return Layout(
+        format="",
+        images=images[0],
+        bands=tuple(images) if images[1:] else (),
+        labels=tuple(labels),
+        split=column and _named("split", column, path, arrays, beside),
+        axes=letters,
+        channel_axis=_channel_axis(letters, choices.channel_axis),
+    )
+
+
+def _image_per_array(path: Path, arrays: Arrays, split: Split, listing: Listing) -> Layout:
+    listing.remarks.note("Each array is one image. data.images can choose one that holds many.")
+    names = named.pictures_in(arrays)
+    selection.refuse_masks([f"{name}.npy" for name in names], path, listing)
+    found = [splits.of_path(name.split("/")) for name in names]
+    letters = _axes(path / names[0], arrays[names[0]], listing, "classes")
+    if letters not in (None, *axes.PLAIN):
+        raise InputError(f"each array of {path} is one image, so data.axes must be cyx or yxc.")
+    return Layout(
+        format="",
+        image_per="array",
+        labels=("group",) * listing.wants_labels,
+        splits=splits.choose_among_folders(found, path, split, listing) or (),
+        axes=letters,
+        channel_axis=_channel_axis(letters, listing.choices.channel_axis),
+    )
+
+
+def _axes(name: Path, array: Any, listing: Listing, among: Among) -> str | None:
+    """None stands for rows along the first axis, which need not be images."""
+    choices, shape = listing.choices, array.shape
+    if named.holds_files(array):
+        return None
+    if choices.axes:
+        return axes.checked(choices.axes, name, shape)
+    of_its_shape = axes.of_many_images if among == "nothing" else axes.of_one_file
+    usual = of_its_shape(shape, choices.channel_axis)
+    if among == "files" and usual == "cyx" and shape[0] > axes.FEW_BANDS:
+        usual = usual if choices.channel_axis == "first" else None  # It may be a stack.
+    if choices.as_rows or choices.as_stored:
+        is_one_image = among == "classes" or (among == "files" and shape[:1] == shape[1:2])
+        return usual if is_one_image and usual in axes.PLAIN else None
+    letters = axes.of_names(named.names_of_axes(array), usual)
+    if not letters and len(shape) in (3, 4):
+        raise axes.UnknownAxes(name, shape)
+    return letters
+
+
+def _channel_axis(letters: str | None, given: ChannelAxis) -> ChannelAxis:
+    if not letters or "c" not in letters:
+        return given
+    return "first" if letters in ("cyx", "ncyx") else "last"
 
 
 def _likely_images(path: Path, arrays: Arrays, split: Split, listing: Listing) -> str:
@@ -41,51 +111,59 @@ def _likely_images(path: Path, arrays: Arrays, split: Split, listing: Listing) -
         name
         for name, each in arrays.items()
         if (len(each.shape) > 1 and each.dtype.kind in "buif")
-        or (holds_files(each) and _says(name, IMAGE_NAMES))
+        or (named.holds_files(each) and says(_own(name), IMAGE_NAMES))
     ]
     if not possible:
         raise InputError(f"{path} has no array of images. It has {in_words(arrays) or 'nothing'}.")
-
-    def preference(name: str) -> tuple[bool, bool, int]:
-        is_label = _says(name, (*LABEL_NAMES, "mask", "masks"))
-        return is_label, not _says(name, IMAGE_NAMES), -size_of(arrays[name])
-
-    name = min(of_split(possible, split), key=preference)
-    listing.remarks.chose("images", name, (n for n in possible if not _says(n, LABEL_NAMES)))
+    possible = [name for name in possible if not _is_label(name)] or possible
+    # Beside a stack, an array with two axes is a table or a map of coordinates.
+    possible = [name for name in possible if len(arrays[name].shape) != 2] or possible
+    if taken := splits.choose({*map(splits.named_in, possible)}, path, split, listing):
+        possible = [name for name in possible if splits.named_in(name) in taken]
+    name = the_images(possible, lambda name: says(_own(name), IMAGE_NAMES), path)
+    if rest := in_words(each for each in possible if each != name):
+        listing.remarks.note(f"The images are from {name}. data.images can choose {rest}.")
     return name
 
 
-def _likely_labels(path: Path, arrays: Arrays, images: str, listing: Listing) -> list[str]:
+def _named_images(given: str, path: Path, arrays: Arrays, split: Split, listing: Listing) -> str:
+    """A key that names the training split means its counterpart in the validation split."""
+    alike = {splits.named_in(name): name for name in _alike(given, arrays)}
+    if split == "val" and splits.named_in(given) in splits.TRAIN and alike:
+        return alike[(splits.choose(alike, path, split, listing) or [*alike])[0]]
+    return _named("images", given, path, arrays, {})
+
+
+def _named(key: str, given: str, path: Path, arrays: Arrays, of_the_split: Arrays) -> str:
+    spellings = (given, given.strip("/"), f"{given}.npy", Path(given).name)
+    counterparts = (name for each in spellings for name in _alike(each, of_the_split))
+    for name in (*(x for x in spellings if x in of_the_split), *counterparts, *spellings):
+        if name in arrays:
+            return name
+    raise not_found(key, given, path, (name or path.name for name in arrays))
+
+
+def _alike(given: str, arrays: Arrays) -> list[str]:
+    return [name for name in arrays if splits.without_split(name) == splits.without_split(given)]
+
+
+def _likely_labels(columns: list[str], images: str, listing: Listing) -> list[str]:
     """y_train goes with x_train, and test/labels with test/images."""
 
     def rest(name: str) -> set[str]:
         return {*words_of(name)} - {*IMAGE_NAMES, *LABEL_NAMES, "npy"}
 
-    possible = [
-        name
-        for name, each in arrays.items()
-        if name != images and has_rows(each, arrays[images].shape[0])
-        if sum(length > 1 for length in each.shape) <= 2
-    ]
-    # Beside a list of x, y is a coordinate.
-    is_map = "x" in arrays and len(arrays["x"].shape) == 1
-    usual = [name for name in possible if _says(name, LABEL_NAMES) and not (is_map and name == "y")]
-    paired = [name for name in usual if rest(name) == rest(images or path.name)]
-    likely = paired or [name for name in usual if not rest(name)]
-    if likely:
-        listing.remarks.chose("labels", likely[0], possible)
-    else:
-        listing.remarks.took_no_labels(possible)
-    return likely[:1]
+    usual = [name for name in columns if _is_label(name)]
+    likely = [x for x in usual if rest(x) == rest(images)] or [x for x in usual if not rest(x)]
+    likely = usual_labels(likely) if likely[1:] else likely
+    likely = likely if len(likely) == 1 else []
+    listing.remarks.chose_labels(likely, columns)
+    return likely
 
 
-def _named(key: str, given: str, path: Path, arrays: Arrays, split: Split) -> str:
-    for name in for_split(given, split):
-        for spelling in (name, name.strip("/"), f"{name}.npy", Path(name).name):
-            if spelling in arrays:
-                return spelling
-    raise not_found(key, given, path, (name or path.name for name in arrays))
+def _is_label(name: str) -> bool:
+    return says(_own(name), LABEL_NAMES) and name not in named.CLASS_NAMES
 
 
-def _says(name: str, words: tuple[str, ...]) -> bool:
-    return any(word in words for word in words_of(name.rpartition("/")[2]))
+def _own(name: str) -> str:
+    return name.rpartition("/")[2]

@@ -14,13 +14,13 @@ from pipelines.stores.arrays import choosing, named
 from pipelines.stores.arrays.part import Part
 
 
-def choose(path: Path, split: Split, listing: Listing) -> Layout:
+def choose(path: Path, split: Split, listing: Listing, among: choosing.Among) -> Layout:
     found = arrays(path, choosing.label_names(split, listing))
-    return choosing.layout_of(path, "hdf5", found, split, listing)
+    return choosing.layout_of(path, found, split, listing, among)
 
 
-def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterator[Part]:
-    yield named.part_of(path, arrays(path, layout.labels), layout, split, remarks)
+def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
+    yield named.part_of(path, arrays(path, layout.labels), layout, remarks)
 
 
 def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:

@@ -21,7 +21,7 @@ from pipelines.decoding.decoded import Values
 from pipelines.decoding.decoders import array_header
 from pipelines.formats import Layout, Split
 from pipelines.formats.listing import Listing, Remarks
-from pipelines.formats.names import LABEL_NAMES, words_of
+from pipelines.formats.names import LABEL_NAMES, says
 from pipelines.stores import storage
 from pipelines.stores.arrays import choosing, named
 from pipelines.stores.arrays.part import Part
@@ -35,20 +35,20 @@ LEAST_CHUNK_BYTES, MOST_CHUNKS = 2**21, 2048
 _PIECE = 2**18
 
 
-def choose(path: Path, split: Split, listing: Listing) -> Layout:
-    found = arrays(path, choosing.label_names(split, listing))
+def choose(path: Path, split: Split, listing: Listing, among: choosing.Among) -> Layout:
+    found = arrays(path, [*choosing.label_names(split, listing), listing.choices.split or ""])
     if list(found) == [""]:  # Its labels may be in a file that is named for them.
         with os.scandir(path.parent) as scan:
             beside = sorted({Path(each) for each in islice(scan, 1000)} - {path})
         for file in beside:
-            if file.suffix == ".npy" and {*words_of(file.stem)} & {*LABEL_NAMES}:
+            if file.suffix == ".npy" and says(file.stem, LABEL_NAMES):
                 with contextlib.suppress(ValueError, OSError, InputError):
                     found[file.name] = _whole_file(file)
-    return choosing.layout_of(path, "npy", found, split, listing)
+    return choosing.layout_of(path, found, split, listing, among)
 
 
-def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterator[Part]:
-    yield named.part_of(path, arrays(path, layout.labels), layout, split, remarks)
+def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
+    yield named.part_of(path, arrays(path, layout.labels), layout, remarks)
 
 
 def arrays(path: Path, labels: Sequence[str]) -> dict[str, "_Array"]:
@@ -69,16 +69,27 @@ class _Array:
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self.chunks: tuple[int, ...] | None = None
         self.read: Read
+        self._place: tuple[Path, int] | None = None
         needed = self.start + math.prod(self.shape) * self.dtype.itemsize
         if size < needed and not self.dtype.hasobject:
             raise InputError(f"{title} is cut short: it has {size:,} of {needed:,} bytes.")
 
-    def __getitem__(self, rows: slice) -> Values:
+    def __getitem__(self, where: slice | tuple[slice, ...]) -> Values:
         if self.dtype.hasobject:
             raise InputError(
                 f"{self.title} holds pickled objects, which are never loaded.\n"
                 "Save it as numbers or as str, or pass data.labels=none."
             )
+        if not self.shape:
+            return np.frombuffer(self.read(self.start, self.dtype.itemsize), self.dtype)
+        if isinstance(where, slice):
+            return self._rows(where)
+        if self._place and where:  # Only the pages that hold these values are read.
+            order: Any = "F" if self.is_fortran else "C"
+            return np.array(np.memmap(self._place[0], self.dtype, "r", self._place[1], self.shape, order)[where])
+        return self._rows(where[0] if where else slice(None))[:, *where[1:]]
+
+    def _rows(self, rows: slice) -> Values:
         first, end, _ = rows.indices(self.shape[0])
         shape, size = (end - first, *self.shape[1:]), self.dtype.itemsize
         if not self.is_fortran:
@@ -92,13 +103,16 @@ class _Array:
     def lies_at(self, path: Path, offset: int) -> "_Array":
         read = partial(storage.read_part, str(path), path.stat().st_size)
         self.read = lambda at, size: read(offset + at, size)
+        self._place = path, offset + self.start
         if self.is_fortran:
-            self.chunks = (max(2, 16 * LEAST_CHUNK_BYTES // max(1, self.row_bytes)),)
+            rows = max(2, 16 * LEAST_CHUNK_BYTES // max(1, self.row_bytes))
+            self.chunks = (rows, *[1] * len(self.shape[1:]))
         return self
 
     def is_deflated(self, compressed_size: int) -> "_Array":
         rows = max(-(-LEAST_CHUNK_BYTES // max(1, self.row_bytes)), self.shape[0] // MOST_CHUNKS)
-        self.chunks = (max(2, self.shape[0] if self.is_fortran else rows),)
+        self.chunks = (max(2, self.shape[0] if self.is_fortran else rows), *self.shape[1:])
+        self._place = None
         spacing = max(1, rows * self.row_bytes)
         self.read = _Deflated(self.read, compressed_size, self.start, spacing).read
         return self

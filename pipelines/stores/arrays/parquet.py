@@ -13,8 +13,8 @@ from hpc.errors import InputError
 from pipelines import extras
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
-from pipelines.formats import Layout, Split
-from pipelines.formats.listing import Listing, Remarks, in_words, not_found
+from pipelines.formats import Layout, Split, axes, splits
+from pipelines.formats.listing import Listing, Remarks, in_words, not_found, the_images
 from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, is_image, usual_labels
 from pipelines.stores import storage
 from pipelines.stores.arrays.part import Part
@@ -23,16 +23,27 @@ from pipelines.stores.labels import Labels, labels_of_texts, labels_of_values, t
 ROWS_AT_A_TIME = 64
 
 
-def choose(path: Path, split: Split, listing: Listing) -> Layout:
+def choose(path: Path, split: Split, listing: Listing, among: object) -> Layout:
+    choices = listing.choices
+    if (choices.axes or "yx").lstrip("n") not in axes.PLAIN:
+        raise InputError(f"each row of {path} is one image, so data.axes must be cyx or yxc.")
     with extras.need("pyarrow.parquet", "Parquet").ParquetFile(path) as file:
         if not file.metadata.num_rows:
-            return Layout(format="parquet")
-        images = _image_column(path, file, listing)
-        labels = _label_columns(path, file, images, listing) if listing.wants_labels else []
-    return Layout(format="parquet", images=images, labels=tuple(labels))
+            return Layout(format="")
+        images = choices.bands or (choices.images or _image_column(path, file, listing),)
+        labels = _label_columns(path, file, images[0], listing) if listing.wants_labels else []
+        return Layout(
+            format="",
+            images=images[0],
+            bands=choices.bands,
+            labels=tuple(labels),
+            split=splits.column_among(file.schema_arrow.names, listing),
+            axes=choices.axes,
+            channel_axis=choices.channel_axis,
+        )
 
 
-def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterator[Part]:
+def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
     parquet, column = extras.need("pyarrow.parquet", "Parquet"), layout.images
     with parquet.ParquetFile(path) as file:
         footer, schema = file.metadata, file.schema_arrow
@@ -68,9 +79,8 @@ def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterato
 
 
 def _image_column(path: Path, file: Any, listing: Listing) -> str:
-    if listing.choices.images:
-        return listing.choices.images
     kinds = {field.name: _storage(field.type) for field in file.schema_arrow}
+    kinds.pop(listing.choices.masks, None)
     files = [name for name, kind in kinds.items() if "binary" in str(kind) and not _is_list(kind)]
     arrays = [name for name, kind in kinds.items() if _is_list(kind) and name not in LABEL_NAMES]
     texts = [name for name, kind in kinds.items() if str(kind).endswith("string")]
@@ -78,9 +88,9 @@ def _image_column(path: Path, file: Any, listing: Listing) -> str:
     possible = files + [name for name in first if is_image(first[name] or "")] + arrays
     if not possible:
         raise InputError(f"{path} has no column of images. It has {in_words(kinds)}.")
-    column: str = min(possible, key=lambda name: name.lower() not in IMAGE_NAMES)
-    listing.remarks.chose("images", column, possible)
-    return column
+    # Beside a column of files, a column of lists holds boxes or embeddings.
+    usual = [name for name in possible if name.lower() in IMAGE_NAMES] or files
+    return the_images(possible, usual.__contains__, path)
 
 
 def _label_columns(path: Path, file: Any, images: str, listing: Listing) -> list[str]:
@@ -92,11 +102,10 @@ def _label_columns(path: Path, file: Any, images: str, listing: Listing) -> list
     ]
     declared = [name for name, feature in _features(schema).items() if "names" in feature]
     in_path = [name for name in LABEL_NAMES if name in _partitions(path, schema)]
-    columns = [*usual_labels(others), *declared, *in_path][:1]
-    if columns:
-        listing.remarks.chose("labels", columns[0], others)
-    else:
-        listing.remarks.took_no_labels(others)
+    declared = [name for name in declared if name != splits.column_among(schema.names, listing)]
+    columns = usual_labels(others) or declared or in_path
+    columns = columns if len(columns) == 1 else []
+    listing.remarks.chose_labels(columns, others)
     return columns
 
 
@@ -116,7 +125,7 @@ def _labels(path: Path, file: Any, layout: Layout, remarks: Remarks) -> Labels:
         named_tags = (None if own is None else [tags[n] for n in own] for own in cells[0])
         return labels_of_texts([*map(text_of, named_tags)])
     names = about["names"] if "names" in about else ()  # noqa: SIM401 (it may be a list)
-    return labels_of_values(cells[0], remarks, names, layout.first_label)
+    return labels_of_values(cells[0], remarks, names)
 
 
 def _features(schema: Any) -> Any:

@@ -18,8 +18,11 @@ class Part:
     chunk_starts: Sequence[int] = ()
     """Without chunks, any row can be read alone at no loss."""
 
-    shape: tuple[int, ...] = ()
-    """The shape of the array that the rows are cut from, if there is one."""
+    file: str = ""
+    """The file that holds the rows. Without one, each row is a file."""
+
+    row_names: Sequence[str] = ()
+    """Without names, the rows are numbered."""
 
     encoded: bool = False
     labels: Labels | None = None

@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.formats.axes import of_a_plane, outer
+from pipelines.formats.axes import outer
 from pipelines.stores.arrays.part import Part
 
 
 def planes_of(name: str, array: Any, axes: str) -> Part:
     """`array` has a `shape`, a `dtype` and `chunks`, and takes a slice for each of its axes.
 
-    The images are in the order of the axes that count them. Several `c` axes become one.
+    The images are in the order of the axes that count them, and have all their bands last.
     """
     counting = outer(axes)
     counts = [array.shape[at] for at in counting]
-    inner = [at for letter in of_a_plane(axes) for at, own in enumerate(axes) if own == letter]
+    plane = "yxc" if "c" in axes else "yx"
+    inner = [at for letter in plane for at, own in enumerate(axes) if own == letter]
     lengths = list(zip(axes, array.shape, strict=True))
-    shape = [math.prod(n for own, n in lengths if own == letter) for letter in of_a_plane(axes)]
+    shape = [math.prod(n for own, n in lengths if own == letter) for letter in plane]
     rows, length = math.prod(counts), array.chunks[counting[-1]] if counts and array.chunks else 1
 
     def read(start: int, end: int) -> Any:

@@ -19,7 +19,7 @@ from pipelines.formats.listing import Remarks
 from pipelines.stores import storage
 from pipelines.stores.arrays.part import Part
 from pipelines.stores.interface import Chunks, Source
-from pipelines.stores.labels import Labels, in_order
+from pipelines.stores.labels import Labels, in_order, joined
 
 KEPT_BYTES = 2**29
 """How much of a store a rank keeps in memory. Up to this size, it is shuffled as a folder is."""
@@ -41,12 +41,9 @@ class StoreSource(Source):
         self._starts = np.cumsum([0, *(part.rows for part in parts)])
         self.encoded = parts[0].encoded
         own = [part.labels or Labels([], np.full(part.rows, -1)) for part in parts]
-        self.classes, places = in_order(text for each in own for text in each.texts)
-        firsts = np.cumsum([0, *(len(each.texts) for each in own)])
-        numbers = [
-            np.where(n < 0, -1, n + first) for (_, n), first in zip(own, firsts, strict=False)
-        ]
-        self.labels = places[np.concatenate(numbers)]
+        texts, numbers, _ = joined([each.named(layout.first_label) for each in own])
+        self.classes, places = in_order(texts)
+        self.labels = places[numbers]
         self._kept: OrderedDict[int, Future[Any]] = OrderedDict()
         self._lock = threading.Lock()
         if any(part.chunk_starts for part in parts):
@@ -54,7 +51,11 @@ class StoreSource(Source):
 
     def name(self, index: int) -> str:
         part, row = self._find(index)
-        return f"{part.name}/{row}"
+        return f"{part.name}/{part.row_names[row] if part.row_names else row}"
+
+    def place(self, index: int) -> tuple[str, str]:
+        name, file = self.name(index), self._find(index)[0].file
+        return (file, name.removeprefix(file).lstrip("/")) if file else (name, "")
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self._starts.tobytes() + self.labels.tobytes())

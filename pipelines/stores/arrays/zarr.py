@@ -1,6 +1,5 @@
 """Zarr arrays and groups. In OME-Zarr, each plane of the full resolution is an image."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +10,11 @@ import numpy as np
 from hpc.errors import InputError
 from pipelines import extras
 from pipelines.decoding.images import BadImage
-from pipelines.formats import Layout, Split
-from pipelines.formats.listing import Listing, Remarks
+from pipelines.formats import Layout, Split, axes
+from pipelines.formats.listing import Listing, Remarks, in_words
 from pipelines.stores.arrays import choosing, named
 from pipelines.stores.arrays.part import Part
+from pipelines.stores.arrays.planes import planes_of
 
 MOST_CHUNKS_COUNTED = 20_000
 
@@ -24,35 +24,40 @@ _ABSENT = "it is blank, and its chunk has no file. The store may have been only 
 class _Level(NamedTuple):
     """One resolution of an OME image."""
 
-    axes: list[str]
+    axes: str
     is_full: bool
 
 
-def choose(path: Path, split: Split, listing: Listing) -> Layout:
+def choose(path: Path, split: Split, listing: Listing, among: choosing.Among) -> Layout:
     nodes, given = _nodes(path), listing.choices.images
     levels = dict(_ome_levels(nodes))
     if not (planes := _levels_to_read(levels, given)):
-        return choosing.layout_of(path, "zarr", _arrays_among(nodes), split, listing)
-    others = (name for name in levels if name not in planes)
-    listing.remarks.chose("images", given or "the full resolution", others)
-    return Layout(format="zarr", images=given, image_per="plane", channel_axis="last")
+        return choosing.layout_of(path, _arrays_among(nodes), split, listing, among)
+    if rest := in_words(name for name in levels if name not in planes):
+        taken = given or "the full resolution"
+        listing.remarks.note(f"The images are from {taken}. data.images can choose {rest}.")
+    letters = listing.choices.axes or levels[planes[0]].axes
+    return Layout(format="", images=given, image_per="plane", axes=letters, channel_axis="last")
 
 
-def parts(path: Path, layout: Layout, split: Split, remarks: Remarks) -> Iterator[Part]:
+def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
     nodes = _nodes(path)
     if layout.image_per == "plane":
         levels = dict(_ome_levels(nodes))
         if not (planes := _levels_to_read(levels, layout.images)):
             raise InputError(f"{path} has no OME image {layout.images or 'at all'}.")
-        yield from (_planes(path / name, nodes[name], levels[name].axes) for name in planes)
+        for name in planes:
+            is_told = layout.axes not in (None, levels[planes[0]].axes)
+            letters = str(layout.axes) if is_told else levels[name].axes
+            array = nodes[name]
+            yield planes_of(str(path / name), array, axes.checked(letters, path, array.shape))
         return
-    part = named.part_of(path, _arrays_among(nodes), layout, split, remarks)
-    if layout.image_per == "array":
-        yield part
-        return
-    array = nodes[part.name.removeprefix(str(path)).lstrip("/")]
-    _count_missing(array, remarks)
-    yield _with_absent_rows_as_bad(part, array)
+    part = named.part_of(path, _arrays_among(nodes), layout, remarks)
+    if layout.image_per != "array":
+        array = nodes[part.name.removeprefix(str(path)).lstrip("/")]
+        _count_missing(array, remarks)
+        part = _with_absent_rows_as_bad(part, array, layout.axes or "n")
+    yield part
 
 
 def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
@@ -89,7 +94,7 @@ def _count_missing(array: Any, remarks: Remarks) -> None:
         )
 
 
-def _with_absent_rows_as_bad(part: Part, array: Any) -> Part:
+def _with_absent_rows_as_bad(part: Part, array: Any, letters: str) -> Part:
     """Zarr reads a chunk that has no file as blank, so a store that was partly copied looks whole.
 
     It also writes no file for a blank chunk, so an image that is only partly blank is taken.
@@ -99,7 +104,10 @@ def _with_absent_rows_as_bad(part: Part, array: Any) -> Part:
     def is_absent(number: int, row: Any) -> bool:
         if not isinstance(row, np.ndarray) or row.min() < row.max():
             return False
-        chunk = (number // (array.shards or array.chunks)[0], *[0] * (array.ndim - 1))
+        corner, counting = np.zeros(array.ndim, int), axes.outer(letters)
+        if counting:
+            corner[counting] = np.unravel_index(number, [array.shape[at] for at in counting])
+        chunk = tuple((corner // (array.shards or array.chunks)).tolist())
         return not sync((array.store_path / array.metadata.encode_chunk_key(chunk)).exists())
 
     def read(start: int, end: int) -> Any:
@@ -113,35 +121,9 @@ def _ome_levels(nodes: dict[str, Any]) -> Iterator[tuple[str, _Level]]:
     for name, node in nodes.items():
         is_mask = "labels" in name.split("/")
         for image in node.attrs.get("ome", node.attrs).get("multiscales", [])[:1]:
-            axes = [
-                each["name"] if isinstance(each, dict) else each
-                for each in image.get("axes", "tczyx")
-            ]
+            named_axes = image.get("axes", "tczyx")
+            names = (each["name"] if isinstance(each, dict) else each for each in named_axes)
+            letters = "".join(name if name in (*"tczyx",) else "n" for name in map(str.lower, names))
             for number, level in enumerate(image["datasets"]):
-                yield f"{name}/{level['path']}".lstrip("/"), _Level(axes, not (number or is_mask))
-
-
-def _planes(name: Path, array: Any, axes: list[str]) -> Part:
-    """Each time and depth gives an image, which has all the channels."""
-    outer = [at for at, axis in enumerate(axes) if axis not in ("c", "y", "x")]
-    counts = [array.shape[at] for at in outer]
-    rows, length = math.prod(counts), array.chunks[outer[-1]] if outer else 1
-
-    def read(start: int, end: int) -> Any:
-        """A chunk's planes differ only along the last of the outer axes."""
-        found = []
-        while start < end:
-            where: list[Any] = [slice(None)] * len(axes)
-            for at, place in zip(outer, np.unravel_index(start, counts), strict=True):
-                more = end - start if at == outer[-1] else 1
-                where[at] = slice(int(place), int(place) + more)
-            block = np.moveaxis(array[tuple(where)], outer, range(len(outer)))
-            planes = block.reshape(-1, *block.shape[len(outer) :])
-            found += list(np.moveaxis(planes, 1, -1) if "c" in axes else planes)
-            start += len(planes)
-        return found
-
-    starts = [row for row in range(rows) if row % counts[-1] % length == 0] if length > 1 else []
-    return Part(
-        name=str(name), rows=rows, row_bytes=array.nbytes / rows, read=read, chunk_starts=starts
-    )
+                own = _Level(letters, is_full=not (number or is_mask))
+                yield f"{name}/{level['path']}".lstrip("/"), own
