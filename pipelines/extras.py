@@ -6,6 +6,7 @@ from typing import Any
 from hpc.errors import MissingPackage
 
 PACKAGES = {
+    "AVIF": "imagecodecs",
     "HDF5": "h5py hdf5plugin",
     "HEIC": "pillow-heif",
     "JPEG 2000": "imagecodecs",

@@ -53,6 +53,10 @@ class Pixels:
     shape: tuple[int, ...] = ()
     """The shape of a row, as the model gets it."""
 
+    as_stored: bool = False
+    """Whether files are decoded as they were when an older run began: a TIFF's pages are bands, its
+    scale and its deep white-is-zero are ignored, and AVIF and HEIC have 8 bits."""
+
     asked: str | None = None
     """The settings that it was measured under. It is None if nothing has been measured."""
 

@@ -42,7 +42,7 @@ def sample_of(
     try:
         if isinstance(content, bytes) and encoded and _is_for_the_backend(content, pixels):
             return images.as_bitmap(content) if by_pil else images.inspect(content)
-        values = bounded(converted(decoders.decode(content), pixels)[0], pixels)
+        values = bounded(converted(decoders.decode(content, pixels), pixels)[0], pixels)
     except BadImage as bad:
         return bad.with_traceback(None)
     return _sample(values, pixels, encoded=encoded)
@@ -85,6 +85,25 @@ def converted(found: Decoded, pixels: Pixels) -> tuple[Values, str | None]:
         return black + values / 255 * (white - black), _EIGHT_BITS
     nodata = found.nodata if pixels.nodata is None else pixels.nodata
     return _on_its_own_range(_with_gaps(values, nodata, clear), pixels), remark
+
+
+def as_an_array(found: Decoded) -> Values:
+    """Return an image's values with its opacity and its gaps applied, since an array has neither.
+
+    The type depends on what the file declares, and not on whether this image has any gaps.
+    """
+    values, clear = found.values, None
+    if found.has_alpha:
+        values, alpha = values[..., :-1], values[..., -1:] / np.iinfo(values.dtype).max
+        if values.dtype != np.uint8:
+            clear = alpha == 0
+        elif alpha.min() < 1:
+            values = _on_a_ground(values, alpha)
+    is_photo = values.dtype == np.uint8 and values.shape[2] in (1, 3)
+    if is_photo or (found.nodata is None and clear is None):
+        return values
+    exact = np.promote_types(values.dtype, np.float32)
+    return _with_gaps(values, found.nodata, clear).astype(exact, copy=False)
 
 
 def bounded(values: Values, pixels: Pixels) -> Values:
@@ -157,7 +176,7 @@ def bands_last(found: Decoded, pixels: Pixels) -> Values:
     while values.ndim > 3 and len(values) == 1:
         values = values[0]
     if values.ndim not in (2, 3):
-        raise BadImage(f"it is shaped {values.shape}, which needs views.kind=none")
+        raise BadImage(f"it is shaped {values.shape}, which needs data.axes or views.kind=none")
     if values.ndim == 3 and _has_bands_first(values.shape, pixels):
         values = np.moveaxis(values, 0, -1)
     images.check_size(*values.shape[:2])

@@ -16,11 +16,13 @@ from pipelines import extras
 from pipelines.decoding import images, jpeg2000, png, tiff
 from pipelines.decoding.decoded import Decoded, Values, check_bytes, upright
 from pipelines.decoding.images import BadImage
+from pipelines.pixels import PHOTOS, Pixels
 
 ARRAY_START = b"\x93NUMPY"
 
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _PNM_LARGEST = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d+)){3}")
+_FRAMES = "have several frames, of which the first is taken"
 
 logging.getLogger("PIL").setLevel(logging.CRITICAL)  # Its lines name no file.
 
@@ -37,9 +39,10 @@ def is_array_or_heic(content: bytes) -> bool:
     return content.startswith(ARRAY_START) or any(brand in brands for brand in _HEIC_BRANDS)
 
 
-def decode(content: bytes | Values) -> Decoded:
+def decode(content: bytes | Values, pixels: Pixels = PHOTOS) -> Decoded:
+    """AVIF and HEIC files are photos, which come in 8 bits unless `pixels` has a deeper type."""
     try:
-        found = _file(content) if isinstance(content, bytes) else Decoded(content, is_array=True)
+        found = _file(content, pixels) if isinstance(content, bytes) else Decoded(content, True)
     except (BadImage, MemoryError):
         raise
     except MissingPackage as error:
@@ -57,14 +60,13 @@ def decode(content: bytes | Values) -> Decoded:
 def from_pil(image: Image.Image) -> Decoded:
     image.load()
     orientation = images.orientation_of(image)
-    remark = "have several frames, of which the first is taken"
-    has_frames = image.format != "MPO" and getattr(image, "is_animated", False)
+    has_frames = image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False)
     if not image.mode.startswith(("I", "F")):
         grey = image.mode in ("1", "L", "LA", "La")
         has_alpha = image.mode[-1] in "Aa" or "transparency" in image.info
         image = image.convert(("L" if grey else "RGB") + "A" * has_alpha)
     values = upright(np.atleast_3d(np.asarray(image)), orientation)
-    return Decoded(values, has_alpha=image.mode[-1] == "A", remark=remark if has_frames else None)
+    return Decoded(values, has_alpha=image.mode[-1] == "A", remark=_FRAMES if has_frames else None)
 
 
 def unread_file(image: Image.Image) -> bytes | None:
@@ -81,18 +83,21 @@ def as_file(values: Values) -> bytes:
     return file.getvalue()
 
 
-def _file(content: bytes) -> Decoded:
+def _file(content: bytes, pixels: Pixels) -> Decoded:
+    keeps_bits = pixels.dtype != "uint8" and not pixels.as_stored
     if content.startswith(ARRAY_START):
         return Decoded(_array(content), is_array=True)
     if is_array_or_heic(content):
-        return from_pil(_heic(content))
-    if content.startswith(tiff.STARTS) and (found := tiff.decode(content)):
+        return _heic(content, keeps_bits=keeps_bits)
+    if content.startswith(tiff.STARTS) and (found := tiff.decode(content, pixels)):
         return found
     if content.startswith(jpeg2000.STARTS) and (found := jpeg2000.decode(content)):
         return found
     if content.startswith(png.START):
         content = png.without_bulk(content)
     with images.opened(content) as image:
+        if image.format == "AVIF" and keeps_bits:
+            return _avif(content, image)
         if (white := _white_of(content, image)) > 255:  # PIL would cut it down, or rescale it.
             return _by_opencv(content, image)._replace(white=white)
         return from_pil(image)
@@ -115,12 +120,27 @@ def array_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return np.lib.format.read_array_header_2_0(file)
 
 
-def _heic(content: bytes) -> Image.Image:
-    file = extras.need("pillow_heif", "HEIC").open_heif(io.BytesIO(content))
+def _heic(content: bytes, *, keeps_bits: bool) -> Decoded:
+    """The library turns the image upright."""
+    file = extras.need("pillow_heif", "HEIC").open_heif(
+        io.BytesIO(content), convert_hdr_to_8bit=not keeps_bits, hdr_to_16bit=False
+    )
     images.check_size(*file.size)
-    image: Image.Image = file.to_pillow()
-    image.info.clear()  # The library has turned it upright already.
-    return image
+    values = np.atleast_3d(np.array(file))
+    return Decoded(values, has_alpha=file.has_alpha, remark=_FRAMES if len(file) > 1 else None)
+
+
+def _avif(content: bytes, image: Image.Image) -> Decoded:
+    """PIL reads the header, but would cut the values down to 8 bits."""
+    frames = getattr(image, "n_frames", 1)
+    check_bytes(8 * frames * image.height * image.width)
+    values = extras.need("imagecodecs", "AVIF").avif_decode(content, numthreads=1)
+    values = np.atleast_3d(values[0] if frames > 1 else values)
+    return Decoded(
+        upright(values, images.orientation_of(image)),
+        has_alpha=image.mode[-1] == "A",
+        remark=_FRAMES if frames > 1 else None,
+    )
 
 
 def _white_of(content: bytes, image: Image.Image) -> int:

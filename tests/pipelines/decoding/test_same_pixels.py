@@ -103,9 +103,9 @@ def test_deep_images_keep_every_band_and_bit(dtype, bands):
         tifffile.imwrite(file, stored, **options, **layout)
         np.testing.assert_array_equal(imagecodecs.tiff_decode(file.read_bytes()), stored)  # libtiff
     file, array = new("pages.tif")
-    with tifffile.TiffWriter(file) as pages:
-        for band in np.moveaxis(array, -1, 0):
-            pages.write(band)
+    tifffile.imwrite(
+        file, np.moveaxis(array, -1, 0), photometric="minisblack", metadata={"axes": "CYX"}
+    )
     np.save(*new("last.npy"))
     file, array = new("first.npy")
     np.save(file, np.asfortranarray(np.moveaxis(array, -1, 0)).astype(f">{dtype}"))
@@ -158,7 +158,6 @@ def test_photos_are_upright_opaque_and_alike_in_every_backend():
     save("text.png", image, rgb, pnginfo=note)
     frames = [ImageOps.invert(image), ImageOps.flip(image)]
     save("still.png", image, rgb, save_all=True, append_images=frames, default_image=True)
-    save("pages.tif", image, rgb, save_all=True, append_images=frames)
 
     alpha = np.zeros((SIDE, SIDE, 1), np.uint8)
     alpha[8:24], alpha[8] = 255, 102
