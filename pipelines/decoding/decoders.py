@@ -88,7 +88,7 @@ def _file(content: bytes, pixels: Pixels) -> Decoded:
     if content.startswith(ARRAY_START):
         return Decoded(_array(content), is_array=True)
     if is_array_or_heic(content):
-        return _heic(content, keeps_bits=keeps_bits)
+        return _heic(content, keeps_bits=keeps_bits, as_stored=pixels.as_stored)
     if content.startswith(tiff.STARTS) and (found := tiff.decode(content, pixels)):
         return found
     if content.startswith(jpeg2000.STARTS) and (found := jpeg2000.decode(content)):
@@ -120,13 +120,15 @@ def array_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return np.lib.format.read_array_header_2_0(file)
 
 
-def _heic(content: bytes, *, keeps_bits: bool) -> Decoded:
+def _heic(content: bytes, *, keeps_bits: bool, as_stored: bool) -> Decoded:
     """The library turns the image upright."""
     file = extras.need("pillow_heif", "HEIC").open_heif(
-        io.BytesIO(content), convert_hdr_to_8bit=not keeps_bits, hdr_to_16bit=False
+        io.BytesIO(content), convert_hdr_to_8bit=not keeps_bits, hdr_to_16bit=not keeps_bits
     )
     images.check_size(*file.size)
     values = np.atleast_3d(np.array(file))
+    if values.dtype != np.uint8 and not (keeps_bits or as_stored):  # It leaves grey in 16 bits.
+        values = (values >> 8).astype(np.uint8)
     return Decoded(values, has_alpha=file.has_alpha, remark=_FRAMES if len(file) > 1 else None)
 
 

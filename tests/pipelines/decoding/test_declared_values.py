@@ -108,6 +108,14 @@ def test_a_deep_photo_has_8_bits_until_its_values_are_asked_for(kind, bits):
         assert_allclose(photo, stored / (2**bits - 1) * 255, atol=1.1)
 
 
+def test_a_deep_grey_heic_is_a_photo_too_but_keeps_its_16_bits_in_an_earlier_run():
+    stored = np.linspace(100, 900, 32 * 48).reshape(32, 48, 1).astype("u2")
+    image = pillow_heif.from_bytes("L;16", (48, 32), (stored << 6).tobytes())
+    image.save(file := io.BytesIO(), quality=-1)
+    for pixels, expected in ((Pixels(), stored >> 2), (DEEP, stored), (EARLIER, stored << 6)):
+        assert_array_equal(decoders.decode(file.getvalue(), pixels).values, expected)
+
+
 def test_an_avif_is_upright_when_its_values_are_asked_for():
     grey = np.linspace(0, 255, 16 * 24).reshape(16, 24).astype("u1")
     (exif := Image.Exif())[274] = 6
