@@ -112,8 +112,7 @@ class Series:
     def usual_axes(self, channel_axis: ChannelAxis) -> str | None:
         """Return the axes that are declared, or else the only usual ones, if there are such."""
         if self.is_for_pil:  # Each page is a picture.
-            own = _letters(self.keyframe.axes)
-            return "n" * (len(self.shape) - len(own)) + own
+            return _letters(self.keyframe.axes).rjust(len(self.shape), "n")
         if "?" not in self.letters or "c" in self.letters:
             return self.letters.replace("?", "n")
         own = [at for at, n in enumerate(self.shape) if n > 1 or self.letters[at] in "yx"]

@@ -225,7 +225,8 @@ class _Paged:
         numbers = np.ravel_multi_index(np.ix_(*places), lead) if lead else np.array(0)
         check_bytes(numbers.size * math.prod(rest) * self.dtype.itemsize)
         pages = np.stack([self.read(number) for number in numbers.ravel().tolist()])
-        return pages.reshape(*numbers.shape, *rest)[..., *where[self.depth :]]
+        within = (slice(None),) * self.depth + where[self.depth :]
+        return pages.reshape(*numbers.shape, *rest)[within]
 
     def numbers_by_image(self, axes: str) -> Values:
         """Return a row for each image, with the numbers of its pages."""
