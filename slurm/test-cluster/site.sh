@@ -55,7 +55,9 @@ CONF
 # a time. A second cluster with no nodes shares the database: with SLURM_CONF set to its
 # configuration, jobs reach this one only through --clusters.
 start_accounting() {
-    local database=(--no-defaults --user=root --datadir="$DISKS/database" --innodb-log-file-size=8M)
+    # A server that starts removes the temporary tables that it finds, even those of another.
+    local database=(--no-defaults --user=root --datadir="$DISKS/database" --tmpdir="$DISKS")
+    database+=(--innodb-log-file-size=8M)
     cat >>"$SLURM_CONF" <<CONF
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=$NET.2
@@ -73,7 +75,8 @@ StorageHost=127.0.0.1
 StorageUser=root
 CONF
     # The database listens only on the controller's own loopback interface.
-    mariadb-install-db "${database[@]}" --skip-test-db >"$STATE/log/mariadb-install-db.log" 2>&1
+    mariadb-install-db "${database[@]}" --skip-test-db >"$STATE/log/mariadb-install-db.log" 2>&1 ||
+        fail "the accounting database can't be made. The logs are in $STATE/log."
     mkdir "$DISKS/database/slurm_acct_db"
     start_daemon "$HEAD" mariadbd "${database[@]}" --skip-grant-tables --bind-address=127.0.0.1 \
         --socket="$DISKS/database/socket" --innodb-flush-log-at-trx-commit=0
