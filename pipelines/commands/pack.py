@@ -47,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
             )
     settings = arguments.settings_for(args.source, args.overrides)
     choices = settings.choices_for(args.split)
-    read_as = "train" if settings.data.val_fraction else args.split
+    read_as: formats.Split = "train" if settings.data.val_fraction else args.split
     inputs.quick_check("SOURCE", args.source, read_as, 1, choices)
     dest = args.dest.absolute()
     if dest == args.source:

@@ -18,6 +18,7 @@ from pipelines.decoding import conversion, decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.decoded import Values
 from pipelines.decoding.images import BadImage
+from pipelines.formats import Split
 from pipelines.formats.listing import Remarks
 from pipelines.pixels import PHOTOS, Pixels
 from pipelines.reading import measuring
@@ -48,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
     settings = arguments.settings_for(args.source, args.overrides)
     choices = settings.choices_for(args.split)
     source = open_split(args.source, args.split, settings.data, choices, settings.run)
-    read_as = "train" if settings.data.val_fraction else args.split
+    read_as: Split = "train" if settings.data.val_fraction else args.split
     found = {"layout": source.layout.as_keys(read_as) if source.layout else []}
     found |= scan(source, settings.data, settings.views)
     print(json.dumps(found, indent=2) if args.json else "\n".join(_in_words(found)))
@@ -103,7 +104,7 @@ def _try(content: Content, pixels: Pixels) -> tuple[int, _Good | str]:
         return 0, str(content)
     size = len(content) if isinstance(content, bytes) else content.nbytes
     try:
-        values, remark = conversion.converted(decoders.decode(content), pixels)
+        values, remark = conversion.converted(decoders.decode(content, pixels), pixels)
         if conversion.bounded(values, pixels) is not values:
             remark = remark or "have a few values far beyond the range, which are clipped"
     except BadImage as bad:

@@ -48,7 +48,7 @@ def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -
     if published.find(location, split):
         return PUBLISHED
     found = next((name for name in FORMATS if _module(name).recognises(location)), None)
-    if found in (None, "folder", "shards"):  # Their files may be stores.
+    if found != "coco":  # A folder's files may be stores, and so may an .npy file.
         found = "shards" if shards.is_packed(location) else stores.kind_of(location) or found
     if found:
         return found
@@ -72,7 +72,7 @@ def resolve(location: Location, split: Split, choices: Choices = NO_CHOICES) -> 
     if choices.labels == ("none",):
         layout = replace(layout, labels=choices.labels)
     if format_ == "shards" and choices.channel_axis == "auto":
-        return replace(layout, channel_axis=shards.channel_axis(location))
+        return replace(layout, channel_axis=shards.channel_axis(Path(location)))
     return layout
 
 
@@ -127,7 +127,9 @@ def folders(
 
 
 def _as_told(path: Path, format_: str) -> str:
-    if not {"folder": path.is_dir() or patterns.is_pattern(path), "list": path.is_file()}.get(format_, True):
+    if not {"folder": path.is_dir() or patterns.is_pattern(path), "list": path.is_file()}.get(
+        format_, True
+    ):
         if not path.exists():
             raise InputError(f"{path} does not exist.")
         raise InputError(f"data.format is {format_}, but {path} is none.")

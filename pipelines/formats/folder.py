@@ -166,7 +166,7 @@ class _Tree:
         if real in parents:
             remarks.leave_out("links back up the tree", prefix)
             return
-        for child in map(os.fsdecode, self._surveyed.pop(folder, None) or self._children(folder)):
+        for child in map(os.fsdecode, self._surveyed.pop(folder, []) or self._children(folder)):
             name, is_folder, _ = child.partition("\0")
             if is_litter(name):
                 remarks.leave_out("hidden files and folders", prefix + name)

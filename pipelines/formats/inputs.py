@@ -97,7 +97,9 @@ def _of_named_set(name: str, split: Split) -> QuickCheck:
     return QuickCheck(published.SETS[name].training_images)
 
 
-def _checked(images: int, first: str, classes: Sequence[str] | None, remarks: Remarks) -> QuickCheck:
+def _checked(
+    images: int, first: str, classes: Sequence[str] | None, remarks: Remarks
+) -> QuickCheck:
     if classes is None or classes[1:]:
         return QuickCheck(images, first=first)
     if classes:

@@ -78,7 +78,7 @@ class Layout:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
-        converted = {
+        converted: dict[str, Any] = {
             "root": stored["root"] and Path(stored["root"]),
             "exceptions": {name: cls.from_json(own) for name, own in stored["exceptions"].items()},
             "remarks": Remarks(**stored["remarks"]),

@@ -78,7 +78,7 @@ def usual_labels(columns: Collection[str]) -> list[str]:
 
 def nearly_all(kinds: Counter[str]) -> str | None:
     """Return the kind of file that a folder is made of. Beside it, a few others are strays."""
-    kind, count = (kinds.most_common(1) or [(None, 0)])[0]
+    ((kind, count),) = kinds.most_common(1)
     return kind if count > 10 * (kinds.total() - count) else None
 
 

@@ -86,7 +86,9 @@ def files_of(path: Path, kind: str, split: Split, listing: Listing) -> list[Path
 def _has_labels(files: list[Path]) -> bool:
     """images.npy beside labels.npy is a store, and not two images."""
     names = {file.name.lower() for file in files}
-    return len(files) < _SAMPLED and any(n.endswith(".npy") and partner_of(n) in names for n in names)
+    return len(files) < _SAMPLED and any(
+        n.endswith(".npy") and partner_of(n) in names for n in names
+    )
 
 
 def _without_labels(files: list[Path]) -> list[Path]:
@@ -97,7 +99,9 @@ def _without_labels(files: list[Path]) -> list[Path]:
 
 def _kind_of_one(path: Path) -> str | None:
     name = path.name.lower()
-    named = (kind for kind, endings in (KINDS | {"shards": (".tar",)}).items() if name.endswith(endings))
+    named = (
+        kind for kind, endings in (KINDS | {"shards": (".tar",)}).items() if name.endswith(endings)
+    )
     return next(named, "zarr" if _is_zarr(path) else None)
 
 

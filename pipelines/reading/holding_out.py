@@ -59,14 +59,16 @@ class Sides:
 def divide(
     source: Source, data: DataConfig, choices: Choices, run: RunConfig, earlier: Sides | None = None
 ) -> tuple[dict[Split, Source], Sides]:
-    """Return both parts. The images of `earlier` stay on their sides, and their groups with them."""
+    """Return both parts. The images of `earlier` stay on their sides, with their groups."""
     assert data.val_fraction
     earlier = earlier or Sides(_keys(data), [], np.empty(0, np.uint64))
     name_of = _namer(source, data.path, choices)
     own = _hashes(map(name_of, range(len(source))))
     is_held, is_trained = np.isin(own, _hashes(earlier.held_out)), np.isin(own, earlier.trained_on)
     if (is_new := ~(is_held | is_trained)).any():
-        units = _hashes(groups_of(source, data.path, "train", choices, run)) if data.group_by else own
+        units = (
+            _hashes(groups_of(source, data.path, "train", choices, run)) if data.group_by else own
+        )
         is_held |= is_new & _held_out(units, source.labels, data.val_fraction, is_held, is_trained)
     if is_held.all() or not is_held.any():
         what = f"groups of data.group_by={data.group_by}" if data.group_by else "images"
@@ -77,7 +79,9 @@ def divide(
     added = map(name_of, np.flatnonzero(is_new & is_held).tolist())
     trained_on = np.union1d(earlier.trained_on, own[~is_held])
     train, val = (Subset(source, np.flatnonzero(side)) for side in (~is_held, is_held))
-    return {"train": train, "val": val}, Sides(earlier.keys, [*earlier.held_out, *added], trained_on)
+    return {"train": train, "val": val}, Sides(
+        earlier.keys, [*earlier.held_out, *added], trained_on
+    )
 
 
 def open_split(
@@ -103,15 +107,21 @@ def groups_of(
         has_folders = source.sharded or (source.layout and source.layout.image_per == "array")
         return [os.path.dirname(inner if has_folders else file) for file, inner in places]  # noqa: PTH120
     if "labels" not in formats.keys_of(formats.format_of(path, split, choices)):
-        raise InputError(f"data.group_by is {column}, but {path} has no columns. Use folder or file.")
+        raise InputError(
+            f"data.group_by is {column}, but {path} has no columns. Use folder or file."
+        )
     try:
-        found = open_source(path, split, choices._replace(labels=(str(column),), first_label=0), run)
+        found = open_source(
+            path, split, choices._replace(labels=(str(column),), first_label=0), run
+        )
     except InputError as error:
         raise InputError(str(error).replace("data.labels", "data.group_by")) from None
     groups = {found.name(at): label for at, label in enumerate(found.labels.tolist())}
     numbers = [groups.get(source.name(at), -1) for at in indices]
     if -1 in numbers:
-        raise InputError(f"data.group_by is {column}, but {source.name(numbers.index(-1))} has none.")
+        raise InputError(
+            f"data.group_by is {column}, but {source.name(numbers.index(-1))} has none."
+        )
     return [found.classes[number] for number in numbers]
 
 
@@ -132,7 +142,9 @@ def _held_out(
         if classes[own[0]] < 0 <= labels.max():  # Images with no label can't be scored.
             continue
         # What one class holds out too much or too little, the next makes up for, up to an image.
-        owed = float(np.clip(owed, -1, 1)) + fraction * sizes[own].sum() - sizes[own][held[own]].sum()
+        owed = (
+            float(np.clip(owed, -1, 1)) + fraction * sizes[own].sum() - sizes[own][held[own]].sum()
+        )
         free = own[~(held[own] | is_fixed[own])]
         for each in free[: None if is_fixed[own].any() else -1].tolist():  # Some are left to train.
             if sizes[each] <= 2 * owed:

@@ -39,6 +39,10 @@ class NothingToMeasure(InputError):
     """Every image of the sample is bad."""
 
 
+class UnknownRange(InputError):
+    """Nothing tells whether the images share one scale."""
+
+
 def needs_values(data: DataConfig) -> bool:
     return bool(data.channels or data.range) or data.nodata is not None
 
@@ -72,7 +76,12 @@ def measure(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
     if sample.values and data.nodata is None and (fill := sample.fill_value()) is not None:
         sample = _values(source, pixels := replace(pixels, nodata=fill))
     images = sample.without_strays() if sample.values else []
-    if data.range == "each" or (finds_range and _differ_in_scale(images, pixels)):
+    if finds_range and not data.range and _differ_in_scale(images, pixels):
+        raise UnknownRange(
+            "a few images span so much more than the others that those would look blank.\n"
+            "Set data.range to each if the images are on different scales, or to auto if not."
+        )
+    if data.range == "each":
         pixels = replace(pixels, per_image=True, range=((0.0, 1.0),) * count)
         images = (sample := _values(source, pixels)).values
     elif finds_range:
@@ -89,7 +98,7 @@ def measure(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
 def warnings_about(source: Source, pixels: Pixels) -> list[str]:
     """Return what a user should know about how the sample's images are read."""
     remarks: Counter[str | None] = Counter()
-    for found in _sample(source, IMAGES_FOR_THE_KIND, skips_photos=pixels.are_photos):
+    for found in _sample(source, pixels, IMAGES_FOR_THE_KIND, skips_photos=pixels.are_photos):
         try:
             remarks[remark_on(*conversion.converted(found, pixels), pixels)] += 1
         except BadImage:
@@ -111,11 +120,6 @@ def remark_on(values: Values, remark: str | None, pixels: Pixels) -> str | None:
 
 
 def doubts_about(pixels: Pixels) -> list[str]:
-    if pixels.per_image and '"each"' not in str(pixels.asked):
-        return [
-            "The images are on very different scales, so each is brought to its own range. If "
-            "their brightness is to be compared, pass data.range=[BLACK,WHITE]."
-        ]
     if pixels.nodata is not None and '"nodata"' not in str(pixels.asked):
         return [f"{pixels.nodata:g} lies far from all other values, and counts as no data."]
     blacks = {black for black, _ in pixels.range}
@@ -134,7 +138,9 @@ def _kind(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
     declared = source.layout.channel_axis if source.layout else "auto"
     axis = data.choices.channel_axis if declared == "auto" else declared
     problem, questions = None, []
-    for found in _sample(source, IMAGES_FOR_THE_KIND, skips_photos=not rows):
+    # A deep photo keeps its bits only if its values are asked for.
+    wanted = Pixels(dtype="uint16" if data.range else "uint8", channel_axis=axis)
+    for found in _sample(source, wanted, IMAGES_FOR_THE_KIND, skips_photos=not rows):
         try:
             seen[_of_a_row(found, plain) if rows else _of_an_image(found, data, axis)] += 1
         except BadImage as bad:
@@ -189,7 +195,9 @@ def _of_an_image(found: Decoded, data: DataConfig, given: ChannelAxis) -> Pixels
     )
 
 
-def _sample(source: Source, count: int, *, skips_photos: bool = False) -> Iterator[Decoded]:
+def _sample(
+    source: Source, pixels: Pixels, count: int, *, skips_photos: bool = False
+) -> Iterator[Decoded]:
     """With `skips_photos`, a plain photo is not decoded, and a stand-in shows its kind."""
     order = shuffled(0, 0, len(source))
     if source.chunks and source.chunks.lanes:
@@ -203,7 +211,7 @@ def _sample(source: Source, count: int, *, skips_photos: bool = False) -> Iterat
             if isinstance(content, BadImage):
                 raise content
             is_skipped = skips_photos and isinstance(content, bytes) and decoders.is_plain(content)
-            found = _PHOTO if is_skipped else decoders.decode(content)
+            found = _PHOTO if is_skipped else decoders.decode(content, pixels)
         except BadImage as bad:
             first_bad = first_bad or f"{source.name(index)}: {bad}"
             continue
@@ -221,7 +229,7 @@ def _values(source: Source, pixels: Pixels) -> Sampled:
     # Steps of the golden ratio cover an image evenly, and fall in with no pattern that it has.
     spread = np.arange(count) * (5**0.5 - 1) / 2 % 1
     sample = Sampled([], [])
-    for found in _sample(source, IMAGES_FOR_STATISTICS):
+    for found in _sample(source, pixels, IMAGES_FOR_STATISTICS):
         if found.values.dtype == np.uint8 and pixels.dtype != "uint8" and pixels.kind == "values":
             continue  # Its values are on another scale.
         try:
@@ -238,7 +246,7 @@ def _values(source: Source, pixels: Pixels) -> Sampled:
 def _differ_in_scale(images: list[Values], pixels: Pixels) -> bool:
     """Whether a few images span so much more than the rest that those would be faint.
 
-    With several bands, a range for each image would lose how they compare, so that is never chosen.
+    With several bands, a range for each image would lose how they compare, so that is not offered.
     """
     if pixels.kind != "values" or pixels.count > 1:
         return False

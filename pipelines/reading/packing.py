@@ -91,6 +91,8 @@ def _kind_of(source: Source, data: DataConfig, options: Options) -> Pixels:
     """Arrays that are not known to be images are packed as they are, and can't be shrunk."""
     try:
         return measuring.measure(source, replace(data, channels=(), range=None), ViewsConfig())
+    except measuring.UnknownRange:  # The shards keep the values, whatever their range.
+        return measuring.measure(source, replace(data, channels=(), range="auto"), ViewsConfig())
     except (measuring.NothingToMeasure, UnknownAxes) as error:
         if options.max_side and isinstance(error, UnknownAxes):
             raise
@@ -153,7 +155,8 @@ class _Packer:
         """A file keeps its bytes unless it is shrunk. All are decoded, to find the bad ones."""
         if isinstance(content, BadImage):
             raise content
-        found, side, pixels = decoders.decode(content), self._options.max_side, self._pixels
+        side, pixels = self._options.max_side, self._pixels
+        found = decoders.decode(content, pixels)
         if side and max(conversion.bands_last(found, pixels).shape[:2]) > side:
             return _shrunk(conversion.converted(found, pixels)[0], side, pixels)
         if isinstance(content, bytes):

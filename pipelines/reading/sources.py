@@ -45,7 +45,7 @@ def open_source(
 
 
 def of_index(listed: index.Index) -> Source:
-    """An image may be one of the listed files, a part of one, or several that follow one another."""
+    """An image may be one of the listed files, a part of one, or several of them."""
     files, layout = FileSource(listed), listed.layout
     if not layout or not (layout.bands or layout.image_per == "plane"):
         return files

@@ -66,13 +66,14 @@ def _planes_of(content: Content, layout: Layout | None) -> list[Values]:
     found = decoders.decode(content)
     axis = layout.channel_axis if layout else "auto"
     values = conversion.bands_last(found, Pixels(bands=0, channel_axis=axis))
-    values = conversion.with_gaps(values[..., : -1 if found.has_alpha else None], found.nodata)
-    return list(np.moveaxis(values, -1, 0))
+    return list(np.moveaxis(conversion.as_an_array(found._replace(values=values)), -1, 0))
 
 
 def _resized(plane: Values, size: tuple[int, ...]) -> Values:
     """A satellite's coarser bands are enlarged by repeating pixels, which invents no value."""
     if plane.shape == size:
         return plane
-    rows, columns = (np.arange(new) * old // new for old, new in zip(plane.shape, size, strict=True))
-    return plane[np.ix_(rows, columns)]
+    rows, columns = (
+        np.arange(new) * old // new for old, new in zip(plane.shape, size, strict=True)
+    )
+    return plane.take(rows, 0).take(columns, 1)

@@ -29,7 +29,11 @@ class FileSource(Source):
         return os.path.join(folder, self.index.name(index))  # noqa: PTH118 (Path is slow)
 
     def place(self, index: int) -> tuple[str, str]:
-        return (self.shard_of(index), self.index.name(index)) if self.sharded else (self.name(index), "")
+        return (
+            (self.shard_of(index), self.index.name(index))
+            if self.sharded
+            else (self.name(index), "")
+        )
 
     def fingerprint(self) -> str:
         return self.index.fingerprint

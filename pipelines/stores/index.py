@@ -248,8 +248,9 @@ def _write(
     arrays["labels"] = renumbered[arrays["labels"]]
     arrays["watched"] = np.frombuffer(b"\0".join(watched), np.uint8)
     top = base(path)
-    sample = [stack_file(str(top), entry) for entry in spread.entries] * (not choices.as_rows)
-    has_stacks = stacks.holds_stacks(sample, choices.axes, choices.channel_axis)
+    sample = [stack_file(str(top), entry) for entry in spread.entries]
+    may_have_stacks = not (choices.as_rows or choices.as_stored)
+    has_stacks = may_have_stacks and stacks.holds_stacks(sample, choices.axes, layout.channel_axis)
     layout = replace(layout, **listing.settled, image_per="plane" if has_stacks else "row")
     header: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -291,7 +292,9 @@ class _Spread:
 def stack_file(top: str, entry: Entry) -> stacks.StackFile:
     path = os.path.join(top, entry.shard or entry.name)  # noqa: PTH118
     name = f"{path}/{entry.name}" if entry.shard else path
-    return stacks.StackFile(name, path, entry.offset, entry.size if entry.shard else None, entry.label)
+    return stacks.StackFile(
+        name, path, entry.offset, entry.size if entry.shard else None, entry.label
+    )
 
 
 def _absent(top: Path, folders: Iterable[str]) -> list[str]:

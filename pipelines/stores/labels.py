@@ -33,8 +33,12 @@ class Labels(NamedTuple):
 
 def joined(parts: Sequence[Labels]) -> Labels:
     firsts = np.cumsum([0, *(len(each.texts) for each in parts)])
-    numbers = [np.where(x.numbers < 0, -1, x.numbers + at) for x, at in zip(parts, firsts, strict=False)]
-    return Labels([x for each in parts for x in each.texts], np.concatenate(numbers), parts[0].names)
+    numbers = [
+        np.where(x.numbers < 0, -1, x.numbers + at) for x, at in zip(parts, firsts, strict=False)
+    ]
+    return Labels(
+        [x for each in parts for x in each.texts], np.concatenate(numbers), parts[0].names
+    )
 
 
 def first_of(parts: Iterable[Labels]) -> int | None:

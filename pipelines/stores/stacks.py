@@ -24,10 +24,11 @@ from pipelines.decoding.decoded import Values, check_bytes
 from pipelines.decoding.images import BadImage, check_size
 from pipelines.decoding.tiff_series import Series
 from pipelines.formats import Layout
-from pipelines.formats.axes import UnknownAxes, checked, of_a_plane, of_one_file, outer
+from pipelines.formats.axes import UnknownAxes, checked, of_one_file, outer
 from pipelines.formats.listing import Remarks
 from pipelines.pixels import ChannelAxis
 from pipelines.stores import storage
+from pipelines.stores.arrays import npy
 from pipelines.stores.arrays.part import Part
 from pipelines.stores.arrays.planes import planes_of
 from pipelines.stores.arrays.source import StoreSource, first_line
@@ -102,8 +103,8 @@ class _Opener:
                 return [_header(_whole, file)]
             array = _header(_npy, file)
             axes = _npy_axes(file, array.shape, self._key, self._end, self._depths)
-            planes = planes_of(file.name, array.in_pages_for(axes), axes)
-            return [_part(file, planes, range(planes.rows), axes, _unchanged)]
+            planes = planes_of(file.name, array, axes)
+            return [_part(file, planes, range(planes.rows), _unchanged)]
         except BadImage as bad:
             return [_single(file, 0, partial(BadImage, str(bad)))]
 
@@ -128,11 +129,11 @@ class _Opener:
             finish: _Finish = partial(_finished, file, number, firsts)
             if series.is_for_pil:
                 planes = replace(planes, read=partial(_by_pil, file, number, firsts))
-                axes, finish = "yxc", _unchanged
+                finish = _unchanged
             for owner, rows in (owners or {file: range(planes.rows)}).items():
                 name = f"{owner.name}/{number}" if len(own) > 1 else owner.name
                 if rows:
-                    yield replace(_part(owner, planes, rows, axes, finish), name=name)
+                    yield replace(_part(owner, planes, rows, finish), name=name)
 
     def _owners(self, file: StackFile, series: Series, numbers: Values) -> dict[StackFile, Any]:
         """Give each image of a series that spans files to the first listed file with a page of it.
@@ -237,36 +238,14 @@ class _Paged:
         return numbers.reshape(math.prod(self.shape[at] for at in counting), -1)
 
 
-class _Npy(NamedTuple):
-    shape: tuple[int, ...]
-    is_fortran: bool
-    dtype: np.dtype[Any]
-    read: Callable[[int, int], bytes]
-    start: int
-
-    def in_pages_for(self, axes: str) -> _Paged:
-        depth = 0 if self.is_fortran else min(map(axes.index, "yx"))
-        shape = self.shape[depth:]
-        size = math.prod(shape) * self.dtype.itemsize
-
-        def page(number: int) -> Values:
-            values = np.frombuffer(self.read(self.start + number * size, size), self.dtype)
-            return values.reshape(shape, order="F" if self.is_fortran else "C")
-
-        return _Paged(self.shape, self.dtype, depth, page)
-
-
-def _npy(file: StackFile) -> _Npy:
-    read, size = _reader(file)
-    with Path(file.path).open("rb") as stream:
-        stream.seek(file.offset)
-        shape, is_fortran, dtype = decoders.array_header(stream)
-        start = stream.tell() - file.offset
-    if len(shape) < 2 or dtype.kind not in "buif" or not math.prod(shape):
-        raise BadImage(f"it holds {dtype}, shaped {shape}, and no image")
-    if size < start + math.prod(shape) * dtype.itemsize:
-        raise BadImage("it is cut short")
-    return _Npy(shape, is_fortran, dtype, read, start)
+def _npy(file: StackFile) -> npy.Array:
+    try:
+        array = npy.array_in(Path(file.path), file.offset, file.size)
+    except InputError:
+        raise BadImage("it is cut short") from None
+    if len(array.shape) < 2 or array.dtype.kind not in "buif" or not math.prod(array.shape):
+        raise BadImage(f"it holds {array.dtype}, shaped {array.shape}, and no image")
+    return array
 
 
 class _Tiff(NamedTuple):
@@ -336,16 +315,14 @@ def _by_pil(file: StackFile, number: int, firsts: Values, start: int, end: int) 
         return [conversion.as_an_array(decoders.from_pil(image))]
 
 
-def _part(file: StackFile, planes: Part, rows: Sequence[int], axes: str, finish: _Finish) -> Part:
-    """Return some of an array's images, with their bands last and with their file's label."""
+def _part(file: StackFile, planes: Part, rows: Sequence[int], finish: _Finish) -> Part:
+    """Return some of an array's images, with their file's label."""
     is_chunked = bool(planes.chunk_starts) and len(rows) == planes.rows
 
     def together(first: int, count: int) -> list[Content]:
         try:
             with _damage_as_bad():
                 found = planes.read(first, first + count)
-                if of_a_plane(axes) == "cyx":
-                    found = [np.moveaxis(each, 0, -1) for each in found]
                 return [finish(row, np.atleast_3d(each)) for row, each in enumerate(found, first)]
         except BadImage as bad:
             return [bad.with_traceback(None)] * count
@@ -357,7 +334,8 @@ def _part(file: StackFile, planes: Part, rows: Sequence[int], axes: str, finish:
         return [together(row, 1)[0] for row in rows[start:end]]
 
     starts, labels = planes.chunk_starts if is_chunked else (), _labels(file, len(rows))
-    return replace(planes, rows=len(rows), read=read, chunk_starts=starts, labels=labels)
+    own = replace(planes, file=file.name, rows=len(rows), read=read)
+    return replace(own, chunk_starts=starts, labels=labels)
 
 
 def _whole(file: StackFile) -> Part:
@@ -367,8 +345,8 @@ def _whole(file: StackFile) -> Part:
 
 
 def _single(file: StackFile, size: int, content: Callable[[], Content]) -> Part:
-    labels = _labels(file, 1)
-    return Part(name=file.name, rows=1, row_bytes=size, read=lambda *_: [content()], labels=labels)
+    part = Part(name=file.name, rows=1, row_bytes=size, read=lambda *_: [content()])
+    return replace(part, file=file.name, labels=_labels(file, 1))
 
 
 def _labels(file: StackFile, rows: int) -> Labels | None:

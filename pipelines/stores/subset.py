@@ -15,7 +15,8 @@ class Subset(Source):
         """The subset has only those classes that occur in it."""
         self.take_after(whole)
         if isinstance(whole, Subset):
-            whole, chosen = whole.whole, whole.chosen[chosen]
+            chosen = whole.chosen[chosen]
+            whole = whole.whole
         self.whole: Source = whole
         self.chosen: NDArray[np.int64] = chosen
         self.files = whole.files

@@ -26,6 +26,7 @@ from tests.pipelines.formats.test_formats import touch
 from tests.pipelines.formats.test_nothing_lost import read
 from tests.pipelines.stores.test_stores import IMAGES, LABELS, labels_of, opened, write_stores
 from train.data import recognition
+from train.data.sets import Data
 
 
 def stored_layout(path):
@@ -34,7 +35,10 @@ def stored_layout(path):
 
 def test_every_store_is_read_by_its_stored_layout_after_it_has_moved():
     layouts = {path: stored_layout(path) for path in write_stores(IMAGES, LABELS)}
-    assert layouts["plain.h5"] == Layout(format="hdf5", images="set/images", labels=("set/labels",))
+    assert (layouts["plain.h5"].images, layouts["plain.h5"].labels) == (
+        "set/images",
+        ("set/labels",),
+    )
     files, moved = list(Path().iterdir()), Path("moved").absolute()
     moved.mkdir()
     for file in files:
@@ -61,17 +65,36 @@ def test_a_layout_keeps_each_files_arrays_and_names_one_that_is_gone():
         open_source(folder, "train", layout=layout)
 
 
-def test_classes_count_from_0_unless_the_key_says_otherwise():
+def write_trees(**labels):
     with h5py.File("a.h5", "w") as file:
         file["class_names"] = ["ash", "birch", "cedar"]
-        for split, labels in (("train", [1, 2, 3]), ("val", [1, 1, 2])):
-            file[f"x_{split}"], file[f"y_{split}"] = IMAGES[:3], labels
+        for split, own in labels.items():
+            file[f"x_{split}"], file[f"y_{split}"] = IMAGES[:3], own
+
+
+def test_classes_count_from_0_and_an_absent_class_renames_no_other():
+    write_trees(train=[1, 2, 2], val=[1, 1, 2])
+    assert labels_of(opened("a.h5", "val")) == ["birch", "birch", "cedar"]
+    assert labels_of(opened("a.h5", "val", first_label=1)) == ["ash", "ash", "birch"]
+
+    write_trees(train=[1, 2, 3], val=[1, 1, 2])  # Only a count from 1 names every label.
+    assert labels_of(opened("a.h5", "val")) == ["ash", "ash", "birch"]
+    assert "data.first_label=1" in opened("a.h5", "val").layout.as_keys("val")
+    assert labels_of(opened("a.h5", first_label=0)) == ["birch", "cedar", "3"]
+
+    write_trees(train=[1, 3, 3], val=[1, 1, 3])
     with pytest.raises(InputError, match=r"If 1 means ash, set data\.first_label=1"):
         inputs.quick_check("data.path", Path("a.h5").absolute(), "train", 1)
-    assert labels_of(opened("a.h5", "val")) == ["birch", "birch", "cedar"]
-    assert labels_of(opened("a.h5", first_label=0)) == ["birch", "cedar", "3"]
-    assert labels_of(opened("a.h5", first_label=1)) == ["ash", "birch", "cedar"]
-    assert labels_of(opened("a.h5", "val", first_label=1)) == ["ash", "ash", "birch"]
+
+
+def test_two_paths_whose_labels_may_count_differently_need_the_key():
+    for name, labels in (("a", [1, 2, 3]), ("b", [1, 1, 2])):
+        np.savez(name, x=IMAGES[:3] + ord(name), y=labels, classes=["ash", "birch", "cedar"])
+    words = ["data.path=a.npz", "data.val_path=b.npz"]
+    with pytest.raises(InputError, match=r"Set data\.first_label to 1 or to 0"):
+        Data.open(recipe.load("simclr.yaml", words), scoring=True)
+    data = Data.open(recipe.load("simclr.yaml", [*words, "data.first_label=1"]), scoring=True)
+    assert labels_of(data.val) == ["ash", "ash", "birch"]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +151,9 @@ def test_a_declared_depth_is_white_and_floats_that_have_none_are_bad():
 
 
 def bands_of(path, **keys):
-    return measuring.measure(opened(path), DataConfig(**keys), ViewsConfig()).bands
+    data = DataConfig(**keys)
+    source = open_source(Path(path).absolute(), "train", data.choices)
+    return measuring.measure(source, data, ViewsConfig()).bands
 
 
 def test_an_array_of_an_unusual_shape_needs_its_axis_before_the_queue():
@@ -136,10 +161,10 @@ def test_an_array_of_an_unusual_shape_needs_its_axis_before_the_queue():
         np.save(f"{bands}.npy", np.ones((2, *shape), "u2"))
         assert bands_of(f"{bands}.npy") == bands
     np.save("patches.npy", np.ones((2, 3, 3, 60), "u2"))
-    with pytest.raises(InputError, match=r"Set data\.channel_axis to first or to last"):
+    with pytest.raises(InputError, match=r"Set data\.axes to a letter for each"):
         bands_of("patches.npy")
     np.save("cubes.npy", np.ones((2, 8, 6, 20), "u2"))
-    with pytest.raises(InputError, match=r"8 bands of 6x20 pixels, or 20 bands of 8x6"):
+    with pytest.raises(InputError, match=r"cubes\.npy is shaped \(2, 8, 6, 20\)"):
         recipe.load("simclr.yaml", ["data.path=cubes.npy"]).check_before_queue()
     assert [bands_of("cubes.npy", channel_axis=end) for end in ("first", "last")] == [8, 20]
 

@@ -40,7 +40,7 @@ def main(args: argparse.Namespace) -> int:
     outputs.check(args.out, outputs.is_features, ".npz")
     choices = _choices(args, settings)
     if Path(args.source).suffix != ".npy":  # Such a file may be one image, which the job decides.
-        split = "train" if _holds_out(args, settings) else args.split
+        split: formats.Split = "train" if _holds_out(args, settings) else args.split
         inputs.quick_check("IMAGES", args.source, split, 1, choices)
     if not args.submit:
         return _embed(args, model)

@@ -99,7 +99,11 @@ def sides_of(recipe: TrainingRecipe) -> Sides | None:
     weights = recipe.model.weights
     held_by = isinstance(weights, Path) and RunFolder.holding(weights)
     runs = (recipe.run.dir, held_by[0].path if held_by else weights)
-    found = (Sides.read(RunFolder(x).sides, recipe.data) for x in runs if isinstance(x, Path) and x.is_dir())
+    found = (
+        Sides.read(RunFolder(x).sides, recipe.data)
+        for x in runs
+        if isinstance(x, Path) and x.is_dir()
+    )
     return next(filter(None, found), None)
 
 

@@ -18,6 +18,7 @@ from pipelines.decoding import decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
 from pipelines.formats import Split
+from pipelines.pixels import Pixels
 from pipelines.reading.sources import of_index, open_source
 from pipelines.stores import storage
 from pipelines.stores.files import FileSource
@@ -29,6 +30,9 @@ from train.settings.recipe import TrainingRecipe
 
 FORMAT_VERSION = 2
 """Version 1 has one hash of a few images, and version 2 has a hash for each of many."""
+
+_ANY = Pixels(as_stored=True)
+"""Under these, a file is good however many images it holds."""
 
 SAMPLED, SAMPLED_IN_CHUNKS, MOST_BYTES = 1024, 8, 2**28
 
@@ -72,10 +76,11 @@ def is_as_guessed(recipe: TrainingRecipe) -> bool:
     now = _as_it_is_now(recipe)
     if file := recipe.kept_index("train"):
         return _labelled_names(FileSource(Index.read(file))) == _labelled_names(now)
-    if recipe.data.first_label:  # It counted from 1 only where the labels don't fit a count from 0.
+    if recipe.data.first_label:  # It counted from 1 only where a count from 0 does not fit.
+        without = replace(recipe, data=replace(recipe.data, first_label=None))
         with contextlib.suppress(InputError):
-            layout = _as_it_is_now(replace(recipe, data=replace(recipe.data, first_label=None))).layout
-            return bool(layout and layout.first_label == 1) and is_the_same(recipe)
+            if (layout := _as_it_is_now(without).layout) and layout.first_label == 0:
+                return False
     return is_the_same(recipe)
 
 
@@ -84,10 +89,12 @@ def check_unchanged(recipe: TrainingRecipe, source: Source | None = None) -> Non
     if "images" not in _recorded(recipe):
         _check_an_older_store(recipe, source)
         return
-    source = source or as_begun(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
-    if len(whole_of(source)) != (count := _recorded(recipe)["count"]):
+    source = whole_of(
+        source or as_begun(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
+    )
+    if len(source) != (count := _recorded(recipe)["count"]):
         raise InputError(
-            f"the run began with {count:,} images, and data.path now has {len(whole_of(source)):,}.\n"
+            f"the run began with {count:,} images, and data.path now has {len(source):,}.\n"
             "Put the old ones back, or pass --force to go on with these."
         )
     if changed := _rewritten(recipe, source):
@@ -155,7 +162,7 @@ def _hashes(source: Source, indices: Iterable[int]) -> dict[str, str]:
 def _is_good(source: Source, index: int) -> bool:
     (content,) = source.fetch([index])
     with contextlib.suppress(BadImage):
-        return not isinstance(content, BadImage) and decoders.decode(content).values.size > 0
+        return not isinstance(content, BadImage) and decoders.decode(content, _ANY).values.size > 0
     return False
 
 

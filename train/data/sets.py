@@ -77,7 +77,14 @@ class Data:
         if val is not None:
             _check_comparable(recipe, train, val)
         backend = view_backend.choose(recipe, device)
-        return cls(recipe=recipe, backend=backend, train=train, val=val, new_indexes=new_indexes, sides=sides)
+        return cls(
+            recipe=recipe,
+            backend=backend,
+            train=train,
+            val=val,
+            new_indexes=new_indexes,
+            sides=sides,
+        )
 
     @property
     def facts(self) -> RunFacts:
@@ -231,7 +238,9 @@ def _check_the_two_paths(recipe: TrainingRecipe, train: Source, val: Source) -> 
     if data.group_by and data.val_path:
         trained, scored = (
             {*holding_out.groups_of(source, path, split, recipe.choices_for(split), recipe.run)}
-            for split, source, path in zip(facts.SPLITS, (train, val), (data.path, data.val_path), strict=True)
+            for split, source, path in zip(
+                facts.SPLITS, (train, val), (data.path, data.val_path), strict=True
+            )
         )
         if shared := sorted(trained & scored):
             raise InputError(

@@ -139,7 +139,7 @@ def _hash(content: conversion.Content, pixels: Pixels) -> int:
     try:
         if isinstance(content, BadImage):
             raise content
-        values, _ = conversion.converted(decoders.decode(content), pixels)
+        values, _ = conversion.converted(decoders.decode(content, pixels), pixels)
     except BadImage:
         return BAD
     is_bytes = values.dtype.name == pixels.dtype == "uint8"

@@ -63,7 +63,12 @@ def _rules(settings: dict[str, Any]) -> Iterator[tuple[object, str, str, Idle]]:
     has_val = settings["data.val_path"] or settings["data.val_fraction"] or is_published
     yield not has_val, "eval", "every_epochs", by("data.val_path")
     yield not has_val and method != "supervised", "train", "target", by_method
-    yield settings["train.target"] not in ("auto", "multilabel"), "train", "split_tags", by("train.target")
+    yield (
+        settings["train.target"] not in ("auto", "multilabel"),
+        "train",
+        "split_tags",
+        by("train.target"),
+    )
     yield not settings["eval.enabled"], "eval", "every_epochs bank_size", by_switch("eval.enabled")
     yield method == "supervised", "eval", "online_probe", replace(by_method, is_harmless=True)
     in_memory = Idle("data.path", "is kept in memory", is_harmless=True)

@@ -15,7 +15,14 @@ from hpc.settings.schema import flatten
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines import formats
-from pipelines.config import READING_KEYS, STAGE_VARIABLE, Choices, DataConfig, ViewsConfig, asked_of
+from pipelines.config import (
+    READING_KEYS,
+    STAGE_VARIABLE,
+    Choices,
+    DataConfig,
+    ViewsConfig,
+    asked_of,
+)
 from pipelines.formats import Split, inputs, patterns, published
 from pipelines.formats.inputs import QuickCheck
 from train.settings import idle_keys, torchvision_names
@@ -25,7 +32,9 @@ from train.settings.model_config import ModelConfig
 
 log = logging.getLogger(__name__)
 
-_READING = tuple(f"data.{key}" for key in READING_KEYS if key not in ("format", "root", "val_split"))
+_READING = tuple(
+    f"data.{key}" for key in READING_KEYS if key not in ("format", "root", "val_split")
+)
 _HOLDING_OUT = ("data.val_fraction", "data.group_by")
 _LEARNING = (
     "run.seed", "data.path", "data.shuffle", *_READING, *_HOLDING_OUT, "data.channel", "data.range",
@@ -92,7 +101,7 @@ class TrainingRecipe(Recipe):
         return super().node_folders() | ({STAGE_VARIABLE: stage} if stage else {})
 
     def learning_settings(self) -> dict[str, Any]:
-        """A key counts as unchanged if it only says where the run's images are, or what they are."""
+        """A key counts as unchanged if it only says where or what the run's own images are."""
         settings, unset = self.learning_settings_as_given(), flatten(TrainingRecipe())
         if self._has_its_images_elsewhere:
             del settings["data.path"]
@@ -223,7 +232,7 @@ class TrainingRecipe(Recipe):
     def _keys_for_old_guesses(self) -> list[str]:
         """Return the keys that only say what an earlier release guessed when it began this run."""
         before, now = self._learned(), flatten(self)
-        unset = (None, [], ())
+        unset: tuple[object, ...] = (None, [], ())
         keys = [key for key in _READING if before.get(key) in unset and now[key] not in unset]
         if not (keys and before) or "data.split" in before:  # That release had no such key.
             return []

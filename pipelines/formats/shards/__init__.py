@@ -76,7 +76,14 @@ def _entries(shard: Path, top: Path, listing: Listing) -> list[Entry]:
     listing(shard)
     name, named = str(shard.relative_to(top)), _classes(shard.parent)
     return [
-        Entry(image.name, label and named.get(label, label), name, image.offset_data, image.size, split)
+        Entry(
+            image.name,
+            label and named.get(label, label),
+            name,
+            image.offset_data,
+            image.size,
+            split,
+        )
         for image, label, split in _samples(shard, listing)
     ]
 

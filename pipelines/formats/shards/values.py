@@ -107,7 +107,9 @@ class Columns:
         assert self._tar.fileobj
         title, ending = f"{member.name} in {self._tar.name!s}", member.name.rpartition(".")[2]
         if ending.lower() in _PICKLES:
-            raise InputError(f"{title} is a pickle, which is never loaded. Save it as .npy or text.")
+            raise InputError(
+                f"{title} is a pickle, which is never loaded. Save it as .npy or text."
+            )
         if member.size > LARGEST_VALUE:
             raise InputError(f"{title} has over 1 MiB, so is no label.")
         self._tar.fileobj.seek(member.offset_data)

@@ -11,8 +11,8 @@ from pipelines.pixels import ChannelAxis
 from pipelines.stores.arrays import named
 from pipelines.stores.arrays.named import Arrays
 
-Among = Literal["nothing", "files", "classes"]
-"""What a store's file lies among: whether there are other files, and folders for their classes."""
+Among = Literal["nothing", "labels", "files", "classes"]
+"""What an array lies among: a label for each of its rows, other files, or folders of classes."""
 
 MANY_ARRAYS = 32
 
@@ -38,11 +38,13 @@ def layout_of(path: Path, arrays: Arrays, split: Split, listing: Listing, among:
     if not (shape := arrays[images[0]].shape):
         raise InputError(f"{path} holds a single value, or a pickled object, and no images.")
     own_split = splits.named_in(images[0] or path.name)
-    beside = {x: arrays[x] for x in arrays if x not in images and splits.named_in(x) in ("", own_split)}
+    beside = {
+        x: arrays[x] for x in arrays if x not in images and splits.named_in(x) in ("", own_split)
+    }
     if len(getattr(arrays.get("x"), "shape", ())) == 1:  # Beside a list of x, y is a coordinate.
         beside = {name: each for name, each in beside.items() if name != "y" or "x" in images}
-    has_label_rows = any(_is_label(x) and named.has_rows(beside[x], shape[0]) for x in beside)
-    among = "nothing" if has_label_rows or choices.format else among
+    has_label_rows = any(_is_label(x) and named.is_column(beside[x], shape[0]) for x in beside)
+    among = "labels" if has_label_rows else "nothing" if choices.format else among
     letters = _axes(path / images[0], arrays[images[0]], listing, among)
     count = named.count_of(shape, letters)
     columns = [name for name in beside if named.is_column(beside[name], count)]
@@ -87,8 +89,10 @@ def _axes(name: Path, array: Any, listing: Listing, among: Among) -> str | None:
         return None
     if choices.axes:
         return axes.checked(choices.axes, name, shape)
-    of_its_shape = axes.of_many_images if among == "nothing" else axes.of_one_file
-    usual = of_its_shape(shape, choices.channel_axis)
+    of_its_shape = axes.of_one_file if among in ("files", "classes") else axes.of_many_images
+    usual = (
+        "nyx" if (among, len(shape)) == ("labels", 3) else of_its_shape(shape, choices.channel_axis)
+    )
     if among == "files" and usual == "cyx" and shape[0] > axes.FEW_BANDS:
         usual = usual if choices.channel_axis == "first" else None  # It may be a stack.
     if choices.as_rows or choices.as_stored:

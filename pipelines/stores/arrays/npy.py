@@ -43,7 +43,7 @@ def choose(path: Path, split: Split, listing: Listing, among: choosing.Among) ->
         for file in beside:
             if file.suffix == ".npy" and says(file.stem, LABEL_NAMES):
                 with contextlib.suppress(ValueError, OSError, InputError):
-                    found[file.name] = _whole_file(file)
+                    found[file.name] = array_in(file)
     return choosing.layout_of(path, found, split, listing, among)
 
 
@@ -51,16 +51,16 @@ def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
     yield named.part_of(path, arrays(path, layout.labels), layout, remarks)
 
 
-def arrays(path: Path, labels: Sequence[str]) -> dict[str, "_Array"]:
+def arrays(path: Path, labels: Sequence[str]) -> dict[str, "Array"]:
     """An .npy file comes with those files beside it that `labels` names."""
     if zipfile.is_zipfile(path) and path.suffix.lower() != ".npy":
         return _members(path)
     beside = {name + end: path.parent / (name + end) for name in labels for end in ("", ".npy")}
-    found = {name: _whole_file(file) for name, file in beside.items() if file.is_file()}
-    return {"": _whole_file(path)} | found
+    found = {name: array_in(file) for name, file in beside.items() if file.is_file()}
+    return {"": array_in(path)} | found
 
 
-class _Array:
+class Array:
     def __init__(self, header: IO[bytes], title: str, size: int) -> None:
         """`size` is that of the header and the values together."""
         self.shape, self.is_fortran, self.dtype = array_header(header)
@@ -86,7 +86,9 @@ class _Array:
             return self._rows(where)
         if self._place and where:  # Only the pages that hold these values are read.
             order: Any = "F" if self.is_fortran else "C"
-            return np.array(np.memmap(self._place[0], self.dtype, "r", self._place[1], self.shape, order)[where])
+            return np.array(
+                np.memmap(self._place[0], self.dtype, "r", self._place[1], self.shape, order)[where]
+            )
         return self._rows(where[0] if where else slice(None))[:, *where[1:]]
 
     def _rows(self, rows: slice) -> Values:
@@ -100,7 +102,7 @@ class _Array:
         content = b"".join(self.read(self.start + at * size, shape[0] * size) for at in runs)
         return np.frombuffer(content, self.dtype).reshape(shape, order="F")
 
-    def lies_at(self, path: Path, offset: int) -> "_Array":
+    def lies_at(self, path: Path, offset: int) -> "Array":
         read = partial(storage.read_part, str(path), path.stat().st_size)
         self.read = lambda at, size: read(offset + at, size)
         self._place = path, offset + self.start
@@ -109,7 +111,7 @@ class _Array:
             self.chunks = (rows, *[1] * len(self.shape[1:]))
         return self
 
-    def is_deflated(self, compressed_size: int) -> "_Array":
+    def is_deflated(self, compressed_size: int) -> "Array":
         rows = max(-(-LEAST_CHUNK_BYTES // max(1, self.row_bytes)), self.shape[0] // MOST_CHUNKS)
         self.chunks = (max(2, self.shape[0] if self.is_fortran else rows), *self.shape[1:])
         self._place = None
@@ -153,19 +155,22 @@ class _Deflated:
         return b"".join(pieces), (inflater, at)
 
 
-def _whole_file(path: Path) -> _Array:
+def array_in(path: Path, offset: int = 0, size: int | None = None) -> Array:
+    """Return the array of an .npy file, or of one that lies in a tar file."""
     with path.open("rb") as file:
-        return _Array(file, str(path), path.stat().st_size).lies_at(path, 0)
+        file.seek(offset)
+        end = path.stat().st_size if size is None else offset + size
+        return Array(file, str(path), end).lies_at(path, 0)
 
 
-def _members(path: Path) -> dict[str, _Array]:
+def _members(path: Path) -> dict[str, Array]:
     found = {}
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         for member in (each for each in archive.infolist() if each.filename.endswith(".npy")):
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError(f"{path} was not compressed by NumPy, and can't be read in place.")
             with archive.open(member) as header:
-                array = _Array(header, f"{path}/{member.filename}", member.file_size)
+                array = Array(header, f"{path}/{member.filename}", member.file_size)
             file.seek(member.header_offset + 26)  # the lengths of its name and of its extra field
             array.lies_at(path, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
             if member.compress_type == zipfile.ZIP_DEFLATED and array.shape:

@@ -41,7 +41,9 @@ def settle(path: Path, kind: str, split: Split, choices: Choices) -> Layout:
         """One part or one split may lack a class, so all of them decide together."""
         yield from (part.labels for part in _parts(path, layout, Remarks()) if part.labels)
         with contextlib.suppress(InputError):
-            other = _without_first_label(path, kind, "val" if split == "train" else "train", choices)
+            other = _without_first_label(
+                path, kind, "val" if split == "train" else "train", choices
+            )
             yield from (part.labels for part in _parts(path, other, Remarks()) if part.labels)
 
     return replace(layout, first_label=labels.first_of(every_label()) if layout.labels else None)

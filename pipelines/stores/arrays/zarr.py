@@ -123,7 +123,9 @@ def _ome_levels(nodes: dict[str, Any]) -> Iterator[tuple[str, _Level]]:
         for image in node.attrs.get("ome", node.attrs).get("multiscales", [])[:1]:
             named_axes = image.get("axes", "tczyx")
             names = (each["name"] if isinstance(each, dict) else each for each in named_axes)
-            letters = "".join(name if name in (*"tczyx",) else "n" for name in map(str.lower, names))
+            letters = "".join(
+                name if name in (*"tczyx",) else "n" for name in map(str.lower, names)
+            )
             for number, level in enumerate(image["datasets"]):
                 own = _Level(letters, is_full=not (number or is_mask))
                 yield f"{name}/{level['path']}".lstrip("/"), own

@@ -15,6 +15,7 @@ import tifffile
 import torch
 from PIL import Image, ImageOps, PngImagePlugin
 
+from hpc.errors import InputError
 from pipelines import pictures
 from pipelines.commands.scan import scan
 from pipelines.config import DataConfig, ViewsConfig
@@ -39,7 +40,7 @@ def values(dtype, bands, seed=0, shape=(SIDE, SIDE)):
 
 def by_every_way(folder, data, tolerance):
     """Return what the model gets for each file, on a scale of 1, after all ways have agreed."""
-    source = open_source(Path(folder).absolute(), "train")
+    source = open_source(Path(folder).absolute(), "train", data.choices)
     config = ViewsConfig(size=SIDE, eval_crop=1, mean=(0,), std=(1,))
     config = replace(config, pixels=measuring.measure(source, data, config))
     assert views.statistics(config)[1][0] == 255
@@ -119,8 +120,9 @@ def test_deep_images_keep_every_band_and_bit(dtype, bands):
         file.write_bytes(start.encode() + array.astype(">u2").tobytes())
     Path("list.txt").write_text("".join(f"set/{name}\n" for name in written))
 
+    axis = "last" if bands > 100 else "auto"  # So many planes might be a stack of grey images.
     black, white = (float(each(list(written.values()))) for each in (np.min, np.max))
-    found = by_every_way("list.txt", DataConfig(range=(black, white)), 3e-7)
+    found = by_every_way("list.txt", DataConfig(range=(black, white), channel_axis=axis), 3e-7)
     assert found.keys() == written.keys()
     for name, array in written.items():
         expected = (array.astype(float) - black) / (white - black)
@@ -213,15 +215,18 @@ def test_where_there_is_no_data_the_model_gets_zero_and_nothing_is_measured():
     assert "-9999 lies far from all other values, and counts as no data" in note
 
 
-def test_images_on_very_different_scales_each_get_their_own_but_mere_levels_are_kept():
+def test_only_a_key_gives_each_image_its_own_range():
     ramp = np.linspace(0, 1, SIDE**2).reshape(SIDE, SIDE)
-    for spans, offsets, apart in (([200] * 4 + [60_000], 0, True), ([9] * 5, 900, False)):
-        stack = np.multiply.outer(spans, ramp) + offsets * np.arange(5)[:, None, None]
-        np.save(file := Path(f"{apart}.npy").absolute(), stack.astype("u2"))
-        pixels = measuring.measure(open_source(file, "train"), DataConfig(), ViewsConfig())
+    stack = np.multiply.outer([200] * 4 + [60_000], ramp).astype("u2")
+    np.save(file := Path("a.npy").absolute(), stack)
+    with pytest.raises(InputError, match=r"Set data\.range to each"):
+        measuring.measure(open_source(file, "train"), DataConfig(), ViewsConfig())
+    for given in ("each", "auto"):
+        data = DataConfig(range=given)
+        pixels = measuring.measure(open_source(file, "train"), data, ViewsConfig())
         prepare = Preprocess(ViewsConfig(size=SIDE, eval_crop=1, pixels=pixels))
-        first, last = (prepare(each.astype("u2")) for each in stack[[0, -1]])
-        assert bool((first - last).abs().max() < 0.05) == apart
+        first, last = map(prepare, stack[[0, -1]])
+        assert bool((first - last).abs().max() < 0.05) == (given == "each")
 
 
 def test_an_image_of_another_kind_or_cut_short_is_bad_for_its_true_reason(monkeypatch):

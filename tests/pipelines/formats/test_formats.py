@@ -29,7 +29,7 @@ def touch(*names):
 
 def test_a_folder_is_listed_by_name_without_litter_or_loops():
     names = ("b/2.JPG", "b/deep/1.png", "\u732b/1.jpg", "b/._2.JPG", "__MACOSX/2.jpg", "b/a.txt")
-    touch(*(f"data/{name}" for name in names), "data/b.jpg", "data/old.tar", "data/b/\udcff.jpg")
+    touch(*(f"data/{name}" for name in names), "data/b.jpg", "data/old.tgz", "data/b/\udcff.jpg")
     Path("data/b/loop").symlink_to("..")
     Path("data/a").symlink_to("\u732b")
     assert list(listed("data").items()) == [

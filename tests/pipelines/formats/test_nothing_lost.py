@@ -157,12 +157,14 @@ def test_coco_finds_its_images_and_matches_ids_however_they_are_written():
 
 
 def test_shards_are_found_beside_a_picture_but_not_beside_what_they_held():
-    touch("set/overview.png", "set/_tmp/log")
+    touch("set/cover.png", "set/_tmp/log")
     write_tar("set/0.tar", [(f"{number}.jpg", b"x") for number in range(6)])
-    found, left_out, said = read("set")
-    assert (len(found), left_out, "data.format=folder" in said) == (6, 2, True)
-    assert list(read("set", format="folder")[0]) == ["overview.png"]
+    assert [len(read("set")[0]), read("set")[1]] == [6, 2]
+    assert list(read("set", format="folder")[0]) == ["cover.png"]
     touch(*(f"set/{number}.jpg" for number in range(6)))
+    with pytest.raises(InputError, match=r"Set data\.format to folder or shards"):
+        read("set")
+    touch(*(f"set/{number}.jpg" for number in range(20)))
     assert "data.format=shards" in read("set")[2]
 
     Path("twice.tar").write_bytes(2 * Path("set/0.tar").read_bytes())

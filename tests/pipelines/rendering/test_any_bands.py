@@ -22,7 +22,8 @@ PLAN = Plan(seed=3, images=12, batch_size=12)
 
 def deep_loader(images, data=None, **settings):
     np.save("set.npy", images)
-    source, config = open_source(Path("set.npy").absolute(), "train"), ViewsConfig(**settings)
+    source = open_source(Path("set.npy").absolute(), "train", (data or DataConfig()).choices)
+    config = ViewsConfig(**settings)
     config = replace(config, pixels=measuring.measure(source, data or DataConfig(), config))
     cpu = torch.device("cpu")
     return Loader(source=source, config=config, backend="opencv", device=cpu, threads=2)

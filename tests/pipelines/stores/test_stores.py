@@ -102,7 +102,7 @@ def test_a_split_is_found_by_its_name_and_a_choice_is_told():
     np.savez("a.npz", **arrays, train_labels=LABELS, val_labels=[-1, 0, 1, 2], train_age=LABELS + 5)
     assert labels_of(opened("a.npz", "val")) == [None, "0", "1", "2"]
     said = " ".join(opened("a.npz").remarks.sentences())
-    assert "from train_images. data.images can choose val_images" in said
+    assert "from train_images. data.images can choose train_masks" in said
     assert "from train_labels. data.labels can choose train_age" in said
     chosen = opened("a.npz", images="train_masks", labels=("train_age",))
     assert (chosen.classes, chosen.fetch([3])[0].max()) == (["5", "6", "7"], IMAGES[3].max() + 1)
@@ -122,7 +122,7 @@ def test_parquet_gives_its_files_with_the_names_of_their_classes():
     assert labels_of(found) == ["ant", "zebra", None]
     assert found.fetch([0, 1]) == [file.getvalue(), b"beside"]
     assert isinstance(found.fetch([2])[0], BadImage)
-    assert found.remarks.left_out["files of another split"]["count"] == 1
+    assert found.remarks.left_out["files, which are in the split test"]["count"] == 1
     assert labels_of(opened("hub", "val")) == ["zebra"] * 3
 
 
@@ -217,4 +217,5 @@ def test_netcdfs_scale_offset_and_fill_value_are_applied():
     with h5py.File("a.nc", "w") as file:
         file["x"] = np.array([[[-9999, 0], [100, 200]]], "i2")
         file["x"].attrs.update({"scale_factor": 0.25, "add_offset": 273, "_FillValue": -9999})
-    np.testing.assert_array_equal(opened("a.nc").fetch([0]), [[[np.nan, 273], [298, 323]]])
+    found = opened("a.nc", axes="nyx").fetch([0])
+    np.testing.assert_array_equal(found, [[[np.nan, 273], [298, 323]]])
