@@ -119,8 +119,8 @@ class DataConfig:
     `[B02.tif, B03.tif]`, or `[red/, nir/]` for folders. Unset: the only usual one."""
 
     masks: str | None = None
-    """The folder, name ending, column or array of the label masks, which are never read as images.
-    `none` says that there are no masks."""
+    """The folder, column or array of the label masks, or how their names end, or a pattern such as
+    `mask_*`. They are never read as images. `none` says that there are no masks."""
 
     labels: tuple[str, ...] = ()
     """The column, array, tar member or JSON key that holds the labels, or several columns, or

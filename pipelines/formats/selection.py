@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hpc.errors import InputError
@@ -18,10 +19,12 @@ _COLOURS = {"red", "green", "blue", "yellow"}
 
 
 def is_named_mask(name: str, path: Path, listing: Listing) -> bool:
-    """Whether `data.masks` names a file, by one of its folders or by how its name ends."""
+    """Whether `data.masks` names a file: by a folder, by how its name ends, or by a pattern."""
     given = (listing.choices.masks or "none").lower().removeprefix("./").rstrip("/")
     if given == "none":
         return False
+    if "*" in given:
+        return fnmatchcase(f"/{name.lower()}", f"*/{given}")
     whole = f"{base(path)}/{name}" if "/" in given else f"/{name}"
     return f"/{given.lstrip('/')}/" in whole.lower() or any(
         each.lower().endswith(given) for each in (name, name.rpartition(".")[0])
@@ -55,8 +58,9 @@ def refuse_masks(names: Sequence[str], path: Path, listing: Listing) -> None:
     paired = [name for name in masks if stems[name] in starts]
     if 2 * len(paired) >= len(masks):
         *folders, file = own[paired[0]].split("/")
-        ending = re.search(rf"(?i)[\W_]?({'|'.join(MASK_NAMES)}).*", file)
-        where = next((x for x in folders if is_mask(f"{x}/")), ending[0] if ending else file)
+        word = next(filter(None, (re.search(rf"(?i)[\W_]?{x}", file) for x in MASK_NAMES)), None)
+        pattern = word and (file[word.start() :] if word.start() else f"{word[0]}*")
+        where = next((folder for folder in folders if is_mask(f"{folder}/")), pattern)
         raise InputError(
             f"{path} seems to have masks, such as {paired[0]} for {starts[stems[paired[0]]]}.\n"
             f"Set data.masks={where} to leave them out, or data.masks=none if they are images."

@@ -289,7 +289,7 @@ def test_bands_may_be_columns_or_arrays_and_an_image_that_lacks_one_is_counted()
     [
         ("images/{c}/{n}.jpg", "masks/{c}/{n}.png", "masks"),
         ("{c}/{n}.png", "{c}/{n}_mask.png", "_mask.png"),
-        ("{c}/img_{n}.png", "{c}/seg_{n}.png", None),
+        ("{c}/img_{n}.png", "{c}/seg_{n}.png", "seg*"),
         ("{c}/a_{n}_leftImg8bit.png", "{c}/a_{n}_gtFine_color.png", "_gtFine_color.png"),
         ("JPEGImages/{c}/{n}.jpg", "SegmentationClass/{c}/{n}.png", "SegmentationClass"),
     ],
@@ -303,7 +303,7 @@ def test_masks_are_never_images(image, mask, key, way):
     with pytest.raises(InputError, match=r"Set data\.masks=(\S+) to leave them out") as asked:
         read(way)
     offered = str(asked.value).partition("data.masks=")[2].split()[0]
-    assert key in (offered, None)
+    assert offered == key
     found, left_out, _ = read(way, masks=offered)
     assert (sorted(x.removeprefix("set/") for x in found), left_out) == (
         sorted(x for x, _ in pairs),

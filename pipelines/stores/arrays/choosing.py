@@ -49,7 +49,7 @@ def layout_of(path: Path, arrays: Arrays, split: Split, listing: Listing, among:
     count = named.count_of(shape, letters)
     columns = [name for name in beside if named.is_column(beside[name], count)]
     given_labels = choices.labels * listing.wants_labels
-    labels = [_named("labels", name, path, arrays, beside) for name in given_labels]
+    labels = [_named("labels", name, path, arrays, own_split) for name in given_labels]
     if listing.wants_labels and not labels:
         labels = _likely_labels(columns, images[0] or path.name, listing)
     column = splits.column_among(columns, listing)
@@ -58,7 +58,7 @@ def layout_of(path: Path, arrays: Arrays, split: Split, listing: Listing, among:
         images=images[0],
         bands=tuple(images) if images[1:] else (),
         labels=tuple(labels),
-        split=column and _named("split", column, path, arrays, beside),
+        split=column and _named("split", column, path, arrays, own_split),
         axes=letters,
         channel_axis=_channel_axis(letters, choices.channel_axis),
     )
@@ -135,16 +135,18 @@ def _named_images(given: str, path: Path, arrays: Arrays, split: Split, listing:
     alike = {splits.named_in(name): name for name in _alike(given, arrays)}
     if split == "val" and splits.named_in(given) in splits.TRAIN and alike:
         return alike[(splits.choose(alike, path, split, listing) or [*alike])[0]]
-    return _named("images", given, path, arrays, {})
+    return _named("images", given, path, arrays)
 
 
-def _named(key: str, given: str, path: Path, arrays: Arrays, of_the_split: Arrays) -> str:
-    spellings = (given, given.strip("/"), f"{given}.npy", Path(given).name)
-    counterparts = (name for each in spellings for name in _alike(each, of_the_split))
-    for name in (*(x for x in spellings if x in of_the_split), *counterparts, *spellings):
-        if name in arrays:
-            return name
-    raise not_found(key, given, path, (name or path.name for name in arrays))
+def _named(key: str, given: str, path: Path, arrays: Arrays, own_split: str = "") -> str:
+    """A key that names the training split means `own_split`, which is that of the images."""
+    spellings: tuple[str, ...] = (given, given.strip("/"), f"{given}.npy", Path(given).name)
+    if own_split and splits.named_in(given) in splits.TRAIN:
+        arrays = {name: arrays[name] for name in arrays if splits.named_in(name) == own_split}
+        spellings += tuple(name for each in spellings for name in _alike(each, arrays))
+    if not (found := [name for name in spellings if name in arrays]):
+        raise not_found(key, given, path, (name or path.name for name in arrays))
+    return found[0]
 
 
 def _alike(given: str, arrays: Arrays) -> list[str]:

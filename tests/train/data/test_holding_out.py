@@ -93,9 +93,7 @@ def test_groups_that_cannot_be_kept_apart_are_refused():
         opened(*words, "data.group_by=patient")
     Path("set/train.csv").write_text("file,label,patient\na/0.png,a,7\nb/0.png,b,8\n")
     Path("set/val.csv").write_text("file,label,patient\na/1.png,a,9\nb/1.png,b,8\n")
-    with pytest.raises(
-        InputError, match="share 1 of the groups of data.group_by=patient, such as 8"
-    ):
+    with pytest.raises(InputError, match=r"share 1 of the groups .* such as 8"):
         opened("data.path=set/train.csv", "data.val_path=set/val.csv", "data.group_by=patient")
 
 
