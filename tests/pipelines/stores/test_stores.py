@@ -107,7 +107,7 @@ def test_a_split_is_found_by_its_name_and_a_choice_is_told():
     chosen = opened("a.npz", images="train_masks", labels=("train_age",))
     assert (chosen.classes, chosen.fetch([3])[0].max()) == (["5", "6", "7"], IMAGES[3].max() + 1)
     assert len(opened("a.npz", "val", images="train_images")) == 4
-    with pytest.raises(InputError, match=r"val_labels, which is shaped \(4,\)"):
+    with pytest.raises(InputError, match=r"val_labels is shaped \(4,\)"):
         opened("a.npz", labels=("val_labels",))
 
 
