@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 
 from hpc.errors import InputError
+from pipelines.formats import splits
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import IMAGE_NAMES, MASK_NAMES, base, is_mask, words_of
 
@@ -15,6 +17,9 @@ _BAND = re.compile(
     r"|(?<![a-z])(?:red|green|blue|yellow|nir|swir\d?|vv|vh|hh|hv|dapi|gfp|rfp|fitc)(?![a-z])"
     r"|(?<=\d)(?:ch|d)\d{1,2})(?!.*\d{4})"
 )
+_LAYER = re.compile(r"(?i)(?<=\d[_-])[a-z_-]+\.(tiff?|jp2|npy)$")
+"""In such a name, any words after the last number may name a band, as in POS002_D.tif."""
+
 _COLOURS = {"red", "green", "blue", "yellow"}
 
 
@@ -25,10 +30,18 @@ def is_named_mask(name: str, path: Path, listing: Listing) -> bool:
         return False
     if "*" in given:
         return fnmatchcase(f"/{name.lower()}", f"*/{given}")
-    whole = f"{base(path)}/{name}" if "/" in given else f"/{name}"
-    return f"/{given.lstrip('/')}/" in whole.lower() or any(
-        each.lower().endswith(given) for each in (name, name.rpartition(".")[0])
-    )
+    if "/" in given:
+        return f"/{given.lstrip('/')}/" in f"{base(path)}/{name}".lower()
+    *folders, file = name.lower().split("/")
+    is_inside = _for_any_split(given) in map(_for_any_split, folders)
+    return is_inside or any(each.endswith(given) for each in (file, file.rpartition(".")[0]))
+
+
+@lru_cache(4096)
+def _for_any_split(folder: str) -> str:
+    """train_masks and valannot give masks and annot."""
+    words = "|".join(sorted(splits.WORDS, key=len, reverse=True))
+    return re.sub(rf"(?i)^({words})[\W_]?(?=.)|(?<=.)[\W_]({words})$", "", folder)
 
 
 def without_masks(entries: Iterable[Entry], path: Path, listing: Listing) -> Iterator[Entry]:
@@ -60,7 +73,7 @@ def refuse_masks(names: Sequence[str], path: Path, listing: Listing) -> None:
         *folders, file = own[paired[0]].split("/")
         word = next(filter(None, (re.search(rf"(?i)[\W_]?{x}", file) for x in MASK_NAMES)), None)
         pattern = word and (file[word.start() :] if word.start() else f"{word[0]}*")
-        where = next((folder for folder in folders if is_mask(f"{folder}/")), pattern)
+        where = next((_for_any_split(x) for x in folders if is_mask(f"{x}/")), pattern)
         raise InputError(
             f"{path} seems to have masks, such as {paired[0]} for {starts[stems[paired[0]]]}.\n"
             f"Set data.masks={where} to leave them out, or data.masks=none if they are images."
@@ -79,7 +92,8 @@ def refuse_band_files(names: Sequence[str], path: Path) -> None:
     """Ask if most names differ from some others only in the name of a band."""
     images: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name in (each for each in names if not each.lower().endswith((".jpg", ".jpeg"))):
-        if bands := list(_BAND.finditer(name)) or list(_BAND.finditer(name.rpartition("/")[0])):
+        found = _LAYER.finditer(name), _BAND.finditer(name), _BAND.finditer(name.rpartition("/")[0])
+        if bands := next(filter(None, map(list, found)), []):
             start, end = bands[-1].span()
             folder, is_inside, _ = name[start:].partition("/")
             images[name[:start], name[end:]].append(folder + is_inside)
@@ -93,8 +107,8 @@ def refuse_band_files(names: Sequence[str], path: Path) -> None:
         kind = Path(names[0]).suffix
         raise InputError(
             f"{path} seems to have a file for each band of an image.\n"
-            f"Set 'data.images=[{','.join(endings)}]' to join them, or data.images={kind} if each "
-            "file is an image."
+            f"Set 'data.images=[{','.join(endings)}]' to join them, or set it to one of them, "
+            f"or to {kind} if each file is an image."
         )
 
 

@@ -313,6 +313,25 @@ def test_masks_are_never_images(image, mask, key, way):
     assert len(read(way, masks="none")[0]) == 8
 
 
+def test_one_key_names_the_masks_of_every_split_and_a_list_may_pair_them_with_spaces():
+    names = [
+        f"{folder}/{n}.png" for n in "01" for folder in ("train", "trainannot", "val", "valannot")
+    ]
+    touch(*(f"set/{name}" for name in names))
+    with pytest.raises(InputError, match=r"Set data\.masks=annot to"):
+        read("set")
+    assert list(read("set", "val", masks="trainannot")[0]) == ["val/0.png", "val/1.png"]
+    Path("set/a.txt").write_text("".join(f"train/{n}.png trainannot/{n}.png\n" for n in "01"))
+    assert read("set/a.txt")[0] == {"train/0.png": None, "train/1.png": None}
+
+
+def test_files_that_differ_only_in_their_last_words_may_be_bands():
+    touch(*(f"set/POS00{n}_{stain}.TIF" for n in range(3) for stain in "DFR"))
+    with pytest.raises(InputError, match=r"data\.images=\[D\.TIF,F\.TIF,R\.TIF\]"):
+        read("set")
+    assert len(read("set", images=".TIF")[0]) == 9
+
+
 def test_a_mask_in_a_column_or_an_array_is_left_out_and_a_key_names_an_unusual_one():
     images = values(5, 8, 6, 3)
     np.savez("a.npz", photos=images, masks=images.astype("u8"))

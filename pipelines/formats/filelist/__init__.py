@@ -145,7 +145,7 @@ def _telling_lines(path: Path) -> list[str]:
 
 
 def _is_bare(line: str) -> bool:
-    return is_image(line.strip())
+    return is_image(line.strip()) and not next(trial_rows([line], " "))[1:]
 
 
 def _is_entry(row: list[str], names: _Names, heading: list[str]) -> bool:

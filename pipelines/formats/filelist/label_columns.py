@@ -59,7 +59,7 @@ def choose(
     rest = others or [at for at in range(len(heading)) if at != images and cells[at]]
     listing.remarks.chose_labels([], (titles[at] for at in rest))
     # A list with no heading may have its first label far down.
-    return [] if others or heading or width > 2 or images else [1]
+    return [] if cells.get(1) or heading or width > 2 or images else [1]
 
 
 def reader(

@@ -89,7 +89,7 @@ def _holds_a_row(cells: list[str], delimiter: str) -> bool:
 def _split_after_path(line: str) -> list[str]:
     """In "a photo.jpg 3", the label is what follows the extension."""
     line = line.strip()
-    if is_image(line):
-        return [line]
+    if is_image(line):  # It may be an image and its mask.
+        return re.split(r"(?i)(?:(?<=\.png)|(?<=\.jpg)|(?<=\.tif))\s+", line)
     match = re.fullmatch(r'("[^"]*"|.*\.[A-Za-z]\w{2,3})\s+(.*)', line)
     return [match[1].strip('"'), match[2]] if match else line.split(maxsplit=1)
