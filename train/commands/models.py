@@ -12,7 +12,6 @@ from hpc.settings import recipe
 from hpc.state import overview
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.pixels import Pixels
 from train.data import facts
 from train.settings.libraries import hub_hint, library_of
 from train.settings.recipe import TrainingRecipe
@@ -106,7 +105,7 @@ def _exported(path: Path, about: dict[str, Any], overrides: list[str]) -> Traini
     settings = _from_keys([*keys, f"model.weights={_plain(path)}", *overrides])
     if "pixels" not in about:
         return settings
-    return facts.attached(settings, facts.from_json(Pixels, about["pixels"]))
+    return facts.attached(settings, facts.pixels_from(about["pixels"]))
 
 
 def _from_keys(overrides: list[str]) -> TrainingRecipe:
