@@ -116,7 +116,8 @@ class DataConfig:
     images: str | tuple[str, ...] | None = None
     """The column or array that holds the images, or how their files' names end, such as
     `right.jpg`. `pictures` is every file but the arrays. A list has one for each band, such as
-    `[B02.tif, B03.tif]`, or `[red/, nir/]` for folders. Unset: the only usual one."""
+    `[B02.tif, B03.tif]`. `red/` is a folder, and `"*B02*"` may stand anywhere in a name.
+    Unset: the only usual one."""
 
     masks: str | None = None
     """The folder, column or array of the label masks, or how their names end, or a pattern such as

@@ -14,7 +14,7 @@ from pipelines.decoding import tiff_series
 from pipelines.decoding.decoded import Decoded, Values, check_bytes
 from pipelines.decoding.images import BadImage, check_size
 from pipelines.decoding.tiff_series import Declared, Series
-from pipelines.formats.axes import outer
+from pipelines.formats.conventions.axes import outer
 from pipelines.pixels import ChannelAxis, Pixels
 
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

@@ -11,7 +11,7 @@ import numpy as np
 
 from pipelines.decoding.decoded import Decoded, Values, is_a_mask, upright
 from pipelines.decoding.images import BadImage
-from pipelines.formats import axes
+from pipelines.formats.conventions import axes
 from pipelines.pixels import ChannelAxis
 
 GDAL_NODATA = 42113

@@ -24,6 +24,7 @@ from hpc import catalog
 from hpc.errors import InputError
 from pipelines.config import NO_CHOICES, READING_KEYS, Choices, Location
 from pipelines.formats import patterns, published, shards, stores
+from pipelines.formats.conventions import splits
 from pipelines.formats.layout import Layout
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import EXTENSIONS, Split, base
@@ -100,6 +101,7 @@ def entries(path: Path, format_: str, split: Split, listing: Listing) -> Iterato
             each for each in found if not listing.holds_out(f"{top}/{each.shard or each.name}")
         )
     first = next(found, None)
+    splits.check_keys(path, split, listing)
     if first is None:
         lines = [f"{path} holds no images ({', '.join(EXTENSIONS)}).", *listing.remarks.sentences()]
         raise InputError("\n".join(lines[:3]))

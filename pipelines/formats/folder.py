@@ -11,9 +11,11 @@ from pathlib import Path
 
 from hpc.errors import InputError
 from hpc.process import heartbeat
-from pipelines.formats import patterns, selection, splits
+from pipelines.formats import patterns
+from pipelines.formats.conventions import bands, masks, splits
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import (
+    SCIENTIFIC,
     Split,
     base,
     is_image,
@@ -32,7 +34,6 @@ SURVEYED, SURVEYED_FOLDERS = 1000, 16
 """About so many names from all over the tree tell how it is laid out."""
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl")
-_SCIENTIFIC = (".npy", ".tif", ".tiff", ".jp2")
 _IMAGE_FOLDERS = ("images", "imgs", "img", "jpegimages")
 
 
@@ -50,47 +51,61 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     survey = [
         name
         for name in survey
-        if not (selection.is_named_mask(name, path, listing) or listing.is_held_out(top / name))
+        if not (masks.is_named_mask(name, path, listing) or listing.is_held_out(top / name))
     ]
-    found = selection.without_masks(map(Entry, names), path, listing)
+    found = masks.without_masks(map(Entry, names), path, listing)
     if choices.held_out:
         found = (each for each in found if not listing.holds_out(f"{top}/{each.name}"))
     if choices.bands or choices.images not in (None, PICTURES):
         endings = choices.bands or (str(choices.images),)
-        survey = [name for name in survey if selection.band_of(name, endings)]
+        survey = [name for name in survey if bands.band_of(name, endings)]
     else:
         endings, (survey, found) = (), _of_one_kind(path, survey, found, listing)
-    selection.refuse_masks(survey, path, listing)
+    masks.refuse_masks(survey, path, listing)
     if not (choices.bands or choices.images):
-        selection.refuse_band_files(survey, path)
-    if taken := splits.choose_among_folders([*map(_split_of, survey)], path, split, listing):
-        found = splits.only(taken, (x._replace(split=_split_of(x.name)) for x in found), listing)
-    firsts = {(*_folders_of(name, bool(taken)), "")[0].lower() for name in survey}
-    skipped = int(len(firsts) == 1 and firsts <= {*_IMAGE_FOLDERS})
+        bands.refuse_band_files(survey, path)
+    namer = splits.namer_for(survey)
 
-    def class_of(name: str) -> str | None:
-        return next(iter(_folders_of(name, bool(taken))[skipped:]), None) if labelled else None
+    def split_of(name: str) -> str:
+        return splits.of_path(name.rpartition(".")[0], namer)
 
-    labelled = listing.wants_labels
+    if taken := splits.choose_among_folders([*map(split_of, survey)], path, split, listing):
+        found = splits.only(taken, (x._replace(split=split_of(x.name)) for x in found), listing)
+        survey = [name for name in survey if split_of(name) in taken]
+    class_of = _Classes(survey, namer if taken else None).of if listing.wants_labels else None
     if not endings:
-        yield from (Entry(each.name, class_of(each.name)) for each in found)
+        yield from (Entry(each.name, class_of and class_of(each.name)) for each in found)
         return
-    for rest, files in selection.with_endings(found, endings, listing):
-        # An image's own folder, which holds its bands, is no class.
-        label = class_of(rest.rstrip("/") if choices.bands else files[0].name)
+    for rest, files in bands.with_endings(found, endings, listing):
+        label = class_of and class_of(_as_one_file(rest) if choices.bands else files[0].name)
         yield from (Entry(each.name, label) for each in files)
 
 
-def _split_of(name: str) -> str:
-    return splits.of_path(name.rpartition(".")[0].split("/"))
+class _Classes:
+    """Folders that hold the whole set are no classes, if they lie above its splits."""
+
+    def __init__(self, survey: list[str], namer: splits.Namer | None) -> None:
+        self._namer = namer
+        shared = os.path.commonpath([name.rpartition("/")[0] for name in survey] or [""]).split("/")
+        self._above = next((at for at, x in enumerate(shared) if namer and namer(x)), 0)
+        firsts = {(*self._folders_of(name), "")[0].lower() for name in survey}
+        self._skipped = int(len(firsts) == 1 and firsts <= {*_IMAGE_FOLDERS})
+
+    def of(self, name: str) -> str | None:
+        return next(iter(self._folders_of(name)[self._skipped :]), None)
+
+    def _folders_of(self, name: str) -> list[str]:
+        found = name.split("/")[self._above : -1]
+        if self._namer and (own := next(filter(self._namer, found), None)):
+            found.remove(own)
+            return found[1:] if found[1:] and found[0] == own else found  # An archive doubles it.
+        return found
 
 
-def _folders_of(name: str, has_splits: bool) -> list[str]:
-    found = name.split("/")[:-1]
-    if has_splits and (own := next(filter(splits.named_by, found), None)):
-        found.remove(own)
-        return found[1:] if found[1:] and found[0] == own else found  # An archive doubles it.
-    return found
+def _as_one_file(rest: str) -> str:
+    """An image's own folder, which holds its bands, is no class."""
+    folder, _, stem = rest.rpartition("/")
+    return folder if stem.strip("_-.") in ("", folder.rpartition("/")[2]) else rest
 
 
 def _of_one_kind(
@@ -98,7 +113,7 @@ def _of_one_kind(
 ) -> tuple[list[str], Iterator[Entry]]:
     """Arrays among pictures may be masks, and pictures among arrays may be previews."""
     main = [name for name in survey if not is_preview(name)]
-    has_previews = bool(main) and all(name.lower().endswith(_SCIENTIFIC) for name in main)
+    has_previews = bool(main) and all(name.lower().endswith(SCIENTIFIC) for name in main)
 
     def kind(name: str) -> str:
         if has_previews and is_preview(name):
@@ -152,7 +167,7 @@ class _Tree:
                 yield prefix + name
         inside = [os.fsdecode(child[:-1]) for child in children if not child[-1]][:SURVEYED]
         inside = [name for name in inside if not is_litter(name)]
-        telling = [name for name in inside if splits.named_by(name) or is_mask(f"{name}/")]
+        telling = [name for name in inside if splits.named_in(name) or is_mask(f"{name}/")]
         chosen = sorted({*inside[: min(count // 4, SURVEYED_FOLDERS)], *telling[:SURVEYED_FOLDERS]})
         for name in chosen * (count > 1):
             if not folder.resolve().is_relative_to((folder / name).resolve()):
@@ -192,8 +207,8 @@ def _beginning(name: bytes) -> bytes:
 def _leave_out(name: str, listing: Listing) -> None:
     kind = kind_of(name)
     listing.remarks.leave_out(f"{kind} files, which are not read as images", name)
-    if kind in _TABLES and "/" not in name:
-        listing.remarks.note(f"If {name} holds the labels, point data.path at it.")
+    if kind in _TABLES and ("/" not in name or (name.count("/") == 1 and "/metadata." in name)):
+        listing.remarks.note(f"If {name} holds the labels, name that file in place of the folder.")
     elif kind == ".tar" and "/" not in name:
         listing.remarks.note("data.format=shards would read the tar files instead.")
 

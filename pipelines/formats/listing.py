@@ -55,8 +55,8 @@ class Remarks:
             self.note(f"{start} data.labels can choose {rest}.")
 
     def why_unlabelled(self, example: str) -> str:
-        choices = (note.removeprefix(NO_LABELS) for note in self.notes if NO_LABELS in note)
-        return f"{example} has no label.{next(choices, ' In a folder, each class is a subfolder.')}"
+        hints = (note.removeprefix(f"{NO_LABELS} ") for note in self.notes if "labels" in note)
+        return f"{example} has no label. {next(hints, 'In a folder, each class is a subfolder.')}"
 
     def sentences(self) -> Iterator[str]:
         for reason, found in self.left_out.items():

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -25,9 +26,10 @@ LABEL_NAMES = (
 
 MASK_NAMES = (
     "mask", "masks", "seg", "segs", "segmentation", "segmentations", "label", "labels", "gt",
-    "truth", "groundtruth", "annotation", "annotations", "trimap", "trimaps",
+    "truth", "groundtruth", "annotation", "annotations", "trimap", "trimaps", "manual",
 )  # fmt: skip
-_PREVIEW = re.compile(r"(?i)preview|overview|quicklook|browse|thumbnail|\bthumbs?(\b|_)")
+SCIENTIFIC = (".npy", ".tif", ".tiff", ".jp2")
+_PREVIEW = re.compile(r"(?i)preview|overview|quicklook|browse|thumb")
 
 
 def base(path: Path) -> Path:
@@ -63,7 +65,7 @@ def is_mask(name: str) -> bool:
 
 
 def is_preview(name: str) -> bool:
-    return is_image(name) and not name.lower().endswith(".npy") and bool(_PREVIEW.search(name))
+    return is_image(name) and not name.lower().endswith(SCIENTIFIC) and bool(_PREVIEW.search(name))
 
 
 def usual_labels(columns: Collection[str]) -> list[str]:
@@ -72,8 +74,8 @@ def usual_labels(columns: Collection[str]) -> list[str]:
     words = [word for word in LABEL_NAMES if word != "y" or "x" not in lower]  # not coordinates
     words = ["label"] if "label" in lower else words
     found = [name for word in words for name in columns if name.lower() == word]
-    # These two are one label, by its name and by its number.
-    return found[:1] if found[1:] and found[-1].lower() == "class_id" and not found[2:] else found
+    # Beside one other column, class_id numbers the same classes.
+    return [name for name in found if name.lower() != "class_id"] if len(found) == 2 else found
 
 
 def nearly_all(kinds: Counter[str]) -> str | None:
@@ -82,8 +84,9 @@ def nearly_all(kinds: Counter[str]) -> str | None:
     return kind if count > 10 * (kinds.total() - count) else None
 
 
-def partner_of(name: str) -> str | None:
-    """Return in lower case the name of the images for a file of labels: x.h5 for Y.h5."""
-    pairs = {"y": "x", "labels": "images", "label": "image", "targets": "inputs"}
-    swapped = re.sub(r"[a-z]+", lambda word: pairs.get(word[0], word[0]), name.lower())
-    return swapped if swapped != name.lower() else None
+def partners_of(name: str) -> set[str]:
+    """Return in lower case the names of the images for a file of labels: x.h5 for Y.h5."""
+    pairs = {"y": "x", "labels": "images imgs", "label": "image img", "targets": "inputs data"}
+    parts = re.split(r"([a-z]+)", name.lower())
+    choices = (pairs.get(part, part).split() if part in pairs else [part] for part in parts)
+    return {*map("".join, product(*choices))} - {name.lower()}

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats import splits
+from pipelines.formats.conventions import splits
 from pipelines.formats.listing import Listing, in_words
 from pipelines.formats.names import Split, is_litter, says, words_of
 

@@ -10,7 +10,8 @@ from itertools import islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats import patterns, selection, splits
+from pipelines.formats import patterns
+from pipelines.formats.conventions import masks, splits
 from pipelines.formats.listing import Listing, in_words
 from pipelines.formats.names import (
     Split,
@@ -19,7 +20,7 @@ from pipelines.formats.names import (
     is_litter,
     is_preview,
     nearly_all,
-    partner_of,
+    partners_of,
 )
 
 KINDS = {
@@ -42,7 +43,9 @@ def kind_of(path: Path) -> str | None:
     if _has_labels(first):
         return "npy"
     pictures = sum(is_image(x.name) and not is_preview(str(x.relative_to(path))) for x in first)
-    kinds = Counter(_kind_of_one(x) or "" for x in first if not is_image(x.name))
+    tars = {file.with_suffix(".parquet") for file in first if file.suffix == ".tar"}
+    others = (x for x in first if not (is_image(x.name) or x in tars))  # A tar may have a table.
+    kinds = Counter(_kind_of_one(file) or "" for file in others)
     del kinds[""]
     if not kinds:
         return None
@@ -65,14 +68,14 @@ def files_of(path: Path, kind: str, split: Split, listing: Listing) -> list[Path
     for name in (str(x.relative_to(top)) for x in found if not listing.holds_out(str(x))):
         if path.is_dir() and _kind_of_one(top / name) != kind:
             listing.remarks.leave_out(f"files that are not {kind}", name)
-        elif selection.is_named_mask(name, path, listing):
+        elif masks.is_named_mask(name, path, listing):
             listing.remarks.leave_out("files, which are masks", name)
         else:
             names.append(name)
     if not names:
         raise InputError(f"{path} holds no {kind} files.")
     names = [str(file.relative_to(top)) for file in _without_labels([top / x for x in names])]
-    selection.refuse_masks(names, path, listing)
+    masks.refuse_masks(names, path, listing)
     split_of = {name: splits.named_in(name) for name in names}
     if taken := splits.choose({*split_of.values()}, path, split, listing):
         for name in (name for name in split_of if split_of[name] not in taken):
@@ -87,14 +90,16 @@ def _has_labels(files: list[Path]) -> bool:
     """images.npy beside labels.npy is a store, and not two images."""
     names = {file.name.lower() for file in files}
     return len(files) < _SAMPLED and any(
-        n.endswith(".npy") and partner_of(n) in names for n in names
+        n.endswith(".npy") and partners_of(n) & names for n in names
     )
 
 
 def _without_labels(files: list[Path]) -> list[Path]:
     """A file of labels is opened by the file of images that it goes with."""
     every = {file.parent / file.name.lower() for file in files}
-    return [file for file in files if file.parent / str(partner_of(file.name)) not in every]
+    return [
+        file for file in files if every.isdisjoint(file.parent / x for x in partners_of(file.name))
+    ]
 
 
 def _kind_of_one(path: Path) -> str | None:

@@ -21,13 +21,15 @@ from hpc.settings.config import RunConfig
 from hpc.storage import files
 from pipelines import formats
 from pipelines.config import Choices, DataConfig, Location
-from pipelines.formats import Split
+from pipelines.formats import Split, stores
 from pipelines.formats.names import base
 from pipelines.reading.sources import open_source
 from pipelines.stores.interface import Source
 from pipelines.stores.subset import Subset
 
 FORMAT_VERSION = 1
+CHECKED_ROWS = 4
+_KEYS = ("val_fraction", "group_by")
 
 Hashes = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
@@ -40,20 +42,24 @@ class Sides:
     keys: dict[str, Any]
     held_out: list[str]
     trained_on: Hashes
+    rows: dict[str, str]
+    """A store's rows have only numbers. The hashes of a few show whether they have moved."""
+
+    is_inherited: bool = False
+    """Whether these are the sides of another run, whose weights this one starts from."""
 
     def write(self, file: Path) -> None:
         hashes = base64.b64encode(self.trained_on.astype("<u8").tobytes()).decode()
-        record = {**self.keys, "held_out": self.held_out, "hashes_of_the_others": hashes}
-        files.write_json(file, {"format_version": FORMAT_VERSION, **record})
+        record = {"held_out": self.held_out, "hashes_of_the_others": hashes, "rows": self.rows}
+        files.write_json(file, {"format_version": FORMAT_VERSION, **self.keys, **record})
 
     @classmethod
-    def read(cls, file: Path, data: DataConfig) -> "Sides | None":
-        """Return the sides that a file records, if they were made under the same keys."""
-        stored, keys = files.read_versioned(file, FORMAT_VERSION), _keys(data)
-        if not keys.items() <= stored.items():
+    def read(cls, file: Path, *, is_inherited: bool) -> "Sides | None":
+        if not (stored := files.read_versioned(file, FORMAT_VERSION)):
             return None
         hashes = np.frombuffer(base64.b64decode(stored["hashes_of_the_others"]), "<u8")
-        return cls(keys, stored["held_out"], hashes)
+        keys = {key: stored[key] for key in _KEYS}
+        return cls(keys, stored["held_out"], hashes, stored["rows"], is_inherited)
 
 
 def divide(
@@ -61,14 +67,14 @@ def divide(
 ) -> tuple[dict[Split, Source], Sides]:
     """Return both parts. The images of `earlier` stay on their sides, with their groups."""
     assert data.val_fraction
-    earlier = earlier or Sides(_keys(data), [], np.empty(0, np.uint64))
-    name_of = _namer(source, data.path, choices)
+    name_of, keys = _namer(source, data.path, choices), {x: getattr(data, x) for x in _KEYS}
     own = _hashes(map(name_of, range(len(source))))
+    if not (earlier and _applies(earlier, source, own, keys)):
+        earlier = Sides(keys, [], own[:0], {})
     is_held, is_trained = np.isin(own, _hashes(earlier.held_out)), np.isin(own, earlier.trained_on)
     if (is_new := ~(is_held | is_trained)).any():
-        units = (
-            _hashes(groups_of(source, data.path, "train", choices, run)) if data.group_by else own
-        )
+        groups = data.group_by and groups_of(source, data.path, "train", choices, run)
+        units = _hashes(groups) if groups else own
         is_held |= is_new & _held_out(units, source.labels, data.val_fraction, is_held, is_trained)
     if is_held.all() or not is_held.any():
         what = f"groups of data.group_by={data.group_by}" if data.group_by else "images"
@@ -76,12 +82,39 @@ def divide(
             f"data.val_fraction is {data.val_fraction}, but each class has too few {what} to "
             "hold out that share and train on the rest."
         )
-    added = map(name_of, np.flatnonzero(is_new & is_held).tolist())
-    trained_on = np.union1d(earlier.trained_on, own[~is_held])
+    held_out = [*earlier.held_out, *map(name_of, np.flatnonzero(is_new & is_held).tolist())]
+    is_a_store = source.layout and source.layout.format in stores.KINDS
+    checked = np.linspace(0, len(source) - 1, CHECKED_ROWS, dtype=int) if is_a_store else ()
+    rows = earlier.rows or {name_of(at): _hash_of_a_row(source, at) for at in map(int, checked)}
     train, val = (Subset(source, np.flatnonzero(side)) for side in (~is_held, is_held))
-    return {"train": train, "val": val}, Sides(
-        earlier.keys, [*earlier.held_out, *added], trained_on
-    )
+    sides = Sides(keys, held_out, np.union1d(earlier.trained_on, own[~is_held]), rows)
+    return {"train": train, "val": val}, sides
+
+
+def _applies(earlier: Sides, source: Source, own: Hashes, keys: dict[str, Any]) -> bool:
+    """Whether a record is of these images and keys. If ignoring it would leak, this is an error."""
+    places = (np.flatnonzero(own == each)[:1].tolist() for each in _hashes(earlier.rows))
+    pairs = zip(places, earlier.rows.values(), strict=True)
+    has_moved = any(_hash_of_a_row(source, at) != row for found, row in pairs for at in found)
+    if has_moved and not earlier.is_inherited:
+        raise InputError(
+            "the rows of data.path have moved or changed, so the run can't tell which it has held "
+            "out.\nAdd new rows only at the end, or begin a new run."
+        )
+    if has_moved or earlier.keys == keys:
+        return not has_moved
+    if earlier.is_inherited and np.isin(own, earlier.trained_on).any():
+        same = " and ".join(f"data.{key}={value or 'null'}" for key, value in earlier.keys.items())
+        raise InputError(
+            f"the run in model.weights has trained on images that would be held out.\nSet {same}."
+        )
+    return False
+
+
+def _hash_of_a_row(source: Source, index: int) -> str:
+    (row,) = source.fetch([index])
+    content = row.tobytes() if isinstance(row, np.ndarray) else row
+    return hashlib.sha256(content).hexdigest()[:12] if isinstance(content, bytes) else ""
 
 
 def open_split(
@@ -100,13 +133,16 @@ def groups_of(
 ) -> list[str]:
     """Return each image's group. A column of groups is read as one of labels would be."""
     column, indices = choices.group_by, range(len(source))
+    format_ = formats.format_of(path, split, choices)
     if column in ("folder", "file"):
+        if format_ in (formats.USERS_OWN, formats.PUBLISHED):
+            raise InputError(f"data.group_by is {column}, but the images of {path} are no files.")
         places = map(_placer(source, path, choices), indices)
         if column == "file":
             return [file for file, _ in places]
         has_folders = source.sharded or (source.layout and source.layout.image_per == "array")
         return [os.path.dirname(inner if has_folders else file) for file, inner in places]  # noqa: PTH120
-    if "labels" not in formats.keys_of(formats.format_of(path, split, choices)):
+    if "labels" not in formats.keys_of(format_):
         raise InputError(
             f"data.group_by is {column}, but {path} has no columns. Use folder or file."
         )
@@ -150,10 +186,6 @@ def _held_out(
             if sizes[each] <= 2 * owed:
                 held[each], owed = True, owed - sizes[each]
     return held[unit]
-
-
-def _keys(data: DataConfig) -> dict[str, Any]:
-    return {"val_fraction": data.val_fraction, "group_by": data.group_by}
 
 
 def _placer(source: Source, path: Location, choices: Choices) -> Callable[[int], tuple[str, str]]:

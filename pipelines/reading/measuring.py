@@ -14,7 +14,7 @@ from pipelines.config import DataConfig, ViewsConfig, asked_of
 from pipelines.decoding import conversion, decoders
 from pipelines.decoding.decoded import Decoded, Values
 from pipelines.decoding.images import BadImage
-from pipelines.formats import axes
+from pipelines.formats.conventions import axes
 from pipelines.pixels import ChannelAxis, Pixels
 from pipelines.plan import shuffled
 from pipelines.reading.outliers import USUAL_FILLS, Sampled

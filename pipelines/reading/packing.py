@@ -25,7 +25,7 @@ from pipelines.decoding import conversion, decoders, images
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.decoded import Values
 from pipelines.decoding.images import BadImage
-from pipelines.formats.axes import UnknownAxes
+from pipelines.formats.conventions.axes import UnknownAxes
 from pipelines.formats.names import is_image
 from pipelines.formats.shards import MANIFEST, MANIFEST_VERSION
 from pipelines.pixels import Pixels

@@ -11,7 +11,8 @@ from pipelines.decoding import conversion, decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.decoded import Values
 from pipelines.decoding.images import BadImage
-from pipelines.formats import Layout, selection
+from pipelines.formats import Layout
+from pipelines.formats.conventions.bands import band_of
 from pipelines.pixels import Pixels
 from pipelines.stores.interface import Source
 
@@ -31,7 +32,7 @@ class Bands(Source):
     def place(self, index: int) -> tuple[str, str]:
         """An image's files count as one, which is named by what their names share."""
         file, inner = (
-            (selection.band_of(name, self._names) or (0, name))[1].rstrip("/")
+            (band_of(name, self._names) or (0, name))[1].rstrip("/")
             for name in self._bands[0].place(index)
         )
         return file, inner
@@ -76,4 +77,4 @@ def _resized(plane: Values, size: tuple[int, ...]) -> Values:
     rows, columns = (
         np.arange(new) * old // new for old, new in zip(plane.shape, size, strict=True)
     )
-    return plane.take(rows, 0).take(columns, 1)
+    return np.asarray(plane[np.ix_(rows, columns)])

@@ -19,7 +19,8 @@ from pipelines.config import Choices, Location
 from pipelines.decoding import decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
-from pipelines.formats import Layout, Split, axes
+from pipelines.formats import Layout, Split
+from pipelines.formats.conventions import axes
 from pipelines.formats.listing import Remarks, not_found, the_images
 from pipelines.formats.names import IMAGE_NAMES, usual_labels
 from pipelines.stores import storage
@@ -103,6 +104,8 @@ class DatasetSource(Source):
             key, label_keys = self._keys(item)
             labels = [item[name] for name in label_keys]
             item = item[key], labels if labels[1:] else next(iter(labels), None)
+        elif self._choices.labels not in ((), ("none",)):
+            raise InputError(f"data.labels is set, but the items of {self._title} have no keys.")
         image, label = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
         return content_of(image), label
 

@@ -24,7 +24,7 @@ from pipelines.decoding.decoded import Values, check_bytes
 from pipelines.decoding.images import BadImage, check_size
 from pipelines.decoding.tiff_series import Series
 from pipelines.formats import Layout
-from pipelines.formats.axes import UnknownAxes, checked, of_one_file, outer
+from pipelines.formats.conventions.axes import UnknownAxes, checked, of_one_file, outer
 from pipelines.formats.listing import Remarks
 from pipelines.pixels import ChannelAxis
 from pipelines.stores import storage

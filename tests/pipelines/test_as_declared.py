@@ -231,6 +231,37 @@ def test_a_key_that_names_the_training_split_takes_images_and_labels_from_the_sa
         as_a_user("a.npz", *words, split="val")
 
 
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [("cats_train", "cats_val"), ("train_256", "val_large"), ("imagesTr", "imagesTs"),
+     ("ILSVRC/Data/train", "ILSVRC/Data/val"), ("train/images", "val/images")],
+)  # fmt: skip
+@pytest.mark.parametrize("way", ["set", "set/all.csv", "a.tar"])
+def test_folders_that_are_named_alike_but_for_a_split_are_splits(train, val, way):
+    labels = {f"{top}/{c}/0.png": c for top in (train, val) for c in ("ant", "bee")}
+    touch(*(f"set/{name}" for name in labels))
+    Path("set/all.csv").write_text("".join(f"{name},{c}\n" for name, c in labels.items()))
+    write_tar("a.tar", [(name, b"") for name in labels])
+    for split, top in (("train", train), ("val", val)):
+        assert read(way, split)[0] == {x: c for x, c in labels.items() if x.startswith(top)}
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [("data set", "train test"), ("is_valid", "False True"), ("IsTrain", "1 0")],
+)
+def test_a_column_of_splits_may_have_other_names(column, cells):
+    touch("0.png", "1.png")
+    rows = "".join(f"{n}.png,{cell}\n" for n, cell in enumerate(cells.split()))
+    Path("a.csv").write_text(f"file,{column}\n{rows}")
+    assert [read("a.csv", split)[0] for split in ("train", "val")] == [
+        {"0.png": None},
+        {"1.png": None},
+    ]
+    with pytest.raises(InputError, match="names a split"):
+        read("*.png", train_split=("first",))
+
+
 def test_a_class_may_be_called_train_or_have_a_splits_word_in_its_name():
     touch(*(f"set/{name}/0.jpg" for name in ("bus", "train", "test tube", "bullet_train")))
     assert sorted(read("set")[0].values()) == ["bullet_train", "bus", "test tube", "train"]
@@ -291,6 +322,8 @@ def test_bands_may_be_columns_or_arrays_and_an_image_that_lacks_one_is_counted()
         ("{c}/{n}.png", "{c}/{n}_mask.png", "_mask.png"),
         ("{c}/img_{n}.png", "{c}/seg_{n}.png", "seg*"),
         ("{c}/a_{n}_leftImg8bit.png", "{c}/a_{n}_gtFine_color.png", "_gtFine_color.png"),
+        ("{c}/{n}/images/{n}.png", "{c}/{n}/masks/other.png", "masks"),
+        ("JPEGImages/{c}/{n}.jpg", "Segmentation_{c}/{n}.png", "*Segmentation_*"),
         ("JPEGImages/{c}/{n}.jpg", "SegmentationClass/{c}/{n}.png", "SegmentationClass"),
     ],
 )
@@ -300,9 +333,9 @@ def test_masks_are_never_images(image, mask, key, way):
     touch(*(names := [f"set/{name}" for pair in pairs for name in pair]))
     Path("a.txt").write_text("\n".join(names))
     write_tar("a.tar", [(name, b"") for name in names])
-    with pytest.raises(InputError, match=r"Set data\.masks=(\S+) to leave them out") as asked:
+    with pytest.raises(InputError, match=r"data\.masks=\S+ to leave them out") as asked:
         read(way)
-    offered = str(asked.value).partition("data.masks=")[2].split()[0]
+    offered = str(asked.value).partition("data.masks=")[2].split()[0].rstrip("'")
     assert offered == key
     found, left_out, _ = read(way, masks=offered)
     assert (sorted(x.removeprefix("set/") for x in found), left_out) == (
@@ -330,6 +363,37 @@ def test_files_that_differ_only_in_their_last_words_may_be_bands():
     with pytest.raises(InputError, match=r"data\.images=\[D\.TIF,F\.TIF,R\.TIF\]"):
         read("set")
     assert len(read("set", images=".TIF")[0]) == 9
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["r0{n}f01-ch{b}sk1fl1.tiff", "A0{n}_T1Z01C0{b}.tif", "B0{b}_2020_{n}.tif", "a{n}_c{b}.tif",
+     "a{n}_w{b}0123456{b}-89ab-cdef-0123-456789abcdef.tif", "a{n}_{colour}.jpg"],
+)  # fmt: skip
+def test_the_key_that_is_offered_joins_a_microscopes_files(form):
+    names = [form.format(n=n, b=b, colour=["blue", "red"][b]) for n in range(3) for b in range(2)]
+    touch(*(f"set/{name}" for name in names))
+    with pytest.raises(InputError, match="a file for each band") as asked:
+        read("set")
+    offered = str(asked.value).split("'")[1]
+    bands = recipe.load("simclr.yaml", ["data.path=set", offered]).data.images
+    assert list(read("set", bands=bands)[0]) == names
+
+
+def test_a_picture_of_each_files_name_needs_the_key_and_a_class_of_tiffs_is_no_preview():
+    touch(*(f"set/{c}/{n}.tif" for c in ("fist", "thumbs_up", "overview") for n in range(2)))
+    assert len(read("set")[0]) == 6
+    touch(*(name.with_suffix(".jpg") for name in Path("set/fist").iterdir()))
+    with pytest.raises(InputError, match=r"Set data\.images to \.jpg or to \.tif"):
+        read("set/fist")
+
+
+def test_an_array_of_labels_for_each_pixel_is_a_mask():
+    images = values(3, 16, 16, 3)
+    Path("set").mkdir()
+    for number, image in enumerate(images):
+        np.savez(f"set/{number}", image=image, label=image[..., 0] % 2)
+    assert_reads("set", [], images, [None] * 3)
 
 
 def test_a_mask_in_a_column_or_an_array_is_left_out_and_a_key_names_an_unusual_one():

@@ -96,15 +96,11 @@ def _asked(choices: Choices) -> dict[str, str]:
 
 def sides_of(recipe: TrainingRecipe) -> Sides | None:
     """Return what the run has held out, or else what the run has that it starts from."""
-    weights = recipe.model.weights
-    held_by = isinstance(weights, Path) and RunFolder.holding(weights)
-    runs = (recipe.run.dir, held_by[0].path if held_by else weights)
-    found = (
-        Sides.read(RunFolder(x).sides, recipe.data)
-        for x in runs
-        if isinstance(x, Path) and x.is_dir()
-    )
-    return next(filter(None, found), None)
+    own, weights = recipe.run.dir, recipe.model.weights
+    if own and (sides := Sides.read(RunFolder(own).sides, is_inherited=False)):
+        return sides
+    run = isinstance(weights, Path) and (RunFolder.holding(weights) or [RunFolder(weights)])[0]
+    return Sides.read(run.sides, is_inherited=True) if run and run.path.is_dir() else None
 
 
 def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:

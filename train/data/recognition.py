@@ -110,11 +110,21 @@ def _check_an_older_store(recipe: TrainingRecipe, source: Source | None) -> None
     is_a_store = isinstance(data.path, Path) and not data.choices.is_users_own
     if not (recorded and is_a_store) or recipe.kept_index("train"):
         return
-    if recorded != _one_hash(whole_of(source or _as_it_is_now(recipe))):
+    if not _is_the_older_store(recipe, source or _as_it_is_now(recipe)):
         raise InputError(
-            "data.path does not give the images that the run began with.\nName them with "
-            "data.images, data.axes or data.split=none, or pass --force to go on with these."
+            "data.path does not give the images and labels that the run began with.\nName them "
+            "with data.images, data.axes, data.labels=none or data.split=none, or pass --force to "
+            "go on with these."
         )
+
+
+def _is_the_older_store(recipe: TrainingRecipe, source: Source) -> bool:
+    """A supervised run may have trained on only some of the images, which the job compares."""
+    assert recipe.run.dir
+    learned = files.read_json(RunFolder(recipe.run.dir).learning) or {}
+    listed = learned.get("settings", {}).get("data.path's list of images", source.fingerprint())
+    is_as_listed = recipe.train.supervised or source.fingerprint() in listed
+    return is_as_listed and _recorded(recipe).get("train") == _one_hash(whole_of(source))
 
 
 def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:

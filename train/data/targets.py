@@ -139,9 +139,10 @@ def _are_classes(values: Sequence[float], source: Source) -> bool:
         return True
     if any(value % 1 for value in values) or any(says(name, _QUANTITIES) for name in columns):
         return False
-    if len(values) <= FEW_VALUES:
-        return max(map(abs, values)) < 1000
-    return max(values) < 2 * len(values) and 2 * len(values) <= (source.labels >= 0).sum()
+    are_few, are_dense = len(values) <= FEW_VALUES, max(values) < 2 * len(values)
+    if 2 * len(values) > (source.labels >= 0).sum():
+        return are_few and are_dense
+    return are_dense or (are_few and max(map(abs, values)) < 1000)
 
 
 def _names(

@@ -332,5 +332,6 @@ class TrainingRecipe(Recipe):
     def nothing_held_out(self) -> InputError:
         return InputError(
             "data.path and data.val_path have the same images, so a score would mean nothing.\n"
-            "Point data.val_path at other images, or set data.val_fraction in its place."
+            "Point data.val_path at other images, or set data.val_fraction in its place. To train "
+            "without scores, pass data.val_path=null."
         )

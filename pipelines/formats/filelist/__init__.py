@@ -13,7 +13,8 @@ from itertools import chain, filterfalse, islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats import roots, selection, splits
+from pipelines.formats import roots
+from pipelines.formats.conventions import bands, masks, splits
 from pipelines.formats.filelist import label_columns
 from pipelines.formats.filelist.rows import lines_of, rows_of, trial_rows
 from pipelines.formats.listing import Entry, Listing, the_images
@@ -96,14 +97,20 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
             elif row != heading:
                 listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
 
-    found = selection.without_masks(splits.only(taken, listed(), listing), path, listing)
+    found = masks.without_masks(splits.only(taken, listed(), listing), path, listing)
     survey = [names.of(row) for row in sample]
+    may_have_splits = any(splits.of_path(name, splits.named_loosely) for name in survey[:100])
+    if may_have_splits and not (taken or splits.named_in(path.stem)):
+        rows = islice(rows_of(path, names.delimiter), start, None)
+        folders = {names.of(row).rpartition("/")[0] for row in rows if is_image(names.of(row))}
+        if len({splits.of_path(folder, splits.named_loosely) for folder in folders}) > 1:
+            found = splits.by_folders(found, folders, path, split, listing)
     if endings := _endings(listing):
-        survey = [name for name in survey if selection.band_of(name, endings)]
-        found = (x for _, own in selection.with_endings(found, endings, listing) for x in own)
-    selection.refuse_masks(survey, path, listing)
+        survey = [name for name in survey if bands.band_of(name, endings)]
+        found = (x for _, own in bands.with_endings(found, endings, listing) for x in own)
+    masks.refuse_masks(survey, path, listing)
     if not (choices.images or choices.bands):
-        selection.refuse_band_files(survey, path)
+        bands.refuse_band_files(survey, path)
     yield from found
 
 
@@ -116,7 +123,7 @@ def _splits(
     at = label_columns.number_of("split", column, heading, _MOST_COLUMNS, path)
 
     def split_of(row: list[str]) -> str:
-        return row[at] if row[at:] else ""
+        return splits.in_column(column, row[at]) if row[at:] else ""
 
     found: set[str] = set()
     for row in islice(rows_of(path, names.delimiter), start, None):

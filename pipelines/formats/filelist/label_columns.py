@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from pipelines.formats.conventions import splits
 from pipelines.formats.listing import Listing, not_found
 from pipelines.formats.names import is_image, usual_labels, words_of
 
@@ -12,7 +13,6 @@ NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null")
 """Of these, "NA" is a class if the other labels are names and not numbers."""
 
 _COUNTERS = ("", "id", "index", "idx", "unnamed_0", "image_id")
-_SPLITS = ("split", "fold", "set", "subset", "partition", "usage")
 _PROSE = ("caption", "captions", "text", "description", "prompt", "sentence")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -38,7 +38,8 @@ def choose(
 
     names = [plain(name) for name in heading]
     titles = [title(heading, at) for at in range(width)]
-    taken = {plain(each) for each in (listing.choices.group_by, listing.choices.split) if each}
+    of_others = listing.choices.group_by, splits.column_among(heading, listing)
+    taken = {plain(each) for each in of_others if each}
     cells = {at: [row[at] for row in rows if row[at:] and row[at]] for at in range(width)}
     others = [
         at
@@ -97,7 +98,7 @@ def plain(heading: str) -> str:
 
 def _is_bookkeeping(name: str, cells: Sequence[str]) -> bool:
     """Such a column numbers the rows, or divides them into splits."""
-    return name in _SPLITS or (name in _COUNTERS and len({*cells}) == len(cells))
+    return name in ("fold", "split") or (name in _COUNTERS and len({*cells}) == len(cells))
 
 
 def _is_prose(name: Sequence[str], cells: Sequence[str]) -> bool:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from hpc.errors import InputError
 from hpc.storage import files
-from pipelines.formats import patterns, selection, splits, stores
+from pipelines.formats import patterns, stores
+from pipelines.formats.conventions import bands, masks, splits
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import Split, base
 from pipelines.formats.shards.samples import Found, samples_in
@@ -61,14 +62,18 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     )
     if not is_packed(top):
         names = [entry.name for entry in survey]
-        selection.refuse_masks(names, path, listing)
+        masks.refuse_masks(names, path, listing)
         if not (choices.images or choices.bands):
-            selection.refuse_band_files(names, path)
-    choose = splits.choose if listing.settled.get("split") else splits.choose_among_folders
-    found = splits.only(choose([x.split for x in survey], path, split, listing), found, listing)
-    found = selection.without_masks(found, path, listing)
+            bands.refuse_band_files(names, path)
+    if listing.settled.get("split"):
+        taken = splits.choose({entry.split for entry in survey}, path, split, listing)
+        found = splits.only(taken, found, listing)
+    else:
+        folders = [entry.name.rpartition("/")[0] for entry in survey]
+        found = splits.by_folders(found, folders, path, split, listing)
+    found = masks.without_masks(found, path, listing)
     if endings := choices.bands or ((choices.images,) if choices.images else ()):
-        found = (x for _, own in selection.with_endings(found, endings, listing) for x in own)
+        found = (x for _, own in bands.with_endings(found, endings, listing) for x in own)
     return iter(found) if choices.labels else _with_class_folders(iter(found), listing)
 
 
@@ -111,7 +116,7 @@ def _with_class_folders(found: Iterator[Entry], listing: Listing) -> Iterator[En
 
 def _folders_of(entry: Entry, listing: Listing) -> tuple[str, ...]:
     """The folder of a band is no class, and nor is the folder that holds an image's bands."""
-    _, name = selection.band_of(entry.name, listing.choices.bands) or (0, entry.name)
+    _, name = bands.band_of(entry.name, listing.choices.bands) or (0, entry.name)
     return tuple(part for part in name.rstrip("/").split("/")[:-1] if part not in ("", "."))
 
 

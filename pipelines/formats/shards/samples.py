@@ -4,7 +4,7 @@ import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from pipelines.formats import selection, splits
+from pipelines.formats.conventions import bands, splits
 from pipelines.formats.listing import Listing, the_images
 from pipelines.formats.names import IMAGE_NAMES, is_image, is_litter, kind_of, says
 from pipelines.formats.shards.values import Columns, Sample
@@ -23,8 +23,7 @@ def samples_in(tar: tarfile.TarFile, listing: Listing) -> list[Found]:
     for sample in samples:
         fields = _image_fields({x: sample[x] for x in sample if x not in used}, tar, listing)
         for member in (sample[field] for field in fields):
-            own = columns.text(sample, split) or ""
-            own = own if split else splits.of_path(member.name.split("/")[:-1])
+            own = splits.in_column("".join(split), columns.text(sample, split) or "")
             found.append((member, columns.text(sample, labels), own))
         for field in sample.keys() - {*fields, *(used if fields else ())}:
             name = sample[field].name
@@ -82,7 +81,7 @@ def _image_fields(sample: Sample, tar: tarfile.TarFile, listing: Listing) -> lis
     """Return the field of a sample's image, or that of each of its bands."""
     choices = listing.choices
     if choices.bands:
-        return [field for field in sample if selection.band_of(sample[field].name, choices.bands)]
+        return [field for field in sample if bands.band_of(sample[field].name, choices.bands)]
     if given := (choices.images or "").lower().lstrip("."):
         ending = [field for field in sample if sample[field].name.lower().endswith(given)]
         return [given] if given in sample else ending[:1]

@@ -11,7 +11,7 @@ from typing import Any
 
 from hpc import catalog
 from hpc.errors import InputError
-from pipelines.formats import splits
+from pipelines.formats.conventions import splits
 from pipelines.formats.listing import Listing, not_found
 from pipelines.formats.names import LABEL_NAMES, is_image, says, usual_labels
 

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hpc.errors import InputError
-from pipelines.formats import Layout, Split, axes, selection, splits
+from pipelines.formats import Layout, Split
+from pipelines.formats.conventions import axes, masks, splits
 from pipelines.formats.listing import Listing, in_words, not_found, the_images
 from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, says, usual_labels, words_of
 from pipelines.pixels import ChannelAxis
@@ -38,11 +39,9 @@ def layout_of(path: Path, arrays: Arrays, split: Split, listing: Listing, among:
     if not (shape := arrays[images[0]].shape):
         raise InputError(f"{path} holds a single value, or a pickled object, and no images.")
     own_split = splits.named_in(images[0] or path.name)
-    beside = {
-        x: arrays[x] for x in arrays if x not in images and splits.named_in(x) in ("", own_split)
-    }
-    if len(getattr(arrays.get("x"), "shape", ())) == 1:  # Beside a list of x, y is a coordinate.
-        beside = {name: each for name, each in beside.items() if name != "y" or "x" in images}
+    if splits.named_in(images[0]):
+        listing.settled["splits"] = (own_split,)
+    beside = _beside(arrays, images, own_split, as_rows=choices.as_rows)
     has_label_rows = any(_is_label(x) and named.is_column(beside[x], shape[0]) for x in beside)
     among = "labels" if has_label_rows else "nothing" if choices.format else among
     letters = _axes(path / images[0], arrays[images[0]], listing, among)
@@ -64,11 +63,25 @@ def layout_of(path: Path, arrays: Arrays, split: Split, listing: Listing, among:
     )
 
 
+def _beside(arrays: Arrays, images: list[str], own_split: str, *, as_rows: bool) -> Arrays:
+    """Return the arrays that may say something about each image."""
+    shape = arrays[images[0]].shape
+    # An array with a value for each pixel is a mask. Beside a list of x, y is a coordinate.
+    of_masks = [each for each in (shape, shape[:-1], shape[1:]) if len(each) > 1 and not as_rows]
+    is_map = "x" in arrays and "x" not in images and len(arrays["x"].shape) == 1
+    return {
+        name: each
+        for name, each in arrays.items()
+        if name not in images and splits.named_in(name) in ("", own_split)
+        if each.shape not in of_masks and not (is_map and name == "y")
+    }
+
+
 def _image_per_array(path: Path, arrays: Arrays, split: Split, listing: Listing) -> Layout:
     listing.remarks.note("Each array is one image. data.images can choose one that holds many.")
     names = named.pictures_in(arrays)
-    selection.refuse_masks([f"{name}.npy" for name in names], path, listing)
-    found = [splits.of_path(name.split("/")) for name in names]
+    masks.refuse_masks([f"{name}.npy" for name in names], path, listing)
+    found = [splits.of_path(name) for name in names]
     letters = _axes(path / names[0], arrays[names[0]], listing, "classes")
     if letters not in (None, *axes.PLAIN):
         raise InputError(f"each array of {path} is one image, so data.axes must be cyx or yxc.")

@@ -9,7 +9,7 @@ from hpc.errors import InputError
 from pipelines import extras
 from pipelines.formats import Layout, Split
 from pipelines.formats.listing import Listing, Remarks
-from pipelines.formats.names import partner_of
+from pipelines.formats.names import partners_of
 from pipelines.stores.arrays import choosing, named
 from pipelines.stores.arrays.part import Part
 
@@ -29,7 +29,7 @@ def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
     found = _opened(h5py, path)
     if len(found) == 1:
         for file in sorted(path.parent.glob(f"*{path.suffix}")):
-            if file.name in labels or partner_of(file.name) == path.name.lower():
+            if file.name in labels or path.name.lower() in partners_of(file.name):
                 name = file.name if file.name in labels else "labels"
                 found.update((name, array) for array in _opened(h5py, file).values())
     for dataset in found.values():

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from hpc.errors import InputError
-from pipelines.formats import Layout, axes, splits
+from pipelines.formats import Layout
+from pipelines.formats.conventions import axes, splits
 from pipelines.formats.listing import Remarks, in_words
 from pipelines.stores.arrays.packed import unpacked
 from pipelines.stores.arrays.part import Part
@@ -132,7 +133,7 @@ def _image_per_array(path: Path, arrays: Arrays, layout: Layout, remarks: Remark
     """Such a file is like a folder: an image's class is the top group that it is in."""
     names = []
     for name, array in arrays.items():
-        own = splits.of_path(name.split("/"))
+        own = splits.of_path(name)
         if len(array.shape) not in (2, 3):
             remarks.leave_out("arrays that are not shaped like an image", name)
         elif layout.splits and own not in layout.splits:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import struct
 import threading
 import zipfile
@@ -54,9 +55,12 @@ def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
 def arrays(path: Path, labels: Sequence[str]) -> dict[str, "Array"]:
     """An .npy file comes with those files beside it that `labels` names."""
     if zipfile.is_zipfile(path) and path.suffix.lower() != ".npy":
-        return _members(path)
-    beside = {name + end: path.parent / (name + end) for name in labels for end in ("", ".npy")}
-    found = {name: array_in(file) for name, file in beside.items() if file.is_file()}
+        found = _members(path)
+        if len(found) == 1 and (file := _archive_of_labels(path)):
+            found.update(("labels", array) for array in _members(file).values())
+        return found
+    files = {name + end: path.parent / (name + end) for name in labels for end in ("", ".npy")}
+    found = {name: array_in(file) for name, file in files.items() if file.is_file()}
     return {"": array_in(path)} | found
 
 
@@ -177,3 +181,8 @@ def _members(path: Path) -> dict[str, Array]:
                 array.is_deflated(member.compress_size)
             found[member.filename.removesuffix(".npy")] = array
     return found
+
+
+def _archive_of_labels(path: Path) -> Path | None:
+    file = path.with_name(re.sub(r"(?<![a-z])(images|imgs)(?![a-z])", "labels", path.name))
+    return file if file != path and file.is_file() else None

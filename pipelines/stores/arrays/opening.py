@@ -20,7 +20,8 @@ import numpy as np
 from hpc.errors import InputError, Problem
 from hpc.process import heartbeat
 from pipelines.config import Choices
-from pipelines.formats import Layout, Split, axes, splits, stores
+from pipelines.formats import Layout, Split, stores
+from pipelines.formats.conventions import axes, splits
 from pipelines.formats.listing import Listing, Remarks
 from pipelines.formats.names import base
 from pipelines.stores import labels
@@ -92,6 +93,7 @@ def _without_first_label(path: Path, kind: str, split: Split, choices: Choices) 
         is_meant = splits.column_is_meant(layout.split, found, listing)
         if not (is_meant and splits.choose(found, path, split, listing)):
             layout = replace(layout, split=None)
+    splits.check_keys(path, split, listing)
     return replace(layout, splits=listing.settled.get("splits", ()), remarks=listing.remarks)
 
 
@@ -108,7 +110,8 @@ def _split_names(path: Path, layout: Layout) -> list[str]:
         return replace(own, labels=(str(layout.split),), first_label=0, exceptions=exceptions)
 
     source = _source(path, with_the_column(layout), Remarks())
-    return [str(name) for name in np.array([*source.classes, ""])[source.labels]]
+    names = [*(splits.in_column(str(layout.split), cell) for cell in source.classes), ""]
+    return [names[label] for label in source.labels.tolist()]
 
 
 def _source(path: Path, layout: Layout, remarks: Remarks) -> StoreSource:

@@ -13,7 +13,8 @@ from hpc.errors import InputError
 from pipelines import extras
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
-from pipelines.formats import Layout, Split, axes, splits
+from pipelines.formats import Layout, Split
+from pipelines.formats.conventions import axes, splits
 from pipelines.formats.listing import Listing, Remarks, in_words, not_found, the_images
 from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, is_image, usual_labels
 from pipelines.stores import storage

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.formats.axes import outer
+from pipelines.formats.conventions.axes import outer
 from pipelines.stores.arrays.part import Part
 
 

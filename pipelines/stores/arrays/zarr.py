@@ -10,7 +10,8 @@ import numpy as np
 from hpc.errors import InputError
 from pipelines import extras
 from pipelines.decoding.images import BadImage
-from pipelines.formats import Layout, Split, axes
+from pipelines.formats import Layout, Split
+from pipelines.formats.conventions import axes
 from pipelines.formats.listing import Listing, Remarks, in_words
 from pipelines.stores.arrays import choosing, named
 from pipelines.stores.arrays.part import Part

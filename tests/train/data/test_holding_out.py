@@ -115,6 +115,21 @@ def test_new_files_move_no_old_one_and_join_their_groups():
         assert Counter(labels_of(later.val)) == {"a": 15, "b": 15}
 
 
+def test_rows_that_have_moved_and_another_share_of_an_earlier_runs_images_are_refused():
+    images, labels = values(24, 5, 6, 3), np.arange(24) % 2
+    np.savez("a.npz", x=images[:20], y=labels[:20])
+    Path("run/data").mkdir(parents=True)
+    words = ["data.path=a.npz", "data.val_fraction=0.2"]
+    (first := opened(*words)).sides.write(RunFolder(Path("run")).sides)
+    with pytest.raises(InputError, match=r"Set data\.val_fraction=0\.2 and data\.group_by=null"):
+        opened("data.path=a.npz", "data.val_fraction=0.5", "model.weights=run")
+    np.savez("a.npz", x=images, y=labels)
+    assert names_in(opened(*words, "run.dir=run").val) >= names_in(first.val)
+    np.savez("a.npz", x=np.roll(images, 4, 0), y=labels)
+    with pytest.raises(InputError, match="have moved or changed"):
+        opened(*words, "run.dir=run")
+
+
 def test_a_run_on_band_files_holds_out_the_same_images_on_one_rank_and_three():
     for n, image in enumerate(values(30, 2, 16, 16)):
         Path(f"set/{'ab'[n % 2]}").mkdir(parents=True, exist_ok=True)
@@ -150,7 +165,8 @@ def targets_of(heading, labels, *words):
 
 @pytest.mark.parametrize(
     ("heading", "labels"),
-    [("label", range(0, 600, 10)), ("made", [2019, 2020, 2021] * 9), ("cell_count", [0, 1, 2] * 9),
+    [("label", range(0, 600, 10)), ("label", [3, 17, 40, 5]),
+     ("made", [2019, 2020, 2021] * 9), ("cell_count", [0, 1, 2] * 9),
      ("grade", [0.5, 1, 1.5] * 9), ("target", [f"[{n} {n // 3}]" for n in range(30)])],
 )  # fmt: skip
 def test_numbers_that_may_be_amounts_need_the_key(heading, labels):

@@ -5,7 +5,7 @@ array. Whatever names no split has the name "".
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -18,7 +18,11 @@ VAL = ("val", "valid", "validation", "dev", "eval", "holdout", "heldout")
 TEST = ("test", "testing")
 WORDS = (*TRAIN, *VAL, *TEST, "unlabeled", "unlabelled", "extra")
 
-_COLUMNS = ("split", "set", "subset", "partition", "phase", "usage")
+_COLUMNS = ("split", "partition", *(f"is{word}" for word in WORDS))
+_MAYBE_COLUMNS = ("set", "subset", "dataset", "phase", "usage")
+"""Such a column may be about something else."""
+
+_YES = ("1", "true", "yes")
 _FILLERS = (*IMAGE_NAMES, "set", "split", "seg")
 
 
@@ -34,8 +38,34 @@ def named_by(folder: str) -> str:
     return words[0] if len(words) == 1 and words[0] in WORDS else ""
 
 
-def of_path(parts: Iterable[str]) -> str:
-    return next(filter(None, map(named_by, parts)), "")
+@lru_cache(4096)
+def named_loosely(folder: str) -> str:
+    return {"imagestr": "train", "imagests": "test"}.get(folder.lower()) or named_in(folder)
+
+
+Namer = Callable[[str], str]
+
+
+def namer_for(paths: Collection[str]) -> Namer:
+    """Return what tells a folder's split. cats_train is one if all images are in such folders."""
+    loose = {of_path(path.rpartition("/")[0], named_loosely) for path in paths}
+    is_strict = len({of_path(path) for path in paths} - {""}) >= len(loose - {""})
+    return named_by if is_strict or "" in loose or len(loose) < 2 else named_loosely
+
+
+def of_path(path: str, namer: Namer = named_by) -> str:
+    """`path` has no extension."""
+    return next(filter(None, map(namer, path.split("/"))), "")
+
+
+def check_keys(path: Path, split: Split, listing: Listing) -> None:
+    """Call this once every way in which a path could name its splits has been tried."""
+    given = listing.choices.train_split if split == "train" else listing.choices.val_split
+    if given and "splits" not in listing.settled:
+        raise InputError(
+            f"data.{split}_split is set, but nothing in {path} names a split.\n"
+            "Set data.split to the column of splits, or point each path at its own split."
+        )
 
 
 def without_split(name: str) -> str:
@@ -54,13 +84,20 @@ def column_among(columns: Iterable[str], listing: Listing) -> str | None:
     """Return `data.split`, or else the column that is named as one of splits is."""
     if given := listing.choices.split:
         return None if given == "none" else given
-    by_name = {name.lower(): name for name in columns}
-    return next((by_name[name] for name in _COLUMNS if name in by_name), None)
+    by_name = {"".join(words_of(name)): name for name in columns}
+    return next((by_name[x] for x in (*_COLUMNS, *_MAYBE_COLUMNS) if x in by_name), None)
+
+
+def in_column(column: str, cell: str) -> str:
+    """Return the split that a cell names. A column such as is_valid has only yes or no."""
+    if not (cell and (flag := re.fullmatch(rf"is({'|'.join(WORDS)})", "".join(words_of(column))))):
+        return cell
+    return flag[1] if cell.lower() in _YES else "val" if flag[1] in TRAIN else "train"
 
 
 def column_is_meant(column: str, names: Iterable[str], listing: Listing) -> bool:
-    """A column called `set` or `phase` may be about something else."""
-    return bool(listing.choices.split) or column.lower() == "split" or any(map(named_in, names))
+    is_sure = listing.choices.split or "".join(words_of(column)) in _COLUMNS
+    return bool(is_sure) or any(map(named_in, names))
 
 
 def choose(
@@ -93,6 +130,16 @@ def choose_among_folders(
     if 2 * unnamed > len(found) and not is_told:
         raise _question(path, sorted({*found}), split)
     return choose(found, path, split, listing)
+
+
+def by_folders(
+    entries: Iterable[Entry], survey: Collection[str], path: Path, split: Split, listing: Listing
+) -> Iterator[Entry]:
+    """Keep the entries of one split, where their folders name it. `survey` has some folders."""
+    namer = namer_for([f"{folder}/" for folder in survey])
+    taken = choose_among_folders([of_path(x, namer) for x in survey], path, split, listing)
+    named = (x._replace(split=of_path(x.name.rpartition("/")[0], namer)) for x in entries)
+    return only(taken, named, listing) if taken else iter(entries)
 
 
 def only(

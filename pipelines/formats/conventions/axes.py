@@ -18,11 +18,11 @@ PLAIN = ("yx", "cyx", "yxc")
 """An image with these axes needs no rearranging."""
 
 _NAMES = {
-    "y": "y lat latitude rlat nlat northing row rows height h line lines south",
-    "x": "x lon long longitude rlon nlon easting col cols column columns width w pixel pixels west",
+    "y": "y ny lat latitude rlat nlat northing row rows height h line lines south",
+    "x": "x nx lon long longitude rlon nlon easting col cols column columns width w pixel west",
     "c": "c ch channel channels band bands wavelength wavelengths variable rgb color colour",
-    "t": "t time times date frame frames step",
-    "z": "z depth level lev plev altitude slice slices plane",
+    "t": "t nt time times date frame frames step",
+    "z": "z nz depth level lev plev altitude slice slices plane",
     "n": "n sample samples image images index example batch patch tile member ensemble",
 }
 _LETTERS = {word: letter for letter, words in _NAMES.items() for word in words.split()}
@@ -57,6 +57,7 @@ def of_names(names: Iterable[str | None], usual: str | None) -> str | None:
     """Return the axes that a file names. If it leaves some unnamed, `usual` must fit the rest."""
     found = ([_LETTERS[w] for w in words_of(name or "") if w in _LETTERS] for name in names)
     axes = "".join(own[0] if own else "." for own in found)
+    axes = axes.replace("y", "z", axes.count("y") - 1)  # Before a latitude, a height is a level.
     if "." not in axes and [axes.count(each) for each in "yx"] == [1, 1]:
         return axes
     return usual if usual and (not axes or re.fullmatch(re.sub("[tz]", "n", axes), usual)) else None
