@@ -44,7 +44,7 @@ class Choices(NamedTuple):
     bands: tuple[str, ...] = ()
     """This is `data.images`, if that is a list."""
 
-    masks: str | None = None
+    masks: tuple[str, ...] = ()
     axes: str | None = None
     split: str | None = None
     train_split: tuple[str, ...] = ()
@@ -119,9 +119,10 @@ class DataConfig:
     `[B02.tif, B03.tif]`. `red/` is a folder, and `"*B02*"` may stand anywhere in a name.
     Unset: the only usual one."""
 
-    masks: str | None = None
+    masks: tuple[str, ...] = ()
     """The folder, column or array of the label masks, or how their names end, or a pattern such as
-    `mask_*`. They are never read as images. `none` says that there are no masks."""
+    `mask_*`. A list names several kinds. They are never read as images. `none` says that there
+    are no masks."""
 
     labels: tuple[str, ...] = ()
     """The column, array, tar member or JSON key that holds the labels, or several columns, or

@@ -1,5 +1,6 @@
 """How a path is read. `formats.resolve` decides it, and `open_source` follows it."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -23,7 +24,7 @@ class Layout:
     bands: tuple[str, ...] = ()
     """The same for each band, if an image's bands are stored apart."""
 
-    masks: str | None = None
+    masks: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     first_label: int | None = None
     split: str | None = None
@@ -67,7 +68,7 @@ class Layout:
             f"{split}_split": tuple(filter(None, self.splits)),
         }
         given = {key: value for key, value in keys.items() if value not in (None, "", ())}
-        return [f"data.{key}={_as_typed(value)}" for key, value in given.items()]
+        return [f"data.{key}={as_typed(value)}" for key, value in given.items()]
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {
@@ -86,8 +87,10 @@ class Layout:
         return cls(**{name: as_tuples(value) for name, value in stored.items()} | converted)
 
 
-def _as_typed(value: object) -> str:
-    if isinstance(value, tuple):
-        return f"[{','.join(map(_as_typed, value))}]" if value[1:] else _as_typed(value[0])
-    text = str(value).replace("$", "$$")
-    return text if re.fullmatch(r"[\w./ -]+", text) else "'" + text.replace("'", "''") + "'"
+def as_typed(value: object, *, in_a_list: bool = False) -> str:
+    """Return a key's value as it is written on a command line."""
+    if isinstance(value, tuple) and value[1:]:
+        return f"[{','.join(as_typed(each, in_a_list=True) for each in value)}]"
+    text = str(value[0] if isinstance(value, tuple) else value).replace("$", "$$")
+    is_plain = re.fullmatch(r"[\w./ -]+" if in_a_list else r"[\w./ *-]+", text)
+    return text if is_plain else json.dumps(text, ensure_ascii=False)

@@ -116,7 +116,7 @@ class DatasetSource(Source):
         for key, name in (("images", choices.images), *(("labels", name) for name in given)):
             if name and name not in item:
                 raise not_found(key, name, title, item)
-        names = [name for name in item if name != choices.masks]
+        names = [name for name in item if name not in choices.masks]
         shaped = [name for name in names if not (np.isscalar(item[name]) or item[name] is None)]
         usual = [name for name in names if name in IMAGE_NAMES]
         images = choices.images or the_images(usual or shaped or names[:1], bool, title)

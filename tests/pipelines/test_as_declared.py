@@ -337,13 +337,14 @@ def test_masks_are_never_images(image, mask, key, way):
         read(way)
     offered = str(asked.value).partition("data.masks=")[2].split()[0].rstrip("'")
     assert offered == key
-    found, left_out, _ = read(way, masks=offered)
+    assert recipe.load("simclr.yaml", ["data.path=set", f"data.masks={key}"]).data.masks == (key,)
+    found, left_out, _ = read(way, masks=(offered,))
     assert (sorted(x.removeprefix("set/") for x in found), left_out) == (
         sorted(x for x, _ in pairs),
         4,
     )
     assert way == "a.txt" or {*found.values()} == {"ant", "bee"}
-    assert len(read(way, masks="none")[0]) == 8
+    assert len(read(way, masks=("none",))[0]) == 8
 
 
 def test_one_key_names_the_masks_of_every_split_and_a_list_may_pair_them_with_spaces():
@@ -353,9 +354,16 @@ def test_one_key_names_the_masks_of_every_split_and_a_list_may_pair_them_with_sp
     touch(*(f"set/{name}" for name in names))
     with pytest.raises(InputError, match=r"Set data\.masks=annot to"):
         read("set")
-    assert list(read("set", "val", masks="trainannot")[0]) == ["val/0.png", "val/1.png"]
+    assert list(read("set", "val", masks=("trainannot",))[0]) == ["val/0.png", "val/1.png"]
     Path("set/a.txt").write_text("".join(f"train/{n}.png trainannot/{n}.png\n" for n in "01"))
     assert read("set/a.txt")[0] == {"train/0.png": None, "train/1.png": None}
+
+
+def test_each_kind_of_mask_is_asked_about_until_the_key_names_all():
+    touch(*(f"set/{folder}/{n}.png" for n in "01" for folder in ("images", "mask", "1st_manual")))
+    with pytest.raises(InputError, match=r"'data\.masks=\[mask,1st_manual\]'"):
+        read("set", masks=("mask",))
+    assert len(read("set", masks=("mask", "1st_manual"))[0]) == 2
 
 
 def test_files_that_differ_only_in_their_last_words_may_be_bands():

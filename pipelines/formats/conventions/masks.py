@@ -10,7 +10,8 @@ from pathlib import Path
 
 from hpc.errors import InputError
 from pipelines.formats.conventions import splits
-from pipelines.formats.listing import Entry, Listing
+from pipelines.formats.layout import as_typed
+from pipelines.formats.listing import NAMES_SHOWN, Entry, Listing
 from pipelines.formats.names import IMAGE_NAMES, MASK_NAMES, base, is_mask, says, words_of
 
 _OF_A_CLASS = ("no", "not", "non", "without")
@@ -19,9 +20,11 @@ _OF_A_CLASS = ("no", "not", "non", "without")
 
 def is_named_mask(name: str, path: Path, listing: Listing) -> bool:
     """Whether `data.masks` names a file: by a folder, by how its name ends, or by a pattern."""
-    given = (listing.choices.masks or "none").lower().removeprefix("./").rstrip("/")
-    if given == "none":
-        return False
+    kinds = (each.lower().removeprefix("./").rstrip("/") for each in listing.choices.masks)
+    return any(_is_of(given, name, path) for given in kinds if given != "none")
+
+
+def _is_of(given: str, name: str, path: Path) -> bool:
     if "*" in given:
         return fnmatchcase(f"/{name.lower()}", f"*/{given}")
     if "/" in given:
@@ -49,7 +52,7 @@ def without_masks(entries: Iterable[Entry], path: Path, listing: Listing) -> Ite
 def refuse_masks(names: Sequence[str], path: Path, listing: Listing) -> None:
     """Ask if the files that are named as masks mostly go with another file."""
     names = [name for name in names if not is_named_mask(name, path, listing)]
-    if listing.choices.masks == "none" or not names:
+    if listing.choices.masks == ("none",) or not names:
         return
     shared = set.intersection(*({*name.split("/")[:-1]} for name in names))
     own = {name: "/".join(x for x in name.split("/") if x not in shared) for name in names}
@@ -61,10 +64,11 @@ def refuse_masks(names: Sequence[str], path: Path, listing: Listing) -> None:
     pairs = {name: image_for[x] for name in masks for x in _keys_of_a_mask(name) if x in image_for}
     if 2 * len(pairs) >= len(masks):
         mask, image = next(iter(pairs.items()))
+        kinds = [*listing.choices.masks, *_kinds_of([own[name] for name in pairs])]
+        key = shlex.quote(f"data.masks={as_typed(tuple(kinds))}")
         raise InputError(
             f"{path} seems to have masks, such as {mask} for {image}.\n"
-            f"Set {shlex.quote(f'data.masks={_key_for([own[name] for name in pairs])}')} to leave "
-            "them out, or data.masks=none if they are images."
+            f"Set {key} to leave them out, or data.masks=none if they are images."
         )
 
 
@@ -80,8 +84,8 @@ def _keys_of_a_mask(name: str) -> list[object]:
     return [*[above] * is_mask(folder), _stem(name)]
 
 
-def _key_for(masks: Sequence[str]) -> str:
-    """Return a value of `data.masks` that covers all of these names, if one does."""
+def _kinds_of(masks: Sequence[str]) -> list[str]:
+    """Return the values of `data.masks` that cover these names."""
 
     def place(name: str) -> str:
         *folders, file = name.split("/")
@@ -91,7 +95,7 @@ def _key_for(masks: Sequence[str]) -> str:
 
     places = sorted({*map(place, masks)})
     start = os.path.commonprefix(places)  # noqa: RUF071 (they are no paths)
-    return f"*{start}*" if places[1:] and is_mask(start) else places[0]
+    return [f"*{start}*"] if places[1:] and is_mask(start) else places[:NAMES_SHOWN]
 
 
 def _stem(name: str) -> tuple[str, ...]:

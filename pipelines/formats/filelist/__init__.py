@@ -232,7 +232,7 @@ def _choose_columns(
         title
         for title, names in titles.items()
         if (heading[names.column :] or [title])[0]
-        and title != choices.masks  # pandas's row numbers
+        and title not in choices.masks  # pandas's row numbers
         if not is_mask(names.of(rows[-1]))
     ]
     title = the_images(possible or [*titles], lambda title: says(title, _USUAL_TITLES), path)

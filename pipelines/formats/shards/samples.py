@@ -85,9 +85,9 @@ def _image_fields(sample: Sample, tar: tarfile.TarFile, listing: Listing) -> lis
     if given := (choices.images or "").lower().lstrip("."):
         ending = [field for field in sample if sample[field].name.lower().endswith(given)]
         return [given] if given in sample else ending[:1]
-    masks = (choices.masks or "none").lower().lstrip(".")
+    masks = {each.lower().lstrip(".") for each in choices.masks}
     images = [field for field in sample if is_image(f".{field}")]
-    images = [x for x in images if masks not in (x, x.partition(".")[0])] if images[1:] else images
+    images = [x for x in images if not masks & {x, x.partition(".")[0]}] if images[1:] else images
     return [the_images(images, _is_usual, tar.name)] if images[1:] else images
 
 

@@ -72,7 +72,7 @@ def _beside(arrays: Arrays, images: list[str], own_split: str, *, as_rows: bool)
     return {
         name: each
         for name, each in arrays.items()
-        if name not in images and splits.named_in(name) in ("", own_split)
+        if name not in images and (splits.named_in(name) in ("", own_split) or says(name, ["is"]))
         if each.shape not in of_masks and not (is_map and name == "y")
     }
 

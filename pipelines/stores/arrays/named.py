@@ -62,12 +62,11 @@ def names_of_axes(array: Any) -> list[str | None]:
     return list(names or getattr(array, "attrs", {}).get("_ARRAY_DIMENSIONS", []))
 
 
-def without_masks(arrays: Arrays, masks: str | None) -> Arrays:
+def without_masks(arrays: Arrays, masks: Sequence[str]) -> Arrays:
     """`data.masks` names an array in every split, a group, or how the arrays' names end."""
-    if masks in (None, "none"):
-        return arrays
-    own = f" {splits.without_split(str(masks))} "
-    return {x: arrays[x] for x in arrays if own not in f" {splits.without_split(x)} "}
+    kinds = [f" {splits.without_split(each)} " for each in masks if each != "none"]
+    words = {name: f" {splits.without_split(name)} " for name in arrays if kinds}
+    return {name: arrays[name] for name in arrays if not any(x in words[name] for x in kinds)}
 
 
 def pictures_in(arrays: Arrays) -> list[str]:

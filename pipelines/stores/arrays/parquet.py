@@ -81,7 +81,7 @@ def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
 
 def _image_column(path: Path, file: Any, listing: Listing) -> str:
     kinds = {field.name: _storage(field.type) for field in file.schema_arrow}
-    kinds.pop(listing.choices.masks, None)
+    kinds = {name: kind for name, kind in kinds.items() if name not in listing.choices.masks}
     files = [name for name, kind in kinds.items() if "binary" in str(kind) and not _is_list(kind)]
     arrays = [name for name, kind in kinds.items() if _is_list(kind) and name not in LABEL_NAMES]
     texts = [name for name, kind in kinds.items() if str(kind).endswith("string")]
