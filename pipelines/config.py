@@ -249,7 +249,8 @@ class DataConfig:
 Chance = Share | tuple[Share, ...]
 """A probability for all of an image's views, or one for each in turn."""
 
-MAIN_GROUP = "main"
+Crop = Literal["whole"] | float
+MAIN_GROUP, USUAL_CROP = "main", 0.875
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -329,8 +330,13 @@ class ViewsConfig:
     std: Literal["auto"] | tuple[Positive, ...] = ()
     """What each channel is then divided by. Unset: as for `mean`."""
 
-    eval_crop: Annotated[float, Interval(ge=0.1, le=1)] = 0.875
-    """The share of an image's shorter side that the centre crop keeps, for scoring."""
+    eval_size: Annotated[int, Interval(ge=8, le=4096)] | None = None
+    """The side of the view that is scored, embedded and exported. Unset: that of the released model
+    that the run starts from, unless it trains a classifier, or else `size`."""
+
+    eval_crop: Literal["whole"] | Annotated[float, Interval(ge=0.1, le=1)] | None = None
+    """The share of an image's shorter side that this view keeps, at the centre. `whole` stretches
+    all of the image to a square. Unset: as for that released model, or else 0.875."""
 
     windows: tuple[int, ...] = (640, 400, 240, 100, 30)
     """For foveated views: the side of each window in pixels. The image is first stretched to a
@@ -348,6 +354,17 @@ class ViewsConfig:
 
     pixels: Pixels = field(default=PHOTOS, metadata=NOT_A_KEY)
     """What was measured on the run's images."""
+
+    released: tuple[int | None, Crop | None] = field(default=(None, None), metadata=NOT_A_KEY)
+    """The `eval_size` and `eval_crop` of the released model that the run starts from."""
+
+    @property
+    def scored(self) -> "ViewsConfig":
+        """The settings of the view that is scored, with no key left open."""
+        size, crop = self.released
+        size = self.eval_size or size if self.kind in ("simclr", "supervised") else None
+        crop = self.eval_crop or crop or USUAL_CROP
+        return replace(self, size=size or self.size, eval_size=size, eval_crop=crop, groups={})
 
     @property
     def per_image(self) -> int:

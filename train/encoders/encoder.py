@@ -36,6 +36,11 @@ class Encoder(ABC):
         self.config, self.views, self.run = config, views, run
         self.module = self.build()
 
+    @property
+    def size(self) -> int:
+        """The size of the views that the network is built for. A released one keeps its own."""
+        return (self.config.release and self.config.release.built_size) or self.views.size
+
     @abstractmethod
     def build(self) -> nn.Module: ...
 

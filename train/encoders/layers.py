@@ -18,13 +18,16 @@ from train.settings.model_config import ModelConfig
 
 def encode(encoder: nn.Module, views: Tensor) -> Tensor:
     """Return (images, views, width) for a group of views, from one pass. A ViT takes any size."""
-    transformer, rows = transformer_in(encoder), flat(views)
-    patches = transformer and (views.shape[-1] // transformer.embedding.stride[0]) ** 2
-    if transformer and patches != transformer.positions.shape[1]:
-        features = transformer.pool(transformer.run(transformer.placed(transformer.patches(rows))))
-    else:
-        features = encoder(rows)
+    features = at_any_size(encoder, flat(views))
     return features.reshape(*views.shape[:2], *features.shape[1:])
+
+
+def at_any_size(module: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """Call a module. If it is a ViT with another grid of patches, its positions are resampled."""
+    transformer = transformer_in(module)
+    if transformer and transformer.side(rows.shape[-1]) ** 2 != transformer.positions.shape[1]:
+        return transformer.pool(transformer.run(transformer.placed(transformer.patches(rows))))
+    return module(rows)
 
 
 def flat(views: Tensor) -> Tensor:
@@ -41,7 +44,7 @@ def each_view(module: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
     """
     is_pixels = views.ndim == 5
     parts = (flat(view) if is_pixels else view[:, 0] for view in views.split(1, dim=1))
-    return torch.stack([module(part) for part in parts], 1)
+    return torch.stack([at_any_size(module, part) for part in parts], 1)
 
 
 def mlp(

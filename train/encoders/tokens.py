@@ -4,12 +4,14 @@ Methods need this to mask or drop patches, and to take crops of another size tha
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+Layers = Sequence[Callable[[Tensor], Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +23,20 @@ class Transformer:
     """The class token and any registers, with their positions added."""
 
     positions: Tensor
-    layers: Iterable[Callable[[Tensor], Tensor]]
+    """Those of the model's own grid of patches. They are 0 if its positions are rotary."""
+
+    layers: Layers | Callable[[int, Tensor | None], Layers]
+    """With rotary positions, they depend on the grid's side and on which patches are `kept`."""
+
     pool: Callable[[Tensor], Tensor]
     antialias: bool = True
     """How the model's own library resamples positions."""
 
     mask_token: Tensor | None = None
+
+    def side(self, size: int) -> int:
+        """Return how many patches lie along one side of a view."""
+        return size // self.embedding.stride[0]
 
     def patches(self, views: Tensor) -> Tensor:
         patches: Tensor = self.embedding(views).flatten(2).mT
@@ -36,10 +46,14 @@ class Transformer:
         """Add the position embeddings, resampled if the grid is not the model's own."""
         return patches + resampled(self.positions, patches.shape[1], antialias=self.antialias)
 
-    def run(self, placed: Tensor) -> Tensor:
-        """Return the final tokens for some or all patches. The prefix comes first."""
+    def run(self, placed: Tensor, kept: Tensor | None = None, side: int | None = None) -> Tensor:
+        """Return the final tokens for some or all patches. The prefix comes first.
+
+        If they are only some, `kept` has their numbers as (views, patches), in a grid of `side`.
+        """
+        side = side or math.isqrt(placed.shape[1])
         tokens = torch.cat([self.prefix.expand(len(placed), -1, -1), placed], 1)
-        for layer in self.layers:
+        for layer in self.layers(side, kept) if callable(self.layers) else self.layers:
             tokens = layer(tokens)
         return tokens
 

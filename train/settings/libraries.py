@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from hpc.settings.values import UsersOwn
 from train.settings import torchvision_names
@@ -68,5 +68,13 @@ class Release:
     backbone: str
     mean: list[float] = field(default_factory=list)
     std: list[float] = field(default_factory=list)
+    size: int | None = None
+    crop: float | Literal["whole"] | None = None
+    """The makers' own `views.eval_size` and `views.eval_crop`."""
+
+    built_size: int | None = None
+    """The size that its position embeddings are for. A run that lacks this has resampled them to
+    `views.size`, once."""
+
     config: dict[str, Any] = field(default_factory=dict)
     """A Hugging Face model's config.json."""
