@@ -9,10 +9,16 @@ from typing import Any
 __version__ = "0.1.0"
 
 
-def load_encoder(run: str | os.PathLike[str], step: int | None = None) -> tuple[Any, Any]:
-    """Return a run's encoder, in evaluation mode, and a function from an image to its input."""
+def load_encoder(
+    run: str | os.PathLike[str], step: int | None = None, network: str | None = None
+) -> tuple[Any, Any]:
+    """Return a run's encoder, in evaluation mode, and a function from an image to its input.
+
+    `network` is `teacher` or `student`, in place of the run's `eval.network`.
+    """
     from hpc import catalog
 
     with catalog.own_packages():
-        encoder, preprocess = catalog.load("train.checkpoints.trained:load_encoder")(run, step)
+        load = catalog.load("train.checkpoints.trained:load_encoder")
+        encoder, preprocess = load(run, step, network)
     return encoder, preprocess

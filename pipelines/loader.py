@@ -63,7 +63,8 @@ class Loader:
     def centered(self, indices: Indices, batch_size: int) -> Iterator[Batch]:
         """Yield these images in order with no random augmentation, and leave the bad ones out."""
         wanted = [(at, indices[at : at + batch_size]) for at in range(0, len(indices), batch_size)]
-        return map(_without_bad, self._batches(None, self._feed(), wanted, batch_size))
+        own = replace(self, config=self.config.scored)
+        return map(_without_bad, own._batches(None, own._feed(), wanted, batch_size))
 
     def scenes(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int

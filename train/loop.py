@@ -229,6 +229,8 @@ class Training:
             first = world.from_rank_zero(weights.read(model) if world.rank == 0 else {})
             part = weights.load_into(self.learner.network.model, first)
             log.info(f"Starting from the weights {model.first_weights}{part}.")
+        if (method := learner.network.model).teachers:
+            log.info(f"Scores and exports are of {method.scored_in_words} (eval.network).")
         if world.rank == 0:
             learner.schedule = learner.schedule.going_on(
                 folder, learner.step, warms_up=learner.has_a_new_optimizer

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
 
 from train import methods
 from train.distributed.device import Bound, choose_kernels, choose_precision, sent_to
+from train.encoders.layers import at_any_size
 from train.settings.recipe import TrainingRecipe
 
 _T = TypeVar("_T")
@@ -45,7 +47,7 @@ class Network:
     def features(self, views: torch.Tensor, images: int) -> torch.Tensor:
         """Return a row on the CPU for each image: the features of its views, joined."""
         with self.frozen():
-            rows: torch.Tensor = self.run(self.model.encoder, views)
+            rows: torch.Tensor = self.run(partial(at_any_size, self.model.scored_encoder), views)
         return rows.reshape(images, -1).to("cpu", self.dtype)
 
     @contextlib.contextmanager

@@ -72,7 +72,9 @@ def with_settings(score: Score, settings: Mapping[str, Any]) -> Score:
     return {**score, "measured_on": told | where | {"view": crop_in_words(*view)}}
 
 
-def crop_in_words(size: int, share: float) -> str:
+def crop_in_words(size: int, share: Any) -> str:
+    if share == "whole":
+        return f"{size} px, stretched from the whole image"
     return f"{size} px, from the central {100 * share:g}%"
 
 
@@ -86,7 +88,8 @@ def basis_in_words(score: Score) -> str:
     if score.get("bank_images"):
         text += f", with a bank of {score['bank_images']:,}"
         text += f" of {where['train']}" if where else ""
-    return text + (f", seen as {where['view']}" if "view" in where else "")
+    text += f", seen as {where['view']}" if "view" in where else ""
+    return text + (f", by the {where['network']}" if "network" in where else "")
 
 
 def left_out_in_words(score: Score) -> str:

@@ -105,7 +105,10 @@ def random_views(config: ViewsConfig, sizes: NDArray[np.int64], uniforms: Floats
 
 def center_views(config: ViewsConfig, sizes: NDArray[np.int64]) -> Views:
     """One plain centre crop of each image, for scoring."""
-    side = np.maximum(1, np.round(sizes.min(-1, keepdims=True) * config.eval_crop))
+    crop = config.scored.eval_crop
+    side = (
+        sizes if crop == "whole" else np.maximum(1, np.round(sizes.min(-1, keepdims=True) * crop))
+    )
     corner = np.round((sizes - side) / 2)  # as torchvision does
     shape = (len(sizes), 1)
     return Views(

@@ -44,7 +44,9 @@ def write(
     elif out.suffix.lower() == ".onnx":
         head = [model.get_submodule("head")] * classifier
         with files.replacing(out) as file:
-            onnx_file.write(file, nn.Sequential(model.encoder, *head), recipe.views.shape, about)
+            onnx_file.write(
+                file, nn.Sequential(model.encoder, *head), recipe.views.scored.shape, about
+            )
     elif out.suffix.lower() == ".safetensors":
         import safetensors.torch
 
@@ -93,11 +95,13 @@ def _description(
         "format_version": FORMAT_VERSION,
         "backbone": recipe.model.backbone,
         "step": step,
+        "network": model.network,
         "features": model.width,
         "classes": model.classes if classifier else None,
         "build": model.backbone.build_lines(head),
-        "preprocessing": _preprocessing(recipe.views),
+        "preprocessing": _preprocessing(recipe.views.scored),
         "recipe": _settings_of_the_encoder(recipe),
+        "built_size": recipe.model.release and recipe.model.release.built_size,
         "pixels": asdict(recipe.views.pixels),
         **({"targets": asdict(targets)} if classifier and targets.names else {}),
     }
@@ -106,8 +110,12 @@ def _description(
 def _settings_of_the_encoder(recipe: TrainingRecipe) -> dict[str, Any]:
     """Return the keys under which `embed` and `evaluate` build the encoder again."""
     own = ("model.", "data.channel", "data.range", "data.nodata")
-    views = "kind size eval_crop windows eval_fixations mean std"
-    settings = flatten(recipe)
+    views = "kind size eval_size eval_crop windows eval_fixations mean std"
+    scored = recipe.views.scored
+    settings = flatten(recipe) | {
+        "views.eval_size": scored.eval_size,
+        "views.eval_crop": scored.eval_crop,
+    }
     kept = {
         key: value
         for key, value in settings.items()
@@ -125,7 +133,8 @@ def _preprocessing(config: ViewsConfig) -> dict[str, Any]:
     elif config.kind == "none":
         steps = {"shape": pixels.shape, "channel_axis": conversion.channel_axis(pixels)}
     else:
-        steps |= {"center_crop": config.eval_crop, "interpolation": "bicubic"}
+        crop = None if config.eval_crop == "whole" else config.eval_crop
+        steps |= {"center_crop": crop, "interpolation": "bicubic"}
     if pixels.are_photos:
         mean, std = ([round(x / 255, 8) for x in each] for each in views.statistics(config))
         return steps | {"mean": mean, "std": std}

@@ -1,5 +1,6 @@
 """A run's trained model, loaded on the CPU, and the preprocessing that goes with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,18 +26,25 @@ from train.methods import Method
 from train.settings.recipe import TrainingRecipe
 
 
-def load_encoder(run: str | Path, step: int | None = None) -> tuple[nn.Module, "Preprocess"]:
+def load_encoder(
+    run: str | Path, step: int | None = None, network: str | None = None
+) -> tuple[nn.Module, "Preprocess"]:
     """What `hpc.load_encoder` returns."""
-    recipe, model, _ = load(RunFolder.existing(Path(run)), step)
+    overrides = [f"eval.network={network}"] if network else []
+    recipe, model, _ = load(RunFolder.existing(Path(run)), step, overrides)
     return model.encoder.requires_grad_().eval(), Preprocess(recipe.views)
 
 
-def load(folder: RunFolder, step: int | None) -> tuple[TrainingRecipe, Method, int]:
-    recipe = facts.load_recipe(str(folder.as_trained(step).path), [])
+def load(
+    folder: RunFolder, step: int | None, overrides: Sequence[str] = ()
+) -> tuple[TrainingRecipe, Method, int]:
+    """The method's `encoder` gets the weights of the network that is scored."""
+    recipe = facts.load_recipe(str(folder.as_trained(step).path), list(overrides))
     state = saving.read(folder, step)
     with torch.random.fork_rng([]):
         model = methods.build(recipe, state.get("classes", ()))
     model.load_weights(state["model"])
+    model.encoder.load_state_dict(model.scored_encoder.state_dict())
     return recipe, model, state["step"]
 
 
@@ -47,7 +55,7 @@ class Preprocess:
     config: ViewsConfig
 
     def __call__(self, image: Any) -> torch.Tensor:
-        config, pixels = self.config, self.config.pixels
+        config, pixels = self.config.scored, self.config.pixels
         if config.kind == "foveated":
             raise InputError("a foveated encoder takes fixations. Use `hpc embed`, or a Loader.")
         try:

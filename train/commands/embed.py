@@ -143,6 +143,7 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
             classes=np.array(source.classes, str),
         )
     log.info(
-        f"Wrote {args.out}: {len(found.rows):,} images, {found.rows.shape[1]:,} features each."
+        f"Wrote {args.out}: {len(found.rows):,} images, {found.rows.shape[1]:,} features each, "
+        f"from {network.model.scored_in_words}."
     )
     return DONE

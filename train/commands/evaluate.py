@@ -21,7 +21,9 @@ from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
-_INPUT_KEYS = ("views.mean", "views.std", "data.channel", "data.range", "data.nodata", "model.")
+_INPUT_KEYS = (
+    "views.mean", "views.std", "data.channel", "data.range", "data.nodata", "model.", "eval.network",
+)  # fmt: skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -164,5 +166,6 @@ def _measure(settings: TrainingRecipe) -> object:
         data.choices,
         asked_of(data, settings.views),
         settings.views,
+        settings.eval.network,
         settings.train.label_fraction,
     )

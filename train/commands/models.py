@@ -8,7 +8,7 @@ from typing import Any
 
 from hpc.commands import as_job
 from hpc.errors import InputError
-from hpc.settings import recipe
+from hpc.settings import recipe, yaml_reader
 from hpc.state import overview
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
@@ -41,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser, more: str = "") -> None:
 
 
 def named(name: str, overrides: list[str], step: int | None = None) -> Model:
-    path = Path(name)
+    path, given = Path(name), yaml_reader.from_overrides(overrides, TrainingRecipe)
+    if "views.size" in given:  # Nothing is trained here, so that is the size to be scored.
+        overrides = [f"views.eval_size={given['views.size'].text}", *overrides]
     about = path / "simclr-hpc.json" if path.is_dir() else Path(f"{name}.json")
     if path.is_dir() and not about.exists():
         (folder := RunFolder.existing(path)).require_checkpoint(step)

@@ -35,13 +35,20 @@ class RunFacts:
     backend: str
     """What renders the views. Backends round differently, so a run keeps its first one."""
 
+    edition: int
+
     def applied_to(self, recipe: TrainingRecipe) -> TrainingRecipe:
+        recipe = replace(recipe, train=replace(recipe.train, edition=self.edition))
         return attached(recipe, pixels=self.pixels, targets=self.targets, release=self.release)
 
     def write(self, folder: RunFolder, choices: Choices) -> None:
         """Each start writes the same, unless --force has changed the keys that they depend on."""
         records: dict[Path, dict[str, Any]] = {
-            folder.measured: {"pixels": asdict(self.pixels), "targets": asdict(self.targets)},
+            folder.measured: {
+                "pixels": asdict(self.pixels),
+                "targets": asdict(self.targets),
+                "edition": self.edition,
+            },
             folder.release: asdict(self.release) if self.release else {},
             folder.backend: {"backend": self.backend},
         }
@@ -75,6 +82,7 @@ def read_facts(run: object, recipe: TrainingRecipe) -> RunFacts | None:
         targets=from_json(Targets, measured["targets"]),
         release=kept,
         backend=backend.get("backend", named),
+        edition=measured.get("edition", 1),
     )
 
 
@@ -119,9 +127,12 @@ def attached(
     recipe: TrainingRecipe, pixels: Pixels | None = None, targets: Targets | None = None,
     release: Release | None = None,
 ) -> TrainingRecipe:  # fmt: skip
+    views = replace(recipe.views, pixels=pixels or recipe.views.pixels)
+    if release and not recipe.train.supervised:  # A classifier is scored as it was trained.
+        views = replace(views, released=(release.size, release.crop))
     return replace(
         recipe,
-        views=replace(recipe.views, pixels=pixels or recipe.views.pixels),
+        views=views,
         train=replace(recipe.train, targets=targets or recipe.train.targets),
         model=replace(recipe.model, release=release or recipe.model.release),
     )

@@ -98,6 +98,7 @@ class Data:
             targets=recipe.train.targets,
             release=recipe.model.release,
             backend=self.backend,
+            edition=recipe.train.edition,
         )
 
     def as_on_rank_zero(self, world: World) -> "Data":

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
@@ -21,12 +22,12 @@ def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
     """Attach what the images are like: as the run has kept it, or else as measured on `source`."""
     recipe, views = facts.with_kept(recipe), recipe.views
     if recipe.views.pixels.asked == asked_of(recipe.data, views):
-        return recipe
+        return facts.attached(recipe, release=recipe.model.release or _release_of(recipe.model))
     pixels, release = measuring.measure(source, recipe.data, views), recipe.model.release
     if earlier := facts.read_facts(_run_of(recipe.model.weights), recipe):
         pixels, release = _on_the_scale_of(earlier.pixels, pixels), release or earlier.release
-    elif exported := _pixels_of_an_export(recipe.model.weights):
-        pixels = _on_the_scale_of(exported, pixels)
+    elif exported := _about_an_export(recipe.model.weights).get("pixels"):
+        pixels = _on_the_scale_of(facts.pixels_from(exported), pixels)
     release = release or _release_of(recipe.model)
     if pixels.are_photos:
         mean, std = (() if isinstance(each, str) else each for each in (views.mean, views.std))
@@ -42,9 +43,8 @@ def _run_of(weights: object) -> Path | None:
     return run.as_trained(step).path
 
 
-def _pixels_of_an_export(weights: object) -> Pixels | None:
-    about = isinstance(weights, Path) and files.read_json(description_of(weights))
-    return facts.pixels_from(about["pixels"]) if about and "pixels" in about else None
+def _about_an_export(weights: object) -> dict[str, Any]:
+    return dict(files.read_json(description_of(weights)) or {}) if isinstance(weights, Path) else {}
 
 
 def description_of(export: Path) -> Path:
@@ -64,6 +64,16 @@ def _on_the_scale_of(earlier: Pixels, pixels: Pixels) -> Pixels:
 
 
 def _release_of(model: ModelConfig) -> Release:
+    """An export of ours is a release too, with its own size."""
+    release = _as_published(model)
+    if not (about := _about_an_export(model.weights)):
+        return release
+    steps = about["preprocessing"]
+    crop = steps["center_crop"] or "whole" if "center_crop" in steps else None
+    return replace(release, size=steps.get("size"), crop=crop, built_size=about.get("built_size"))
+
+
+def _as_published(model: ModelConfig) -> Release:
     """Published weights come with the statistics that they expect, and so does a name for them."""
     first = model.first_weights
     name = first if isinstance(first, str) else model.backbone * model.names_a_release

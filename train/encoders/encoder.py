@@ -53,6 +53,9 @@ class Encoder(ABC):
         """The part of `module` whose weights have the library's own names."""
         return self.module
 
+    def start_as(self, method: str) -> None:  # noqa: B027 (most networks have one way to start)
+        """Draw the first weights again, if the authors of `dino` or `swav` draw them otherwise."""
+
     @staticmethod
     def transformer(module: Any) -> Transformer | None:
         """Return the parts of a network, if it is a plain ViT of this library."""

@@ -65,8 +65,10 @@ def score(
         "train": str(recipe.data.path),
         "val": str(recipe.data.validation),
         "fingerprint": chosen.fingerprint,
-        "view": _view_in_words(recipe.views),
+        "view": _view_in_words(recipe.views.scored),
     }
+    if network.model.teachers:
+        scores.measured_on["network"] = network.model.network
     scores.bad = {"train": bank.bad, "val": queries.bad}
     scores.predictions["names"] = np.array([data.val.name(at) for at in queries.indices.tolist()])
     scores.summary |= {

@@ -129,6 +129,7 @@ class Learner:
             "step": self.step,
             "classes": self._method.classes,
             "model": self._method.state_dict(),
+            "network": self._method.network,
             **self._updater.state_dict(),
             "probe": self._probe.state_dict() if self._probe else None,
             "dropout_per_image": self._dice.for_dropout,

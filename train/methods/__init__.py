@@ -30,7 +30,9 @@ def build(recipe: TrainingRecipe, classes: Sequence[str] = ()) -> Method:
         )
     if missing := sorted(kind.__abstractmethods__):
         raise InputError(f"train.objective is {name}, which must define {' and '.join(missing)}.")
-    return kind(recipe, classes).train()
+    method = kind(recipe, classes).train()
+    _ = method.scored_encoder  # Now is the time to find that it has no teacher.
+    return method
 
 
 def bundled(name: str) -> Any:

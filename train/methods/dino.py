@@ -34,6 +34,9 @@ class Dino(Method):
         frozen_epochs: NonNegative = 1.0
         """The prototypes stay as they are for so long."""
 
+        train_lengths: bool = False
+        """Whether each prototype's length is trained. Otherwise it is 1."""
+
         teacher_temperature: Positive = 0.04
         """Sharpens the teacher's output. `train.temperature` is the student's."""
 
@@ -47,12 +50,15 @@ class Dino(Method):
         """How much of itself the centre keeps at a step."""
 
     view_counts = range(2, 1000)
+    evaluated = "teacher"
     against_collapse = "Lower method.teacher_temperature, or raise method.momentum."
     centre: Tensor
 
     def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
         super().__init__(recipe, classes)
-        self.head = Head(recipe.model, self.width, self.config.prototypes)
+        self.backbone.start_as("dino")
+        has_lengths = self.config.train_lengths and recipe.train.edition > 1
+        self.head = Head(recipe.model, self.width, self.config.prototypes, has_lengths=has_lengths)
         self.teacher = Teacher(self.encoder, self.head)
         self.register_buffer("centre", torch.zeros(self.config.prototypes))
 
@@ -63,7 +69,7 @@ class Dino(Method):
         return {
             "features": features,
             "projections": projections,
-            "logits": self.head.cosines(projections),
+            "logits": self.head.logits(projections),
             "targets": self.targets(taught, self.centre, batch.epoch),
             "taught": taught,
         }
@@ -85,27 +91,32 @@ class Dino(Method):
         self.centre.lerp_(step.average(outputs["taught"].mean(1)), 1 - self.config.centre_momentum)
 
     def rates(self, step: Step) -> dict[str, float]:
-        return {"head.prototypes": step.lr * (step.epoch >= self.config.frozen_epochs)}
+        parts = ["head.prototypes"] + ["head.lengths"] * (self.head.lengths is not None)
+        return dict.fromkeys(parts, step.lr * (step.epoch >= self.config.frozen_epochs))
 
 
 class Head(nn.Module):
-    """Returns the cosine between a projection of the features and each prototype."""
+    """Returns a projection's cosine with each prototype, times that prototype's length."""
 
-    def __init__(self, config: ModelConfig, width: int, prototypes: int) -> None:
+    def __init__(
+        self, config: ModelConfig, width: int, prototypes: int, *, has_lengths: bool
+    ) -> None:
         super().__init__()
         self.mlp = mlp(head_widths(config, width), norm=config.head_norm, activation=nn.GELU)
         for layer in self.mlp:
             if isinstance(layer, nn.Linear) and not config.head_norm:
                 nn.init.normal_(layer.weight, std=0.02)
                 nn.init.zeros_(layer.bias)
-        self.prototypes = nn.Parameter(F.normalize(torch.randn(prototypes, config.head_out), dim=1))
+        self.prototypes = nn.Linear(config.head_out, prototypes, bias=False).weight
+        self.lengths = nn.Parameter(torch.ones(prototypes, 1)) if has_lengths else None
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.cosines(self.project(features))
+        return self.logits(self.project(features))
 
     def project(self, features: Tensor) -> Tensor:
         projections = self.mlp(features.flatten(0, -2)).unflatten(0, features.shape[:-1])
         return F.normalize(projections, dim=-1)
 
-    def cosines(self, projections: Tensor) -> Tensor:
-        return projections @ F.normalize(self.prototypes, dim=1).T
+    def logits(self, projections: Tensor) -> Tensor:
+        directions = F.normalize(self.prototypes, dim=1)
+        return projections @ (directions if self.lengths is None else directions * self.lengths).T

@@ -8,9 +8,11 @@ So every image has as many masked views, and no tensor's shape depends on chance
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
+from annotated_types import Ge
 from torch import Tensor, nn
 
 from hpc.errors import InputError, SettingError
@@ -29,6 +31,7 @@ class Dinov2(Dino):
     @dataclass(frozen=True, kw_only=True)
     class Config(Dino.Config):
         momentum: Share = 0.992
+        train_lengths: bool = True
         teacher_temperature: Positive = 0.07
 
         mask_ratio: tuple[float, float] = (0.1, 0.5)
@@ -39,6 +42,9 @@ class Dinov2(Dino):
 
         koleo_weight: NonNegative = 0.1
         """Weighs the term that spreads the features out."""
+
+        koleo_images: Annotated[int, Ge(2)] = 64
+        """That term looks for a neighbour among so many images. The authors' GPUs each had 64."""
 
         def __post_init__(self) -> None:
             if not 0 < self.mask_ratio[0] <= self.mask_ratio[1] <= 1:
@@ -52,12 +58,12 @@ class Dinov2(Dino):
         if recipe.model.head_norm:
             raise InputError("dinov2's head takes patches too, and needs model.head_norm=false.")
         if self.transformer().mask_token is None:
-            self.mask_token = nn.Parameter(torch.zeros(self.width))
+            self.mask_token = nn.Parameter(torch.zeros(self.transformer().positions.shape[2]))
         self.register_buffer("patch_centre", torch.zeros(self.config.prototypes))
 
     def forward(self, batch: Batch) -> Outputs:
         student, teacher = self.transformer(), self.transformer(self.teacher.encoder)
-        views, patches = flat(batch.views), student.positions.shape[1]
+        views, patches = flat(batch.views), student.side(batch.views.shape[-1]) ** 2
         slots, used = self.choose_masks(batch, patches)
         masked = used.new_zeros(len(slots), 2 * patches).scatter(1, slots, used)
         token = self.mask_token if student.mask_token is None else student.mask_token
@@ -85,7 +91,7 @@ class Dinov2(Dino):
         return {
             "features": features,
             "projections": projections,
-            "logits": self.head.cosines(projections),
+            "logits": self.head.logits(projections),
             "targets": self.targets(taught, self.centre, batch.epoch),
             "taught": taught,
             "patch_losses": (losses * used).sum(1) / used.sum(1),
@@ -114,7 +120,8 @@ class Dinov2(Dino):
         metrics = super().loss(outputs, labels, step)
         dino = metrics["loss"]
         ibot = step.mean(outputs["patch_losses"]) / 2  # The mean is over unmasked views too.
-        koleo = step.mean(koleo_terms(outputs["features"][:, :2], step).sum(1))
+        among = self.config.koleo_images if self.recipe.train.edition > 1 else step.batch_size
+        koleo = step.mean(koleo_terms(outputs["features"][:, :2], step, among).sum(1))
         loss = dino + self.config.ibot_weight * ibot + self.config.koleo_weight * koleo
         return metrics | {"loss": loss, "dino": dino, "ibot": ibot, "koleo": koleo}
 
@@ -124,11 +131,17 @@ class Dinov2(Dino):
         self.patch_centre.lerp_(mean, 1 - self.config.centre_momentum)
 
 
-def koleo_terms(features: Tensor, step: Step) -> Tensor:
-    """Return minus the logarithm of each view's distance to the same view of its nearest image."""
+def koleo_terms(features: Tensor, step: Step, among: int) -> Tensor:
+    """Return minus the logarithm of each view's distance to the same view of its nearest image.
+
+    The batch is divided into equal runs of about `among` images, whatever ranks they are on.
+    """
     own = F.normalize(features, dim=-1, eps=EPSILON)
-    everyone = step.gather(own)
+    everyone, count = step.gather(own), step.batch_size
+    mine, others = step.places(own.device)[:, None], torch.arange(count, device=own.device)
+    runs = max(1, min(round(count / among), count // 2))
+    is_near = (mine * runs // count == others * runs // count) & (mine != others)
     cosines = torch.einsum("ivd,kvd->ivk", own.detach(), everyone.detach())
-    itself = step.places(own.device)[:, None, None].expand(-1, own.shape[1], 1)
-    nearest = everyone.take_along_dim(cosines.scatter(2, itself, -2).argmax(2, keepdim=True), 0)
+    chosen = cosines.masked_fill(~is_near[:, None], -2).argmax(2, keepdim=True)
+    nearest = everyone.take_along_dim(chosen, 0)
     return -(F.pairwise_distance(own, nearest, eps=EPSILON) + EPSILON).log()

@@ -1,6 +1,5 @@
 """MAE (He et al., 2022): show a ViT a few patches, and rebuild the pixels of all the others."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -48,7 +47,11 @@ class Mae(Method):
     def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
         super().__init__(recipe, classes)
         config, transformer, width = self.config, self.transformer(), self.config.decoder_width
-        self.patch_size, patches = transformer.embedding.stride[0], transformer.positions.shape[1]
+        self.patch_size, self.side = (
+            transformer.embedding.stride[0],
+            transformer.side(recipe.views.size),
+        )
+        patches = self.side**2
         self.seen = int(patches * (1 - config.mask_ratio))
         if not 0 < self.seen < patches:
             raise SettingError(
@@ -56,7 +59,7 @@ class Mae(Method):
             )
         self.to_decoder = nn.Linear(transformer.positions.shape[2], width)
         self.mask_token = nn.Parameter(0.02 * torch.randn(width))
-        self.register_buffer("positions", vit.sine_positions(math.isqrt(patches), width)[:, 1:])
+        self.register_buffer("positions", vit.sine_positions(self.side, width)[:, 1:])
         self.decoder = nn.Sequential(
             *(vit.Block(width, config.decoder_heads) for _ in range(config.decoder_depth)),
             nn.LayerNorm(width, vit.EPSILON),
@@ -68,7 +71,7 @@ class Mae(Method):
         patches = transformer.placed(transformer.patches(views))
         order = batch.uniforms(patches.shape[1], 1).argsort(dim=1, stable=True)
         seen, hidden = order[:, : self.seen], order[:, self.seen :]
-        tokens = transformer.run(patches.take_along_dim(seen, 1))
+        tokens = transformer.run(patches.take_along_dim(seen, 1), seen[..., 0], self.side)
 
         # A transformer knows a token's place only by its position embedding, so the decoder can
         # take the patches in their shuffled order.

@@ -16,9 +16,10 @@ from hpc.errors import InputError, SettingError
 from hpc.settings import schema
 from train.distributed import collectives
 from train.encoders import vit
-from train.encoders.layers import encode
+from train.encoders.layers import Teacher, encode
 from train.encoders.libraries import adapter_for, transformer_in
 from train.encoders.tokens import Transformer
+from train.settings.config import Role
 from train.settings.recipe import TrainingRecipe
 
 Outputs = dict[str, Tensor]
@@ -119,6 +120,9 @@ class Method(nn.Module, ABC):
     classifies: bool = False
     """Whether `head` maps features to classes, and is scored in place of kNN and a probe."""
 
+    evaluated: ClassVar[Role] = "student"
+    """Whose encoder its authors evaluate. The teacher is the method's `Teacher`."""
+
     against_collapse: ClassVar[str] = "Lower optim.lr."
     """What to advise if the features collapse."""
 
@@ -129,11 +133,40 @@ class Method(nn.Module, ABC):
         self._check_views()
         self.backbone = adapter_for(recipe.model.backbone)(recipe.model, recipe.views, recipe.run)
         self.encoder = self.backbone.module
-        """This alone is scored and exported."""
+        """This is the student's. Of all the method's parts, only `scored_encoder` is exported."""
 
-        self.width, *_ = (self._width(group.size) for group in recipe.views.by_group().values())
+        views = recipe.views
+        self.width = self._width(views.size, "views.size")
+        others = {group.size: "views.groups" for group in views.by_group().values()}
+        for size, key in ({views.scored.size: "views.eval_size"} | others).items():
+            if size != views.size and self._width(size, key) != self.width:
+                raise InputError(f"{key} has a size of {size}, which gives other features.")
         if recipe.train.freeze_encoder:
             self.encoder.requires_grad_(False)
+
+    @property
+    def network(self) -> Role:
+        """Whose encoder is scored and exported."""
+        given = self.recipe.eval.network
+        return self.evaluated if given == "auto" else given
+
+    @property
+    def teachers(self) -> list[Teacher]:
+        return [each for each in self.modules() if isinstance(each, Teacher)]
+
+    @property
+    def scored_encoder(self) -> nn.Module:
+        if self.network == "student":
+            return self.encoder
+        if not self.teachers:
+            name = self.recipe.train.objective
+            raise InputError(f"train.objective={name} has no teacher. Set eval.network=student.")
+        return self.teachers[0].encoder
+
+    @property
+    def scored_in_words(self) -> str:
+        """Words for a message, such as "the teacher's encoder"."""
+        return f"the {self.network}'s encoder" if self.teachers else "the encoder"
 
     @abstractmethod
     def forward(self, batch: Batch) -> Outputs:
@@ -210,20 +243,19 @@ class Method(nn.Module, ABC):
                 f"train.objective={name} would not use views.groups.\nSet their count to 0."
             )
 
-    def _width(self, size: int) -> int:
+    def _width(self, size: int, key: str) -> int:
         name, shape = (
             self.recipe.model.backbone,
             replace(self.recipe.views, size=size, groups={}).shape,
         )
         transformer = transformer_in(self.encoder)
-        if transformer and size != self.recipe.views.size:
-            vit.check_patches(size, transformer.embedding.stride[0], "views.groups")
+        if transformer:
+            vit.check_patches(size, transformer.embedding.stride[0], key)
         try:
             with torch.no_grad():
                 features = encode(self.encoder.eval(), torch.zeros(1, 1, *shape))
         except (RuntimeError, AssertionError, ValueError) as error:
             cause = str(error).partition("\n")[0]
-            key = "views.size" if size == self.recipe.views.size else "views.groups"
             if self.recipe.model.library.adapter == "own" and shape[0] != 3:
                 key = "data.channels, or give its function an argument `channels` or `shape`"
             raise InputError(f"{name} can't take views of {shape}: {cause}\nSee {key}.") from None

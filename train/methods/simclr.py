@@ -32,6 +32,7 @@ def nt_xent(outputs: Tensor, config: TrainConfig) -> Metrics:
     """Return this rank's share of each metric. Summed over the ranks, they are the batch's means.
 
     `outputs` is [this rank's images, views, width]. Each view makes a positive pair with the next.
+    As in the authors' code, the loss is the sum of the means for the two views of a pair.
     """
     own = F.normalize(outputs, dim=-1)
     everyone = gather_rows(own, config.batch_size)
@@ -48,7 +49,7 @@ def nt_xent(outputs: Tensor, config: TrainConfig) -> Metrics:
         rivals.append((logits >= logits.gather(1, partner)).sum(1) - 1)
     count = 2 * config.batch_size * len(losses)
     return {
-        "loss": torch.stack(losses).sum() / count,
+        "loss": torch.stack(losses).sum() / count * (2 if config.edition > 1 else 1),
         "contrastive_top1": (torch.cat(rivals) < 1).sum() / count,
         "contrastive_top5": (torch.cat(rivals) < 5).sum() / count,
     }

@@ -36,6 +36,7 @@ class Swav(Method):
 
     def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
         super().__init__(recipe, classes)
+        self.backbone.start_as("swav")
         self.head = projector(recipe.model, self.width)
         directions = torch.randn(self.config.prototypes, recipe.model.head_out)
         self.prototypes = nn.Parameter(F.normalize(directions, dim=1))

@@ -7,10 +7,12 @@ import logging
 import statistics
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from train.distributed.world import World
+from train.encoders.layers import at_any_size
 from train.network import Network
 
 log = logging.getLogger(__name__)
@@ -61,7 +63,8 @@ class Stragglers:
         torch.zeros(1, device=self._world.device).item()  # Let the GPU finish the step first.
         began = time.monotonic()
         with self._network.frozen():
-            self._network.run(self._network.model.encoder, views[: self._most_views])[0, 0].item()
+            encoder = partial(at_any_size, self._network.model.encoder)
+            self._network.run(encoder, views[: self._most_views])[0, 0].item()
         return time.monotonic() - began
 
 

@@ -13,7 +13,6 @@ views:
   crop_area: [0.08, 1.0]
   color_strength: 1.0
   blur_probability: 0.5
-  eval_crop: 0.875
 
 model:
   backbone: resnet50

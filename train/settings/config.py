@@ -21,6 +21,12 @@ METHODS: tuple[str, ...] = get_args(Objective)
 Tracker = Literal["tensorboard", "mlflow", "wandb"]
 """The modules of `train.trackers`."""
 
+EDITION = 2
+"""In edition 1, SimCLR's loss is the mean over both views, and in DINOv2, KoLeo searches the whole
+batch and the prototypes have a fixed length."""
+
+Role = Literal["teacher", "student"]
+
 TargetKind = Literal["class", "binary", "multilabel", "regression"]
 
 
@@ -90,6 +96,9 @@ class TrainConfig:
 
     targets: Targets = field(default=Targets(), metadata=NOT_A_KEY)
     """What was measured on the run's labels."""
+
+    edition: int = field(default=EDITION, metadata=NOT_A_KEY)
+    """The edition of the methods' mathematics with which the run began."""
 
     batch_norm: Literal["global", "node", "gpu", "frozen"] = "global"
     """Whether batch norm takes its statistics over all ranks, one node or one GPU. `node` and `gpu`
@@ -205,6 +214,10 @@ class EvalConfig:
     enabled: bool = True
     """Score the model at step 0 and at the end: by kNN and a linear probe, or a classifier by its
     own answers."""
+
+    network: Literal["auto"] | Role = "auto"
+    """Whose encoder is scored, embedded and exported. `auto` is the one that the method's authors
+    evaluate: the teacher for DINO and DINOv2, and the student for the others."""
 
     every_epochs: Count | None = None
     """Also score it this often."""

@@ -35,7 +35,7 @@ def _rules(settings: dict[str, Any]) -> Iterator[tuple[object, str, str, Idle]]:
     kind, by_kind = settings["views.kind"], by("views.kind")
     yield kind != "foveated", "views", "windows fixations max_angle eval_fixations", by_kind
     yield kind != "simclr", "views", _COLORS, by_kind
-    yield kind in ("foveated", "none"), "views", "crop_area eval_crop", by_kind
+    yield kind in ("foveated", "none"), "views", "crop_area eval_size eval_crop", by_kind
     yield kind == "none", "views", "size flip_probability", by_switch("views.kind")
     never = by_switch("views.color_probability")
     yield not settings["views.color_probability"], "views", "color_strength color_jitter", never

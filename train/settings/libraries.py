@@ -38,10 +38,31 @@ def _any_of(names: list[str]) -> str:
     return rf"({'|'.join(names)})(\.[A-Z0-9_]+)?"
 
 
-VIT_KEYS = "patch_size vit_width vit_depth vit_heads vit_positions vit_layer_scale vit_pool"
+class VitShape(NamedTuple):
+    patch_size: int
+    width: int
+    depth: int
+    heads: int
+    layer_scale: float | None = None
+    mlp: str = "gelu"
+
+
+VITS = {
+    "vit": VitShape(16, 384, 12, 6),
+    "dinov2-small": VitShape(14, 384, 12, 6, 1e-5),
+    "dinov2-base": VitShape(14, 768, 12, 12, 1e-5),
+    "dinov2-large": VitShape(14, 1024, 24, 16, 1e-5),
+    "dinov2-giant": VitShape(14, 1536, 40, 24, 1e-5, "swiglu"),
+}
+"""The names of our own ViT, each with the values for the keys that are left unset."""
+
+VIT_KEYS = (
+    "patch_size vit_width vit_depth vit_heads vit_layer_scale vit_mlp vit_positions vit_registers "
+    "vit_pool drop_path_rises"
+)
 LIBRARIES = (
     Library("convnet", "convnet", "widths strides pool small_stem"),
-    Library("vit", "vit", f"{VIT_KEYS} drop_path"),
+    Library("vit", "|".join(VITS), f"{VIT_KEYS} drop_path"),
     Library("resnet", _any_of(torchvision_names.RESNETS), "pool small_stem", has_releases=True),
     Library("torchvision", _any_of(torchvision_names.NAMES), has_releases=True),
     Library("timm", r"timm/[^/]+", "drop_path", "timm", True, r"timm/.+\..+"),
@@ -50,7 +71,7 @@ LIBRARIES = (
 )
 """The first whose pattern fits a name is its library."""
 
-PLAIN_NAMES = ("convnet", "vit", *torchvision_names.NAMES)
+PLAIN_NAMES = ("convnet", *VITS, *torchvision_names.NAMES)
 
 
 def library_of(name: object) -> Library | None:

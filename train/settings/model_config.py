@@ -13,12 +13,15 @@ from hpc.settings.values import Count, Shaped, Whole
 from train.settings.libraries import (
     HUB_NAME,
     PLAIN_NAMES,
+    VITS,
     Library,
     Release,
+    VitShape,
     hub_hint,
     library_of,
 )
 
+_SHAPE_KEYS = ("patch_size", "vit_width", "vit_depth", "vit_heads", "vit_layer_scale", "vit_mlp")
 _ONLY_FOR = {
     "small_stem": "torchvision's ResNets",
     "pool": "the convnet and torchvision's ResNets",
@@ -34,8 +37,9 @@ class Pretrained(Shaped):
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     backbone: str = "resnet50"
-    """A torchvision classifier, `timm/NAME`, `hf/ORG/NAME`, your own `module:function`, `vit`, or
-    `convnet`: four layers, small enough for a CPU."""
+    """A torchvision classifier, `timm/NAME`, `hf/ORG/NAME` or your own `module:function`. Our own
+    ViT is `vit`, or `dinov2-small`, `-base`, `-large` or `-giant` in those shapes, with random
+    weights. `convnet` has four layers, and is small enough for a CPU."""
 
     weights: Literal["auto"] | Pretrained | Path | None = "auto"
     """The encoder's first weights: published ones, a checkpoint file, or a run folder. `auto` is
@@ -47,8 +51,11 @@ class ModelConfig:
     that its method's authors evaluate."""
 
     drop_path: Annotated[float, Interval(ge=0, le=0.95)] = 0.0
-    """How often a residual branch is left out for a view. In `vit` and timm's models, the rate
-    rises to this from 0 in the first block."""
+    """How often a residual branch is left out for a view. In timm's models, the rate rises to this
+    from 0 in the first block."""
+
+    drop_path_rises: bool = True
+    """Whether it rises so in our own ViT too. Otherwise every block has the same rate."""
 
     small_stem: bool = False
     """Give a ResNet a 3x3 first layer with no stride and no pooling, for images near 32 pixels."""
@@ -62,23 +69,29 @@ class ModelConfig:
     strides: tuple[int, ...] = (2, 2, 1, 2)
     """The convnet's strides."""
 
-    patch_size: Count = 16
-    """The side of a patch of `vit`, in pixels."""
+    patch_size: Count | None = None
+    """The side of a patch of our own ViT, in pixels. Unset: as its name says, and 16 for `vit`."""
 
-    vit_width: Count = 384
-    """The width of its tokens."""
+    vit_width: Count | None = None
+    """The width of its tokens. For `vit`, it is 384."""
 
-    vit_depth: Count = 12
-    """Its blocks."""
+    vit_depth: Count | None = None
+    """Its blocks. `vit` has 12."""
 
-    vit_heads: Count = 6
-    """Its attention heads."""
-
-    vit_positions: Literal["learned", "sine"] = "learned"
-    """Its position embeddings. `sine` ones are fixed."""
+    vit_heads: Count | None = None
+    """Its attention heads. `vit` has 6."""
 
     vit_layer_scale: float | None = None
-    """Scale each residual branch by a learned vector, which starts at this value."""
+    """Scale each residual branch by a learned vector, which starts at this value. `vit` has none."""
+
+    vit_mlp: Literal["gelu", "swiglu"] | None = None
+    """The kind of its MLPs. Only `dinov2-giant` has `swiglu`."""
+
+    vit_positions: Literal["learned", "sine", "rotary"] = "learned"
+    """Its position embeddings. `sine` ones are fixed, and `rotary` ones are DINOv3's."""
+
+    vit_registers: Whole = 0
+    """How many register tokens it has beside the class token."""
 
     vit_pool: Literal["token", "mean"] = "token"
     """Whether its features are the class token, or the mean of the patches."""
@@ -99,8 +112,6 @@ class ModelConfig:
     """What the run has taken over from a released model."""
 
     def __post_init__(self) -> None:
-        if self.vit_width % self.vit_heads:
-            raise SettingError("vit_heads", "must divide model.vit_width.")
         if (plain := self.backbone.strip().lower()) in PLAIN_NAMES:
             object.__setattr__(self, "backbone", plain)
         elif not library_of(self.backbone) or re.fullmatch(r"[\w.]+", self.backbone):
@@ -110,6 +121,7 @@ class ModelConfig:
                 "timm/NAME, hf/ORG/NAME or module:function."
                 + (hub_hint(self.backbone) or suggest(self.backbone, PLAIN_NAMES)),
             )
+        self._fill_in_the_vit()
         for key, takers in _ONLY_FOR.items():
             if getattr(self, key) != getattr(ModelConfig, key) and not self.library.takes(key):
                 raise SettingError(key, f"is only for {takers}.")
@@ -119,6 +131,18 @@ class ModelConfig:
             raise SettingError("weights_part", "is only for a file in model.weights.")
         if isinstance(self.weights, Pretrained):
             self._check_published(self.weights)
+
+    def _fill_in_the_vit(self) -> None:
+        for key, value in zip(_SHAPE_KEYS, VITS.get(self.backbone, VITS["vit"]), strict=True):
+            if getattr(self, key) is None:
+                object.__setattr__(self, key, value)
+        if self.vit.width % (self.vit.heads * (4 if self.vit_positions == "rotary" else 1)):
+            more = ", and leave a multiple of 4" * (self.vit_positions == "rotary")
+            raise SettingError("vit_heads", f"must divide model.vit_width{more}.")
+
+    @property
+    def vit(self) -> VitShape:
+        return VitShape(*(getattr(self, key) for key in _SHAPE_KEYS))
 
     def _check_published(self, weights: str) -> None:
         if re.fullmatch(HUB_NAME, weights) and library_of(weights) != self.library:

@@ -40,7 +40,13 @@ _LEARNING = (
     "run.seed", "data.path", "data.shuffle", *_READING, *_HOLDING_OUT, "data.channel", "data.range",
     "data.nodata", "views.", "model.", "train.", "method", "optim.",
 )  # fmt: skip
-_FREE = ("train.device", "train.deterministic", "train.compile")
+_FREE = (
+    "train.device",
+    "train.deterministic",
+    "train.compile",
+    "views.eval_size",
+    "views.eval_crop",
+)
 _NEED_NO_TRIAL = ("convnet", *torchvision_names.NAMES)
 _PATHS = ("data.path", "model.weights")
 

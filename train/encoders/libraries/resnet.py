@@ -24,3 +24,9 @@ class Adapter(Torchvision):
         for part, layer in {**layers, "fc": nn.Identity()}.items():
             resnet.set_submodule(part, layer)
         return resnet
+
+    def start_as(self, method: str) -> None:
+        """Those two start each residual branch at full strength, and the other methods at zero."""
+        for layer in self.module.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                nn.init.ones_(layer.weight)

@@ -4,43 +4,54 @@ from typing import Any
 
 from torch import nn
 
+from train.encoders import vit
 from train.encoders.encoder import Encoder
 from train.encoders.tokens import Transformer
-from train.encoders.vit import Vit, check_patches
+from train.encoders.vit import Vit
 
 
 class Adapter(Encoder):
     classifier = "head"
+    module: Vit
 
     def build(self) -> nn.Module:
-        config, views = self.config, self.views
-        check_patches(views.size, config.patch_size, "views.size")
-        self.options = {
-            "img_size": views.size,
-            "patch_size": config.patch_size,
-            "in_chans": views.channels,
-            "embed_dim": config.vit_width,
-            "depth": config.vit_depth,
-            "num_heads": config.vit_heads,
-            "global_pool": "avg" if config.vit_pool == "mean" else "token",
-            "fc_norm": False,
-            "init_values": config.vit_layer_scale,
-        }
-        return Vit(config, views.size, views.channels)
+        vit.check_patches(self.views.size, self.config.vit.patch_size, "views.size")
+        return Vit(self.config, self.size, self.views.channels)
+
+    def start_as(self, method: str) -> None:
+        if method == "dino":
+            self.module.start_small()
 
     def build_lines(self, head: nn.Linear | None) -> list[str]:
-        arguments = self._arguments(num_classes=head.out_features if head else 0)
+        """timm's class for a ViT with rotary positions is Eva."""
+        config, shape = self.config, self.config.vit
+        is_rotary, is_swiglu = config.vit_positions == "rotary", shape.mlp == "swiglu"
+        options: dict[str, Any] = {
+            "num_classes": head.out_features if head else 0,
+            "img_size": self.size,
+            "patch_size": shape.patch_size,
+            "in_chans": self.views.channels,
+            "embed_dim": shape.width,
+            "depth": shape.depth,
+            "num_heads": shape.heads,
+            "global_pool": "avg" if config.vit_pool == "mean" else "token",
+            "init_values": shape.layer_scale,
+            "dynamic_img_size": True,
+        }
+        ratio = (vit.swiglu_width(shape.width) + 0.25) / shape.width  # timm rounds down.
+        if is_rotary:
+            options |= {"use_fc_norm": False, "num_reg_tokens": config.vit_registers}
+            options |= {"use_abs_pos_emb": False, "use_rot_pos_emb": True, "qkv_bias": False}
+            options |= {"rope_type": "dinov3", "rope_temperature": vit.ROTARY_BASE}
+            options |= {"rope_rotate_half": True, "swiglu_mlp": is_swiglu}
+            options |= {"mlp_ratio": ratio} if is_swiglu else {}
+            return ["import timm", f"model = timm.models.Eva({self._arguments(**options)})"]
+        options |= {"fc_norm": False, "reg_tokens": config.vit_registers}
+        options |= {"no_embed_class": bool(config.vit_registers)}
+        swiglu = f", mlp_ratio={2 * ratio}, mlp_layer=timm.layers.SwiGLUPacked, act_layer='silu'"
+        arguments = self._arguments(**options) + swiglu * is_swiglu
         return ["import timm", f"model = timm.models.VisionTransformer({arguments})"]
 
     @staticmethod
     def transformer(module: Any) -> Transformer | None:
-        if not isinstance(module, Vit):
-            return None
-        vit: Any = module
-        return Transformer(
-            embedding=vit.patch_embed["proj"],
-            prefix=vit.cls_token + vit.pos_embed[:, :1],
-            positions=vit.pos_embed[:, 1:],
-            layers=[*vit.blocks, vit.norm],
-            pool=vit.pool,
-        )
+        return module.parts() if isinstance(module, Vit) else None
