@@ -22,7 +22,8 @@ from train.settings.recipe import TrainingRecipe
 log = logging.getLogger(__name__)
 
 _INPUT_KEYS = (
-    "views.mean", "views.std", "data.channel", "data.range", "data.nodata", "model.", "eval.network",
+    "views.mean", "views.std", "data.channel", "data.range", "data.nodata", "model.",
+    "eval.network",
 )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.config import asked_of
+from pipelines.config import USUAL_CROP, asked_of
 from pipelines.pixels import Pixels
 from pipelines.reading import measuring, outliers
 from pipelines.stores.interface import Source
@@ -69,7 +69,7 @@ def _release_of(model: ModelConfig) -> Release:
     if not (about := _about_an_export(model.weights)):
         return release
     steps = about["preprocessing"]
-    crop = steps["center_crop"] or "whole" if "center_crop" in steps else None
+    crop: Any = steps.get("center_crop", USUAL_CROP) or "whole"
     return replace(release, size=steps.get("size"), crop=crop, built_size=about.get("built_size"))
 
 

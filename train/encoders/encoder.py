@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -15,6 +15,7 @@ from train.settings.libraries import Release
 from train.settings.model_config import ModelConfig
 
 Weights = dict[str, Tensor]
+Start = Literal["usual", "dino", "dinov2", "mae", "swav"]
 
 
 class Encoder(ABC):
@@ -53,8 +54,8 @@ class Encoder(ABC):
         """The part of `module` whose weights have the library's own names."""
         return self.module
 
-    def start_as(self, method: str) -> None:  # noqa: B027 (most networks have one way to start)
-        """Draw the first weights again, if the authors of `dino` or `swav` draw them otherwise."""
+    def start_as(self, start: Start) -> None:  # noqa: B027 (most have one way to start)
+        """Draw some first weights again, as the authors of a method do."""
 
     @staticmethod
     def transformer(module: Any) -> Transformer | None:

@@ -48,15 +48,16 @@ def each_view(module: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
 
 
 def mlp(
-    widths: Sequence[int], *, norm: bool = True, activation: Callable[[], nn.Module] = nn.ReLU
-) -> nn.Sequential:
+    widths: Sequence[int], *, norm: bool = True, activation: Callable[[], nn.Module] = nn.ReLU,
+    last_bias: bool = False,
+) -> nn.Sequential:  # fmt: skip
     """Return linear layers through these widths. Each hidden one has batch norm and an activation.
 
-    With `norm`, no layer has a bias.
+    With `norm`, no layer has a bias, except the last one if `last_bias` is set.
     """
     layers: list[nn.Module] = []
-    for before, after in pairwise(widths):
-        linear = nn.Linear(before, after, bias=not norm)
+    for number, (before, after) in enumerate(pairwise(widths), 2):
+        linear = nn.Linear(before, after, bias=not norm or (last_bias and number == len(widths)))
         layers += [linear, nn.BatchNorm1d(after) if norm else nn.Identity(), activation()]
     return nn.Sequential(*layers[:-2])
 
@@ -67,9 +68,9 @@ def head_widths(config: ModelConfig, width: int) -> list[int]:
     return [width, *[config.head_width or width] * (config.head_layers - 1), config.head_out]
 
 
-def projector(config: ModelConfig, width: int) -> nn.Sequential:
+def projector(config: ModelConfig, width: int, *, last_bias: bool = False) -> nn.Sequential:
     """Return the head that the recipe's `model.head_*` keys describe."""
-    return mlp(head_widths(config, width), norm=config.head_norm)
+    return mlp(head_widths(config, width), norm=config.head_norm, last_bias=last_bias)
 
 
 @dataclass(frozen=True, kw_only=True)

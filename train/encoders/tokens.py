@@ -34,6 +34,10 @@ class Transformer:
 
     mask_token: Tensor | None = None
 
+    @property
+    def width(self) -> int:
+        return self.embedding.out_channels
+
     def side(self, size: int) -> int:
         """Return how many patches lie along one side of a view."""
         return size // self.embedding.stride[0]

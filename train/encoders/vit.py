@@ -69,12 +69,6 @@ class Vit(nn.Module):
     def pool(self, tokens: Tensor) -> Tensor:
         return tokens[:, self.prefix :].mean(1) if self.pools_patches else tokens[:, 0]
 
-    def start_small(self) -> None:
-        """Take the first weights that DINO gives a ViT. The others are those of MAE."""
-        for layer in self.blocks.modules():
-            if isinstance(layer, nn.Linear):
-                nn.init.normal_(layer.weight, std=0.02)
-
     def _rotary_layers(self, side: int, kept: Tensor | None) -> Layers:
         """A head's values turn in pairs: half with a patch's row, and half with its column."""
         count, like = self.shape.width // self.shape.heads // 4, self.cls_token
@@ -98,7 +92,7 @@ class Block(nn.Module):
         hidden = swiglu_width(width) if swiglu else 4 * width
         first, activation = (2 * hidden, SwiGLU()) if swiglu else (hidden, nn.GELU())
         self.mlp = nn.Sequential(
-            OrderedDict(fc1=_linear(width, first), act=activation, fc2=_linear(hidden, width))
+            OrderedDict(fc1=linear(width, first), act=activation, fc2=linear(hidden, width))
         )
         # timm has other names for the layer scales of a rotary model.
         self.gamma_1, self.gamma_2 = (_scale(width, layer_scale if rotary else None) for _ in "12")
@@ -146,8 +140,8 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int, *, bias: bool) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = _linear(width, 3 * width, bias=bias)
-        self.proj = _linear(width, width)
+        self.qkv = linear(width, 3 * width, bias=bias)
+        self.proj = linear(width, width)
 
     def forward(self, tokens: Tensor, angles: Tensor | None) -> Tensor:
         query, key, value = (
@@ -197,7 +191,7 @@ def grid(side: int, device: torch.device | None = None) -> tuple[Tensor, Tensor]
     return numbers // side, numbers % side
 
 
-def _linear(before: int, after: int, *, bias: bool = True) -> nn.Linear:
+def linear(before: int, after: int, *, bias: bool = True) -> nn.Linear:
     layer = nn.Linear(before, after, bias=bias)
     nn.init.xavier_uniform_(layer.weight)
     if bias:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from train.distributed.parallel import Parallel
+from train.encoders.libraries import transformer_in
 from train.settings.config import OptimConfig
 
 LARS_TRUST = 0.001
@@ -23,11 +24,14 @@ def make_optimizer(
     `parts` names the submodules and parameters that will be given rates of their own.
     """
     scales = _layer_scales(model, config.layer_decay)
+    transformer = transformer_in(getattr(model, "encoder", None))
+    of_patches = {*transformer.embedding.parameters()} if transformer else set()
     alike: dict[tuple[bool, float, str | None], list[nn.Parameter]] = {}
     for name, parameter in trained_parameters(model).items():
         part = next((part for part in parts if f"{name}.".startswith(f"{part}.")), None)
         is_bias = parameter.ndim <= 1
         scale = scales.get(name, 1.0) * (config.bias_lr_scale if is_bias else 1.0)
+        scale *= config.patch_lr_scale if parameter in of_patches else 1.0
         alike.setdefault((config.decay_biases or not is_bias, scale, part), []).append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": parameters, "adapt": decayed, "scale": scale, "part": part}
@@ -58,11 +62,19 @@ def _layer_scales(model: nn.Module, decay: float) -> dict[str, float]:
         if block := re.match(r".*?[._]\d+\.", name):
             blocks[block[0]] = None
         depths[name] = (len(blocks), block is not None)
+    # A token that stands in for patches belongs with their embedding.
+    depths |= {
+        name: (0, False) for name, each in model.named_parameters() if is_a_mask_token(name, each)
+    }
     return {
         name: decay ** (len(blocks) + 1 - depth)
         for name, (depth, in_block) in depths.items()
         if in_block or depth < len(blocks)
     }
+
+
+def is_a_mask_token(name: str, parameter: nn.Parameter) -> bool:
+    return name == "mask_token" and parameter.ndim > 1
 
 
 def set_rates(optimizer: Optimizer, lr: float, own: Mapping[str, float], decay: float) -> None:
@@ -86,11 +98,12 @@ def clip(
 
 
 def learning_rate(
-    step: int, *, peak: float, warmup_steps: int, total_steps: int, final_scale: float = 0.0
-) -> float:
+    step: int, *, peak: float, warmup_steps: int, total_steps: int, final_scale: float = 0.0,
+    first_scale: float = 0.0,
+) -> float:  # fmt: skip
     """Return the rate for a step, counted from 0: up in a line, then down along a cosine."""
     if step < warmup_steps:
-        return peak * (step + 1) / warmup_steps
+        return peak * first_scale + peak * (1 - first_scale) * (step + 1) / warmup_steps
     cosine = (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
     return peak * (final_scale + (1 - final_scale) * cosine)
 

@@ -22,6 +22,7 @@ class Schedule:
     warmup_steps: int
     total_steps: int
     final_scale: float
+    first_scale: float = 0.0
 
     ramp_from: int = 0
     ramp_steps: int = 0
@@ -38,12 +39,13 @@ class Schedule:
             warmup_steps=round(recipe.optim.warmup_epochs * steps_per_epoch),
             total_steps=total_steps,
             final_scale=recipe.optim.final_lr_scale,
+            first_scale=recipe.optim.first_lr_scale,
         )
 
     def __call__(self, step: int) -> float:
         rate = optim.learning_rate(
             step, peak=self.peak, warmup_steps=self.warmup_steps, total_steps=self.total_steps,
-            final_scale=self.final_scale,
+            final_scale=self.final_scale, first_scale=self.first_scale,
         )  # fmt: skip
         return self._ramped(step, self.ramp_rate, rate)
 

@@ -19,6 +19,13 @@ class Updater:
         self._recipe, self._method, self._parallel = recipe, network.model, parallel
         self._trained = optim.trained_parameters(self._method)
         self.parameters = list(self._trained.values())
+        together: dict[bool, list[torch.nn.Parameter]] = {}
+        for name, parameter in self._trained.items():
+            in_encoder = name.startswith("encoder.") or optim.is_a_mask_token(name, parameter)
+            together.setdefault(in_encoder and recipe.train.clip_each == "part", []).append(
+                parameter
+            )
+        self._clipped_together = list(together.values())
         self.scaler = torch.amp.GradScaler(
             network.device.type, enabled=network.precision == torch.float16
         )
@@ -42,7 +49,8 @@ class Updater:
         optim.set_rates(self._optimizer, step.lr, self._method.rates(step), decay)
         if train.clip_norm:
             self.scaler.unscale_(self._optimizer)
-            optim.clip(self.parameters, train.clip_norm, self._parallel, each=train.clip_each)
+            for part in self._clipped_together:
+                optim.clip(part, train.clip_norm, self._parallel, each=train.clip_each is True)
         taken: list[bool] = []
         with self._optimizer.register_step_post_hook(lambda *_: taken.append(True)):
             self.scaler.step(self._optimizer)

@@ -51,12 +51,12 @@ class Dino(Method):
 
     view_counts = range(2, 1000)
     evaluated = "teacher"
+    starts_as = "dino"
     against_collapse = "Lower method.teacher_temperature, or raise method.momentum."
     centre: Tensor
 
     def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
         super().__init__(recipe, classes)
-        self.backbone.start_as("dino")
         has_lengths = self.config.train_lengths and recipe.train.edition > 1
         self.head = Head(recipe.model, self.width, self.config.prototypes, has_lengths=has_lengths)
         self.teacher = Teacher(self.encoder, self.head)

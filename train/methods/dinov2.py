@@ -13,14 +13,14 @@ from typing import Annotated
 import torch
 import torch.nn.functional as F
 from annotated_types import Ge
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpc.errors import InputError, SettingError
 from hpc.settings.values import NonNegative, Positive, Share
 from train.encoders.layers import encode, flat
 from train.encoders.vit import grid
 from train.methods.dino import Dino
-from train.methods.method import Batch, Metrics, Outputs, Step
+from train.methods.method import Batch, Metrics, Outputs, Step, token_parameter
 from train.settings.recipe import TrainingRecipe
 
 BLOCKS = 4
@@ -51,6 +51,7 @@ class Dinov2(Dino):
                 raise SettingError("mask_ratio", "needs 0 < least <= most <= 1.")
 
     view_counts = range(2, 3)
+    starts_as = "dinov2"
     patch_centre: Tensor
 
     def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
@@ -58,7 +59,7 @@ class Dinov2(Dino):
         if recipe.model.head_norm:
             raise InputError("dinov2's head takes patches too, and needs model.head_norm=false.")
         if self.transformer().mask_token is None:
-            self.mask_token = nn.Parameter(torch.zeros(self.transformer().positions.shape[2]))
+            self.mask_token = token_parameter(torch.zeros(self.transformer().width), recipe)
         self.register_buffer("patch_centre", torch.zeros(self.config.prototypes))
 
     def forward(self, batch: Batch) -> Outputs:

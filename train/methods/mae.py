@@ -11,7 +11,7 @@ from hpc.errors import SettingError
 from hpc.settings.values import Count
 from train.encoders import vit
 from train.encoders.layers import flat
-from train.methods.method import Batch, Method, Metrics, Outputs, Step
+from train.methods.method import Batch, Method, Metrics, Outputs, Step, token_parameter
 from train.settings.recipe import TrainingRecipe
 
 EPSILON = 1e-6
@@ -41,6 +41,7 @@ class Mae(Method):
 
     view_counts = range(1, 2)
     multi_crop = False
+    starts_as = "mae"
     against_collapse = "Lower optim.lr, or raise optim.warmup_epochs."
     positions: Tensor
 
@@ -57,13 +58,13 @@ class Mae(Method):
             raise SettingError(
                 "method.mask_ratio", f"must hide some of {patches} patches, not all."
             )
-        self.to_decoder = nn.Linear(transformer.positions.shape[2], width)
-        self.mask_token = nn.Parameter(0.02 * torch.randn(width))
+        self.to_decoder = vit.linear(transformer.width, width)
+        self.mask_token = token_parameter(0.02 * torch.randn(width), recipe)
         self.register_buffer("positions", vit.sine_positions(self.side, width)[:, 1:])
         self.decoder = nn.Sequential(
             *(vit.Block(width, config.decoder_heads) for _ in range(config.decoder_depth)),
             nn.LayerNorm(width, vit.EPSILON),
-            nn.Linear(width, recipe.views.channels * self.patch_size**2),
+            vit.linear(width, recipe.views.channels * self.patch_size**2),
         )
 
     def forward(self, batch: Batch) -> Outputs:

@@ -16,6 +16,7 @@ from hpc.errors import InputError, SettingError
 from hpc.settings import schema
 from train.distributed import collectives
 from train.encoders import vit
+from train.encoders.encoder import Start
 from train.encoders.layers import Teacher, encode
 from train.encoders.libraries import adapter_for, transformer_in
 from train.encoders.tokens import Transformer
@@ -123,6 +124,9 @@ class Method(nn.Module, ABC):
     evaluated: ClassVar[Role] = "student"
     """Whose encoder its authors evaluate. The teacher is the method's `Teacher`."""
 
+    starts_as: ClassVar[Start] = "usual"
+    """Whose way of drawing the encoder's first weights it takes."""
+
     against_collapse: ClassVar[str] = "Lower optim.lr."
     """What to advise if the features collapse."""
 
@@ -132,6 +136,7 @@ class Method(nn.Module, ABC):
         self.config: Any = self._settings()
         self._check_views()
         self.backbone = adapter_for(recipe.model.backbone)(recipe.model, recipe.views, recipe.run)
+        self.backbone.start_as(self.starts_as)
         self.encoder = self.backbone.module
         """This is the student's. Of all the method's parts, only `scored_encoder` is exported."""
 
@@ -264,6 +269,11 @@ class Method(nn.Module, ABC):
         if features.ndim != 3:
             raise InputError(f"{name} must give one tensor, shaped (images, features).")
         return features.shape[2]
+
+
+def token_parameter(values: Tensor, recipe: TrainingRecipe) -> nn.Parameter:
+    """With a token's three axes it counts as a weight, and is decayed as its authors' is."""
+    return nn.Parameter(values[None, None] if recipe.train.edition > 1 else values)
 
 
 class WithHead(Method):

@@ -28,7 +28,8 @@ class Simsiam(Method):
         self.head = projector(model, self.width)
         if model.head_norm:
             self.head.append(nn.BatchNorm1d(out, affine=False))
-        self.predictor = mlp([out, self.config.predictor_width, out], norm=model.head_norm)
+        widths = [out, self.config.predictor_width, out]
+        self.predictor = mlp(widths, norm=model.head_norm, last_bias=recipe.train.edition > 1)
 
     def forward(self, batch: Batch) -> Outputs:
         features = each_view(self.encoder, batch.views)

@@ -32,12 +32,12 @@ class Swav(Method):
         """How often the assignments are balanced."""
 
     view_counts = range(2, 1000)
+    starts_as = "swav"
     against_collapse = "Lower method.sinkhorn_temperature, or raise method.frozen_steps."
 
     def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
         super().__init__(recipe, classes)
-        self.backbone.start_as("swav")
-        self.head = projector(recipe.model, self.width)
+        self.head = projector(recipe.model, self.width, last_bias=recipe.train.edition > 1)
         directions = torch.randn(self.config.prototypes, recipe.model.head_out)
         self.prototypes = nn.Parameter(F.normalize(directions, dim=1))
 

@@ -6,6 +6,7 @@
 extends: simclr-imagenet.yaml
 
 views:
+  crop_area: [0.08, 1.0]
   color_jitter: [0.4, 0.4, 0.2, 0.1]
   blur_probability: [1.0, 0.1]
   solarize_probability: [0.0, 0.2]
@@ -24,4 +25,6 @@ optim:
   lr_scaling: linear
   lr_in_momentum: false
   final_lr_scale: 0.001
-  bias_lr_scale: 0.0015          # the published 0.0048, whose gradients were 16 times too small
+  # The authors' gradients were 16 times too small, so their 0.0048 and 1e-6 come to these.
+  bias_lr_scale: 0.0015
+  weight_decay: 1.6e-5

@@ -6,6 +6,7 @@
 extends: simclr-imagenet.yaml
 
 views:
+  crop_area: [0.08, 1.0]
   color_jitter: [0.4, 0.4, 0.2, 0.1]
   blur_probability: [1.0, 0.1]
   solarize_probability: [0.0, 0.2]
@@ -25,3 +26,4 @@ optim:
   lr: 0.45                       # 300 epochs: 0.3; 1000 epochs: 0.2, with a decay of 1.5e-6
   lr_scaling: linear
   lr_in_momentum: false
+  weight_decay: 1e-6

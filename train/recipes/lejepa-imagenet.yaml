@@ -1,5 +1,4 @@
-# LeJEPA on ImageNet, with the published views, head and optimiser.
-# The model, ViT-S/14, the batch and the length are our choices.
+# LeJEPA on ImageNet, with the settings of its authors' scripts for 100 epochs of ViT-L/14.
 #
 #   python -m hpc.submit lejepa-imagenet.yaml data.path=TRAIN data.val_path=VAL \
 #       cluster.nodes=8 cluster.gpus_per_node=4
@@ -7,6 +6,7 @@
 extends: simclr-imagenet.yaml
 
 views:
+  size: 238
   crop_area: [0.3, 1.0]
   color_jitter: [0.4, 0.4, 0.2, 0.1]
   solarize_probability: 0.2
@@ -16,7 +16,11 @@ views:
 model:
   backbone: vit
   patch_size: 14
-  head_out: 16
+  vit_width: 1024
+  vit_depth: 24
+  vit_heads: 16
+  drop_path: 0.1
+  head_out: 512
 
 train:
   objective: lejepa

@@ -24,3 +24,4 @@ optim:
   lr: 0.6                        # longer runs: 0.3
   lr_scaling: linear
   lr_in_momentum: false
+  weight_decay: 1e-6

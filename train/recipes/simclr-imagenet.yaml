@@ -10,7 +10,7 @@ data:
 
 views:
   size: 224
-  crop_area: [0.08, 1.0]
+  crop_area: [0.1, 1.0]
   color_strength: 1.0
   blur_probability: 0.5
 
@@ -30,7 +30,7 @@ optim:
   lr: 0.075                      # 4.8 at this batch, as is 0.3 with linear scaling
   lr_scaling: sqrt
   warmup_epochs: 10
-  weight_decay: 1e-6
+  weight_decay: 1e-4
 
 eval:
   every_epochs: 10

@@ -1,5 +1,4 @@
 # SwAV on ImageNet, with the published settings for 100 epochs of ResNet-50.
-# Its queue, which only helps much smaller batches, is left out.
 #
 #   python -m hpc.submit swav-imagenet.yaml data.path=TRAIN data.val_path=VAL \
 #       cluster.nodes=8 cluster.gpus_per_node=4
@@ -21,5 +20,7 @@ optim:
   lr: 4.8
   lr_scaling: none
   lr_in_momentum: false
+  first_lr_scale: 0.0625         # 0.3
   final_lr_scale: 0.001
   decay_biases: true
+  weight_decay: 1e-6

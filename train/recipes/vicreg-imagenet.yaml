@@ -6,6 +6,7 @@
 extends: simclr-imagenet.yaml
 
 views:
+  crop_area: [0.08, 1.0]
   color_jitter: [0.4, 0.4, 0.2, 0.1]
   blur_probability: [1.0, 0.1]
   solarize_probability: [0.0, 0.2]
@@ -24,3 +25,4 @@ optim:
   lr_scaling: linear
   lr_in_momentum: false
   final_lr_scale: 0.001
+  weight_decay: 1e-6

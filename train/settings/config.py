@@ -22,8 +22,8 @@ Tracker = Literal["tensorboard", "mlflow", "wandb"]
 """The modules of `train.trackers`."""
 
 EDITION = 2
-"""In edition 1, SimCLR's loss is the mean over both views, and in DINOv2, KoLeo searches the whole
-batch and the prototypes have a fixed length."""
+"""A run goes on with the edition that it began with. docs/reference/run-folder.md has how the first
+differs."""
 
 Role = Literal["teacher", "student"]
 
@@ -72,8 +72,9 @@ class TrainConfig:
     clip_norm: Positive | None = None
     """The largest gradient norm. A larger gradient is scaled down to it."""
 
-    clip_each: bool = False
-    """Apply `clip_norm` to each tensor's gradient on its own, as DINO does."""
+    clip_each: Literal["part"] | bool = False
+    """Apply `clip_norm` to each tensor's gradient on its own, as DINO does. With `part`, apply it
+    to the encoder and to the rest, as DINOv2 does."""
 
     freeze_encoder: bool = False
     """Train only the head. With `supervised`, this is the linear protocol."""
@@ -154,11 +155,17 @@ class OptimConfig:
     warmup_epochs: NonNegative = 10.0
     """The learning rate rises linearly for this long, and then decays along a cosine."""
 
+    first_lr_scale: Share = 0.0
+    """The warm-up starts from this share of the peak."""
+
     final_lr_scale: Share = 0.0
     """The learning rate ends at this share of its peak."""
 
     layer_decay: Share = 1.0
     """Each block of the encoder learns at this share of the next one's rate."""
+
+    patch_lr_scale: NonNegative = 1.0
+    """A ViT's patch embedding learns at this share of its rate."""
 
     bias_lr_scale: NonNegative = 1.0
     """Biases and the parameters of norm layers learn at this share of the rate."""

@@ -82,7 +82,7 @@ class ModelConfig:
     """Its attention heads. `vit` has 6."""
 
     vit_layer_scale: float | None = None
-    """Scale each residual branch by a learned vector, which starts at this value. `vit` has none."""
+    """A learned scale for each residual branch starts at this value. `vit` has none."""
 
     vit_mlp: Literal["gelu", "swiglu"] | None = None
     """The kind of its MLPs. Only `dinov2-giant` has `swiglu`."""

@@ -23,7 +23,7 @@ def nt_xent_written_out(z, temperature=0.2):
     def anchor(i, positive):
         return -torch.log(term(i, positive) / sum(term(i, k) for k in range(len(z)) if k != i))
 
-    return sum(anchor(i, i + 1) + anchor(i + 1, i) for i in range(0, len(z), 2)) / len(z)
+    return sum(anchor(i, i + 1) + anchor(i + 1, i) for i in range(0, len(z), 2)) / (len(z) // 2)
 
 
 def compare(count, ranks, overrides, groups, *, whole=(), hosts=None, same_buffers=True):
@@ -128,13 +128,13 @@ def test_batch_norm_counts_past_the_largest_int32(monkeypatch):
 
 @pytest.mark.usefixtures("alone", "lightly")
 @pytest.mark.parametrize("views", [2, 4])
-def test_nt_xent_is_lightlys(views):
+def test_nt_xent_is_twice_lightlys(views):
     from lightly.loss import NTXentLoss
 
     z = torch.randn(9, views, 16, dtype=torch.float64, requires_grad=True)
     ours = simclr.nt_xent(z, TrainConfig(batch_size=9, temperature=0.3))["loss"]
     pairs = [NTXentLoss(0.3)(z[:, view], z[:, view + 1]) for view in range(views - 1)]
-    theirs = torch.stack(pairs).mean()
+    theirs = 2 * torch.stack(pairs).mean()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
     torch.testing.assert_close(*(torch.autograd.grad(each, z) for each in (ours, theirs)))
 

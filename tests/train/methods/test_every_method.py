@@ -228,5 +228,5 @@ def test_the_published_recipe_builds(name):
         method = methods.build(recipe.load(f"{name}-imagenet.yaml", ["data.path=demo"]))
     millions = sum(parameter.numel() for parameter in method.encoder.parameters()) / 1e6
     # The sizes that the papers give for ResNet-50 without its classifier, ViT-S, ViT-B and ViT-L.
-    expected = {"dino": 21.7, "lejepa": 21.7, "mae": 86, "dinov2": 304}.get(name, 23.5)
+    expected = {"dino": 21.7, "lejepa": 304, "mae": 86, "dinov2": 304}.get(name, 23.5)
     assert (method.recipe.train.objective, millions) == (name, pytest.approx(expected, rel=0.01))

@@ -141,7 +141,8 @@ def test_dino_and_its_centre_half_way_through_the_warm_up():
 def test_dinov2_and_its_centres():
     from lightly.loss import IBOTPatchLoss, KoLeoLoss
 
-    method, batch = made("dinov2", "views.groups.local.size=28", "views.size=28")
+    words = "views.groups.local.size=28", "views.size=28", "method.koleo_images=4"
+    method, batch = made("dinov2", *words)
     side = 28 // method.recipe.model.patch_size
     slots, used = method.choose_masks(batch_for(method), side**2)
     mask = torch.zeros(IMAGES, 2 * side**2, dtype=torch.bool)
@@ -163,14 +164,16 @@ def test_dinov2_and_its_centres():
             pooled = vit(batch.views.flatten(0, 1))
         return pooled.unflatten(0, (-1, 2)).unbind(1), caught[0][:, 1:][mask.flatten(1)]
 
-    large, patches = tokens(method.encoder, method.mask_token)
+    large, patches = tokens(method.encoder, method.mask_token[0, 0])
     teachers, teachers_patches = tokens(method.teacher.encoder)
     students = [*map(method.head, large), *joined(method, [batch.groups["local"]])]
     dino, centre = lightlys_dino(method, students, [*map(method.teacher.head, teachers)], 0.04)
     ibot = IBOTPatchLoss(method.config.prototypes)
     ibot.center.center = method.patch_centre[None].clone()
     patch_loss = ibot(method.teacher.head(teachers_patches), method.head(patches), mask)
-    check(method, batch, dino + patch_loss + 0.1 * sum(map(KoLeoLoss(), large)))
+    on_two_gpus = [part for view in large for part in view.split([4, 3])]
+    koleo = sum(KoLeoLoss()(part) * len(part) / IMAGES for part in on_two_gpus)
+    check(method, batch, dino + patch_loss + 0.1 * koleo)
     with torch.no_grad():
         method.after_step(method(batch_for(method)), step())
     expected = (centre, ibot.center.value[0])
@@ -205,7 +208,7 @@ def test_mae():
         patches = vit.patch_embed["proj"](view).flatten(1).T
         tokens = torch.cat([vit.cls_token[0], patches]) + vit.pos_embed[0]
         known = method.to_decoder(vit.norm(vit.blocks(tokens[None, [0, *(seen + 1).tolist()]])))[0]
-        grid = method.mask_token.repeat(len(order), 1).index_copy(0, seen, known[1:])
+        grid = method.mask_token[0].repeat(len(order), 1).index_copy(0, seen, known[1:])
         rebuilt = method.decoder(torch.cat([known[:1], grid + method.positions[0]])[None])[0, 1:]
         channels_last = rebuilt.view(-1, 3, size**2).mT.flatten(1)
         losses.append(F.mse_loss(channels_last[hidden], target[hidden]))

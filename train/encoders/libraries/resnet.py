@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from train.encoders.encoder import Start
 from train.encoders.libraries.torchvision import Adapter as Torchvision
 
 
@@ -25,8 +26,8 @@ class Adapter(Torchvision):
             resnet.set_submodule(part, layer)
         return resnet
 
-    def start_as(self, method: str) -> None:
-        """Those two start each residual branch at full strength, and the other methods at zero."""
+    def start_as(self, start: Start) -> None:
+        """SwAV's and DINO's residual branches start at full strength, and the others' at zero."""
         for layer in self.module.modules():
-            if isinstance(layer, nn.BatchNorm2d):
+            if start != "usual" and isinstance(layer, nn.BatchNorm2d):
                 nn.init.ones_(layer.weight)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from train.encoders import vit
-from train.encoders.encoder import Encoder
+from train.encoders.encoder import Encoder, Start
 from train.encoders.tokens import Transformer
 from train.encoders.vit import Vit
 
@@ -18,9 +18,17 @@ class Adapter(Encoder):
         vit.check_patches(self.views.size, self.config.vit.patch_size, "views.size")
         return Vit(self.config, self.size, self.views.channels)
 
-    def start_as(self, method: str) -> None:
-        if method == "dino":
-            self.module.start_small()
+    def start_as(self, start: Start) -> None:
+        """Otherwise the linear layers have Xavier's weights, and the tokens a deviation of 0.02."""
+        network = self.module
+        if start == "mae":
+            nn.init.xavier_uniform_(network.parts().embedding.weight.flatten(1))
+        for layer in network.blocks.modules():
+            if start in ("dino", "dinov2") and isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=0.02)
+        for token in (network.cls_token, network.reg_token):
+            if start == "dinov2" and token is not None:
+                nn.init.normal_(token, std=1e-6)
 
     def build_lines(self, head: nn.Linear | None) -> list[str]:
         """timm's class for a ViT with rotary positions is Eva."""
