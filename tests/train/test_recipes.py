@@ -32,7 +32,7 @@ def test_the_imagenet_recipe_builds_torchvisions_encoder_with_lightlys_head_and_
     same |= {"gray_probability": "random_gray_scale", "blur_probability": "gaussian_blur"}
     same |= {"flip_probability": "hf_prob"}
     assert [getattr(settings.views, key) for key in same] == [theirs[key] for key in same.values()]
-    assert settings.views.crop_area == (theirs["min_scale"], 1)
+    assert settings.views.crop_area == (0.1, 1)  # Google's sampler rejects lightly's smallest.
 
 
 @pytest.mark.parametrize(("name", "per_256"), [("simclr-imagenet", 0.3), ("simclr-cifar10", 1.0)])

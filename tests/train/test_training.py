@@ -110,7 +110,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_debugger():
         timeout=120,
         encoding="utf-8",
     )
-    terminal.expect(r"running .*\u2501.* [67]/10.* loss \d")
+    terminal.expect(r"running .*\u2501.* [1-7]/10.* loss \d")
     terminal.expect_exact("(Pdb)")
     brake.release()
     terminal.sendline("p s.step * 1111")

@@ -94,7 +94,7 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
     from pipelines.decoding.images import warn_of
     from pipelines.reading.holding_out import open_split
     from pipelines.reading.sources import open_source
-    from train.data.settling import measured
+    from train.data.settling import measured, sides_of
     from train.distributed import world
     from train.evaluation import features
     from train.monitoring import data_notes
@@ -106,7 +106,7 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
         if not choices.format and _is_one_array(args.source, settings.views.pixels):
             choices = choices._replace(format="image")
         if _holds_out(args, settings):
-            sides = facts.sides_of(settings)
+            sides = sides_of(settings)
             source = open_split(args.source, "val", settings.data, choices, settings.run, sides)
         else:
             source = open_source(args.source, args.split, choices, settings.run)

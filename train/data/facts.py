@@ -14,7 +14,6 @@ from hpc.storage.runfolder import RunFolder
 from pipelines.config import Choices, DataConfig, asked_of
 from pipelines.formats import Layout, Split
 from pipelines.pixels import Pixels, as_tuples
-from pipelines.reading.holding_out import Sides
 from train.settings.config import Targets
 from train.settings.libraries import Release
 from train.settings.recipe import TrainingRecipe
@@ -100,15 +99,6 @@ def _asked(choices: Choices) -> dict[str, str]:
     """data.root is left out, since it moves with the data."""
     given = choices._replace(root=None).given | {"channel_axis": choices.channel_axis}
     return {key: str(value) for key, value in given.items() if value != "auto"}
-
-
-def sides_of(recipe: TrainingRecipe) -> Sides | None:
-    """Return what the run has held out, or else what the run has that it starts from."""
-    own, weights = recipe.run.dir, recipe.model.weights
-    if own and (sides := Sides.read(RunFolder(own).sides, is_inherited=False)):
-        return sides
-    run = isinstance(weights, Path) and (RunFolder.holding(weights) or [RunFolder(weights)])[0]
-    return Sides.read(run.sides, is_inherited=True) if run and run.path.is_dir() else None
 
 
 def load_recipe(name: str, overrides: list[str]) -> TrainingRecipe:

@@ -62,7 +62,7 @@ class Data:
 
         train, val, sides = opened(recipe.data.path, "train"), None, None
         if recipe.data.val_fraction:
-            choices, earlier = recipe.choices_for("train"), facts.sides_of(recipe)
+            choices, earlier = recipe.choices_for("train"), settling.sides_of(recipe)
             parts, sides = holding_out.divide(train, recipe.data, choices, recipe.run, earlier)
             train, val = parts["train"], parts["val"] if scoring else None
         elif scoring and (location := recipe.data.validation):

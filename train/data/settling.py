@@ -9,6 +9,7 @@ from hpc.storage.runfolder import RunFolder
 from pipelines.config import USUAL_CROP, asked_of
 from pipelines.pixels import Pixels
 from pipelines.reading import measuring, outliers
+from pipelines.reading.holding_out import Sides
 from pipelines.stores.interface import Source
 from train.data import facts
 from train.encoders import released
@@ -33,6 +34,15 @@ def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
         mean, std = (() if isinstance(each, str) else each for each in (views.mean, views.std))
         release = replace(release, mean=[*(mean or release.mean)], std=[*(std or release.std)])
     return facts.attached(recipe, facts.with_statistics_of(release, pixels), release=release)
+
+
+def sides_of(recipe: TrainingRecipe) -> Sides | None:
+    """Return what the run has held out, or else what the run has that it starts from."""
+    own, weights = recipe.run.dir, recipe.model.weights
+    if own and (sides := Sides.read(RunFolder(own).sides, is_inherited=False)):
+        return sides
+    run = isinstance(weights, Path) and (RunFolder.holding(weights) or [RunFolder(weights)])[0]
+    return Sides.read(run.sides, is_inherited=True) if run and run.path.is_dir() else None
 
 
 def _run_of(weights: object) -> Path | None:

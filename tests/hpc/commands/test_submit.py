@@ -62,7 +62,7 @@ def test_python_m_hpc_lists_every_command():
         ("data.path=missing", "missing does not exist"),
         ("data.path=empty", "holds no images"),
         ("data.path=photos", "data.path has only 3 images"),
-        ("data.val_path=photos", "is in no class folder"),
+        ("data.val_path=photos", "has no label. In a folder, each class is a subfolder"),
         ("cluster.tasks_per_node=200", "fewer than the 200 ranks"),
         ("cluster.nodes=2", "Submit from a login node"),
         ("container.image=no.sif", "python -m hpc image"),
@@ -84,10 +84,10 @@ def test_a_mistake_stops_with_one_message_before_any_work(override, message):
     assert not Path("run").exists()
 
 
-def test_a_folder_of_splits_is_warned_of():
+def test_a_folder_of_splits_has_only_its_training_images_before_the_queue():
     photo_folder("set", 4, ["train/ant", "val/ant"])
-    output = hpc("submit", *LOCAL, "data.path=set", "train.batch_size=2", "--dry-run")
-    assert f"You may mean {Path('set/train').absolute()}" in output
+    output = hpc("submit", *LOCAL, "data.path=set", "train.batch_size=3", "--dry-run", expect=2)
+    assert "data.path has only 2 images" in output
 
 
 def test_a_run_is_checked_before_the_queue_as_weights_and_for_scoring():
