@@ -1,6 +1,7 @@
 """Reading the tensors of any tool's checkpoint, without running the code that a pickle names."""
 
 import argparse
+import io
 import pickle
 import zipfile
 from collections import OrderedDict
@@ -23,9 +24,10 @@ def read(path: Path) -> dict[str, torch.Tensor]:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_stand_ins(path)):
-            found = dict(tensors_in(torch.load(path, map_location="cpu", weights_only=True)))
-    except (*_DAMAGE, safetensors.SafetensorError):
+        file = _without_torchscript(path)
+        with torch.serialization.safe_globals(_stand_ins(file)):
+            found = dict(tensors_in(torch.load(file, map_location="cpu", weights_only=True)))
+    except (*_DAMAGE, zipfile.BadZipFile, safetensors.SafetensorError):
         found = {}
     if not found:
         raise InputError(
@@ -43,13 +45,45 @@ def tensors_in(content: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, 
             yield from tensors_in(value, (*keys, str(key)))
 
 
-def _stand_ins(path: Path) -> list[Any]:
+def _without_torchscript(path: Path) -> Path | io.BytesIO:
+    """Leave the code out of a TorchScript archive, such as OpenAI's CLIP. What remains is a plain
+    checkpoint of the modules' attributes."""
+    if not zipfile.is_zipfile(path):
+        return path
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        if not any(name.endswith("/constants.pkl") for name in names):
+            return path
+        with zipfile.ZipFile(plain := io.BytesIO(), "w") as copy:
+            for name in names:
+                if not name.partition("/")[2].startswith(("code/", "constants")):
+                    copy.writestr(name, archive.read(name))
+    plain.seek(0)
+    return plain
+
+
+def _stand_ins(file: Path | io.BytesIO) -> list[Any]:
     """Checkpoints often hold their script's settings. Each class or function that those name is
     replaced by one that does nothing, and torch still refuses all others."""
-    if not zipfile.is_zipfile(path):  # torch can't list the names in files from before 1.6.
-        return [argparse.Namespace]
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    return [(_Table if name.lower().endswith("dict") else _Inert, name) for name in names]
+    if isinstance(file, Path) and not zipfile.is_zipfile(file):
+        return [argparse.Namespace]  # torch can't list the names in files from before 1.6.
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    if isinstance(file, io.BytesIO):
+        file.seek(0)
+    return [(_stand_in(name), name) for name in names]
+
+
+def _stand_in(name: str) -> type:
+    if name.startswith("__torch__."):
+        return _Attributes
+    return _Table if name.lower().endswith("dict") else _Inert
+
+
+class _Attributes(dict[str, Any]):
+    """It stands for a TorchScript module."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state if isinstance(state, dict) else {})
 
 
 class _Inert(list[Any]):

@@ -2,27 +2,44 @@
 
 import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from hpc.errors import InputError
 from hpc.storage.runfolder import RunFolder
-from train.checkpoints import saving, weight_files
-from train.encoders import released, tokens
+from train.checkpoints import layouts, saving, weight_files
+from train.encoders import released, tokens, vit
 from train.encoders.encoder import Weights
 from train.encoders.libraries import adapter_for, huggingface, transformer_in
 from train.methods import Method, Teacher
+from train.methods.dinov2 import Dinov2
 from train.settings.model_config import ModelConfig
 
-_PREFERRED = (r"^(model\.)?encoder\.(model\.)?$", r"teacher")
-"""Our runs are scored by their student, and DINO's by its teacher."""
+_PREFERRED = (r"^(model\.)?encoder\.(model\.)?$", r"teacher", r"^target_encoder\.module\.$")
+"""Our runs are scored by their student, DINO's by its teacher, and I-JEPA's by its target."""
 
-_AVOIDED = r"encoder_k|momentum|target|key|ema"
+_AVOIDED = r"encoder_k|momentum|target|key|ema|gram"
 """MoCo, BYOL and timm have a moving average under such a name, beside the model that they score."""
 
-_POSITIONS = ("pos_embed", "pos_embedding", "position_embeddings")
+_POSITIONS = ("pos_embed", "pos_embedding", "position_embeddings", "position_embedding.weight")
+
+_MOST_NAMED = 8
+"""The log names so many of the parts that were left out."""
+
+
+@dataclass(frozen=True)
+class _Fit:
+    state: Weights
+    """The encoder's new state."""
+
+    problems: list[str]
+    """All that keeps it from fitting, with the first of each kind at the front."""
+
+    left_out: list[str]
 
 
 def read(config: ModelConfig) -> Weights:
@@ -36,9 +53,12 @@ def read(config: ModelConfig) -> Weights:
 def load_into(model: Method, weights: Weights) -> str:
     """Load the encoder, and return words for the log on which part of the checkpoint that was.
 
-    Every weight of the encoder must be there. A classifier, or another head, is left out.
+    The checkpoint's encoder and the backbone must have the same tensors. What is known to be no
+    part of an encoder, such as a classifier, is left out.
     """
     encoder, config = model.backbone.as_published, model.recipe.model
+    # torch.compile adds a level, wherever it was applied.
+    weights = {name.replace("_orig_mod.", ""): weight for name, weight in weights.items()}
     parts = _parts(encoder, weights)
     if config.weights_part:
         wanted = f".{config.weights_part.strip('.')}."
@@ -49,33 +69,81 @@ def load_into(model: Method, weights: Weights) -> str:
             )
         parts = named
     fitted = {name: _fitted(model, encoder, part) for name, part in parts.items()}
-    best, *others = sorted(fitted, key=lambda name: (len(fitted[name][1]), _preference(name)))
-    state, problems = fitted[best]
-    if problems:
+    best, *others = sorted(fitted, key=lambda name: (len(fitted[name].problems), _preference(name)))
+    if problems := fitted[best].problems:
         raise InputError(
-            f"model.weights don't fit the model: {problems[0]}.\n"
+            f"model.weights don't fit the model: {', and '.join(problems[:2])}."
+            f"{layouts.advice(weights)}\n"
             f"model.backbone is {config.backbone}. It and its keys must be as in their training."
         )
-    encoder.load_state_dict(state)
+    _check_the_activation(model, weights)
+    encoder.load_state_dict(fitted[best].state)
+    rivals = [name for name in others if not fitted[name].problems]
+    left_out = [*fitted[best].left_out, *_beside(best, weights, rivals)]
+    if _load_the_mask_token(model, parts[best], weights):
+        left_out = [name for name in left_out if name != "mask_token"]
     for teacher in (each for each in model.modules() if isinstance(each, Teacher)):
         teacher.start_over()
-    words = f", from their part {best.rstrip('.')}" if best else ""
-    if rivals := [name.rstrip(".") for name in others if not fitted[name][1]]:
-        words += f". model.weights_part can choose {' or '.join(rivals)}"
+    return _words(best, rivals, list(dict.fromkeys(left_out)))
+
+
+def _words(part: str, rivals: list[str], left_out: list[str]) -> str:
+    words = f", from their part {part.rstrip('.')}" if part else ""
+    if left_out:
+        more = len(left_out) - _MOST_NAMED
+        words += f". Left out: {', '.join(left_out[:_MOST_NAMED])}" + f" and {more} more" * (more > 0)
+    if rivals:
+        words += f". model.weights_part can choose {' or '.join(n.rstrip('.') for n in rivals)}"
     return words
+
+
+def _beside(prefix: str, weights: Weights, rivals: list[str]) -> list[str]:
+    """Return what a checkpoint holds outside of its encoders, by the first name that differs."""
+    levels = prefix.split(".")
+    return [
+        next((word for word, own in zip(key.split("."), levels, strict=False) if word != own), key)
+        for key in weights
+        if not key.startswith((prefix, *rivals))
+    ]
+
+
+def _check_the_activation(model: Method, weights: Weights) -> None:
+    """Only OpenAI's files have this tensor, and no shape tells their activation from GELU."""
+    kinds = {type(layer).__name__ for layer in model.encoder.modules()}
+    if "input_resolution" in weights and not any("QuickGELU" in kind for kind in kinds):
+        raise InputError(
+            f"model.weights are OpenAI's CLIP, which has QuickGELU. model.backbone is "
+            f"{model.recipe.model.backbone}, which has not: use timm/vit_*_clip_quickgelu_*."
+        )
+
+
+def _load_the_mask_token(model: Method, part: Weights, weights: Weights) -> bool:
+    """DINOv2 keeps the token itself if the backbone has none. MAE's token is its decoder's."""
+    own = getattr(model, "mask_token", None)
+    if own is None or not isinstance(model, Dinov2) or any("decoder" in name for name in part):
+        return False
+    found = [w for name, w in part.items() if name.rpartition(".")[2] == "mask_token"]
+    # In our own checkpoints of DINOv2, the token is beside the encoder.
+    found += [weights[name] for name in ("mask_token", "model.mask_token") if name in weights] * any(
+        name.endswith("patch_centre") for name in weights
+    )
+    if not found or found[0].numel() != own.numel():
+        return False
+    own.data.copy_(found[0].reshape(own.shape))
+    return True
 
 
 def _parts(encoder: nn.Module, weights: Weights) -> dict[str, Weights]:
     """Return each part of a checkpoint that begins like the encoder, by the prefix of its names."""
-    # torch.compile adds a level, wherever it was applied.
-    weights = {name.replace("_orig_mod.", ""): weight for name, weight in weights.items()}
-    first = next(iter(encoder.state_dict()), "")
+    own = encoder.state_dict()
+    first = next(iter(own), "")
     children = [name for name, _ in encoder.named_children()]
     # lightly's examples put a model's children in a Sequential, which numbers them.
     numbered = {str(number): name for number, name in enumerate(children)}
     as_numbered = _renamed(first, {name: number for number, name in numbered.items()})
     parts: dict[str, Weights] = {}
-    for start, names in ((first, {}), (as_numbered, numbered)):
+    starts = {as_numbered: numbered} | {name: {} for name in (first, *layouts.FIRST_NAMES)}
+    for start, names in starts.items():
         for prefix in (
             key.removesuffix(start) for key in weights if f".{key}".endswith(f".{start}")
         ):
@@ -84,9 +152,9 @@ def _parts(encoder: nn.Module, weights: Weights) -> dict[str, Weights]:
             }
             parts.setdefault(prefix, {_renamed(key, names): w for key, w in inside.items()})
     # A ResNet's first name is also that of each block's first layer.
-    own = encoder.state_dict().keys()
-    most = max((len(own & part.keys()) for part in parts.values()), default=0)
-    return {name: p for name, p in parts.items() if len(own & p.keys()) == most} or {"": weights}
+    shared = {name: len(own.keys() & layouts.renamed(p, own)) for name, p in parts.items()}
+    most = max(shared.values(), default=0)
+    return {name: part for name, part in parts.items() if shared[name] == most} or {"": weights}
 
 
 def _renamed(key: str, names: dict[str, str]) -> str:
@@ -102,23 +170,48 @@ def _preference(prefix: str) -> list[bool]:
     ]
 
 
-def _fitted(model: Method, encoder: nn.Module, given: Weights) -> tuple[Weights, list[str]]:
-    """Return the encoder's new state, and all that keeps it from fitting."""
+def _fitted(model: Method, encoder: nn.Module, given: Weights) -> _Fit:
     own = encoder.state_dict()
+    given = _with_positions_as_in(own, model, layouts.in_timms_names(given, own))
+    problems = _check_the_periods(model, given.pop("rope_embed.periods", None))
+    left_out = []
+    for name, weight in list(given.items()):
+        if name not in own:
+            if part := layouts.part_left_out(name, own, model.backbone.classifier):
+                left_out.append(part)
+                del given[name]
+        elif name.endswith(_POSITIONS):
+            given[name] = _resampled(model, weight, own[name])
+        elif weight.ndim == own[name].ndim == 4:
+            given[name] = _for_channels(weight, own[name], model.recipe.views.channels)
+    # The first layer and the positions, which are fitted by now, have kept their names there.
+    if hasattr(encoder, "base_model_prefix") and given.keys() & own and given.keys() - own:
+        given = layouts.in_transformers_names(given, encoder)
     given = {name: w for name, w in own.items() if name.endswith("num_batches_tracked")} | given
-    tops = {name.partition(".")[0] for name in own}
-    classifier = f"{model.backbone.classifier}."
-    problems = [f"they lack {name}" for name in own if name not in given]
-    for name, weight in given.items():
-        if name in own and name.endswith(_POSITIONS):
-            weight = given[name] = _resampled(model, weight, own[name])
-        if name in own and weight.ndim == own[name].ndim == 4:
-            weight = given[name] = _for_channels(weight, own[name], model.recipe.views.channels)
-        if name in own and weight.shape != own[name].shape:
-            problems.append(f"{name} is {list(weight.shape)}, not {list(own[name].shape)}")
-        elif name not in own and name.partition(".")[0] in tops:
-            problems += [f"they also have {name}"] * (not name.startswith(classifier))
-    return {name: given[name] for name in own if name in given}, problems
+    lacking = [f"they lack {name}" for name in own if name not in given]
+    spare = [f"they also have {name}" for name in given if name not in own]
+    misshapen = [
+        f"{name} is {list(weight.shape)}, not {list(own[name].shape)}"
+        for name, weight in given.items()
+        if name in own and weight.shape != own[name].shape
+    ]
+    kinds = (lacking, spare, misshapen)
+    problems = [*(kind[0] for kind in kinds if kind), *problems, *(x for k in kinds for x in k[1:])]
+    return _Fit(given, problems, left_out)
+
+
+def _check_the_periods(model: Method, periods: torch.Tensor | None) -> list[str]:
+    """A backbone computes its own rotary periods. DINOv3 saves them, at times rounded to bf16."""
+    if periods is None:
+        return []
+    own = [w for name, w in model.encoder.named_buffers() if name.endswith("periods")]
+    if isinstance(model.encoder, vit.Vit):
+        count = model.encoder.shape.width // model.encoder.shape.heads // 4
+        own = [vit.ROTARY_BASE ** (torch.arange(count) / count)]
+    if own and own[0].shape == periods.shape:
+        if torch.allclose(own[0].float().cpu(), periods.float(), rtol=0.02):
+            return []
+    return ["their rope_embed.periods are for other heads or other rotary positions"]
 
 
 def _for_channels(given: torch.Tensor, own: torch.Tensor, channels: int) -> torch.Tensor:
@@ -130,16 +223,43 @@ def _for_channels(given: torch.Tensor, own: torch.Tensor, channels: int) -> torc
     return given.float()[:, torch.arange(channels) % 3] * 3 / channels
 
 
-def _resampled(model: Method, given: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-    """Bring position embeddings to the grid of `views.size`. Those of special tokens come first."""
-    if not given.ndim == own.ndim == 3:
+def _special_rows(model: Method, own: torch.Tensor) -> int:
+    """Return how many of the backbone's positions are for special tokens. They come first."""
+    rows, transformer = own.shape[-2], transformer_in(model.encoder)
+    return rows - (transformer.positions.shape[1] if transformer else math.isqrt(rows) ** 2)
+
+
+def _is_a_grid(patches: int) -> bool:
+    return patches > 0 and math.isqrt(patches) ** 2 == patches
+
+
+def _with_positions_as_in(own: Weights, model: Method, given: Weights) -> Weights:
+    """Add the positions of the class token and the registers to those tokens, if the backbone has
+    rows for other tokens than the file has. The sums, and so the features, stay the same."""
+    if not all("pos_embed" in each and each["pos_embed"].ndim == 3 for each in (own, given)):
         return given
-    special = own.shape[1] - math.isqrt(own.shape[1]) ** 2
-    transformer = transformer_in(model.encoder)
-    if transformer:
-        special = own.shape[1] - transformer.positions.shape[1]
-    patches = given.shape[1] - special
-    if patches < 1 or math.isqrt(patches) ** 2 != patches:
+    positions, wanted = given["pos_embed"], _special_rows(model, own["pos_embed"])
+    names = [name for name in ("cls_token", "reg_token") if name in given]
+    if any(given[name].ndim != 3 or given[name].shape[2] != positions.shape[2] for name in names):
+        return given
+    counts = [given[name].shape[1] for name in names]
+    choices = (wanted, sum(counts[:1]), sum(counts), 0)
+    rows = next((each for each in choices if _is_a_grid(positions.shape[1] - each)), wanted)
+    if rows == wanted or wanted > sum(counts):
+        return given
+    special = F.pad(positions[:, :rows].double(), (0, 0, 0, sum(counts) - rows)).split(counts, 1)
+    placed = {name: given[name] + each for name, each in zip(names, special, strict=True)}
+    return given | placed | {"pos_embed": F.pad(positions[:, rows:], (0, 0, wanted, 0))}
+
+
+def _resampled(model: Method, given: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+    """Bring position embeddings to the backbone's grid."""
+    if given.ndim == own.ndim == 2:
+        return _resampled(model, given[None], own[None])[0]
+    if given.shape == own.shape or not given.ndim == own.ndim == 3:
+        return given
+    special, transformer = _special_rows(model, own), transformer_in(model.encoder)
+    if not _is_a_grid(given.shape[1] - special):
         return given
     antialias = transformer.antialias if transformer else True
     grid = tokens.resampled(given[:, special:].float(), own.shape[1] - special, antialias=antialias)
