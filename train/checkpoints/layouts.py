@@ -4,6 +4,7 @@ No tensor gets lost here. One that has no place in the backbone stays, and `weig
 timm's own converters are not used, because they drop tensors and resize patches in silence.
 """
 
+import copy
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from train.encoders.encoder import Weights
 
 FIRST_NAMES = ("patch_embed.proj.weight", "class_embedding", "downsample_layers.0.0.weight")
-"""A makers' encoder has one of these, and what comes before it in a file is the encoder's prefix."""
+"""A makers' encoder has one of these. What comes before it in a file is the encoder's prefix."""
 
 _RENAMINGS: dict[str, dict[str, Any]] = {
     # A table applies if the file has the tensor that it is listed under, and the backbone has not.
@@ -58,8 +59,10 @@ _RENAMINGS: dict[str, dict[str, Any]] = {
 }
 
 _HEADS = re.compile(
-    r"(\w+_)?(heads?|classifier|projector|projection|predictor|prototypes|decoder)(_\w+|\d+)?"
-    r"|fc|proj|pooler|AuxLogits|aux\d|projectors|local_cls_norm|text|text_model|logit_(scale|bias)"
+    r"((projection|prediction|proj|dino|ibot|cls|aux|dist)_)?heads?(_dist)?"
+    r"|fc|classifier|(aux|distillation|cls)_classifier|AuxLogits|aux\d|pooler"
+    r"|proj|projection|projectors?|predictor|prototypes|decoder(_\w+)?|local_cls_norm"
+    r"|text|text_model|(text|visual)_projection|logit_(scale|bias)"
     r"|optimizer|epoch|step"
 )
 """The top-level names of what is trained or saved beside an encoder, and is no part of it."""
@@ -81,7 +84,7 @@ _WIDTHS |= {1536: "giant", 4096: "7b"}
 
 
 def part_left_out(name: str, own: Iterable[str], classifier: str | None) -> str | None:
-    """Return the part that a tensor with no place in the backbone is of, unless it is the encoder."""
+    """Return a word for a tensor that the backbone lacks, or None if it may be an encoder's."""
     top, last = name.partition(".")[0], name.rpartition(".")[2]
     if _UNUSED.fullmatch(last):
         return last
@@ -124,11 +127,10 @@ def _respell(name: str, given: Weights, own: Weights) -> None:
         given[packed] = torch.cat([given.pop(name), given.pop(values)])
     elif name == "proj" and "head.weight" in own:  # CLIP's projection has no bias.
         given["head.weight"] = given.pop(name).T
-        given |= {"head.bias": torch.zeros_like(own["head.bias"])} if "head.bias" in own else {}
+        if "head.bias" in own:
+            given["head.bias"] = torch.zeros_like(own["head.bias"])
     elif name.endswith((".qkv.bias", ".qkv.bias_mask")):
         _split_bias(name.rpartition("qkv.")[0], given, own)
-    elif name.endswith((".q_bias", ".v_bias")) and not given[name].any():
-        del given[name]
 
 
 def _split_bias(attention: str, given: Weights, own: Weights) -> None:
@@ -154,12 +156,11 @@ def in_transformers_names(given: Weights, encoder: Any) -> Weights:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    options = {"ignore_mismatched_sizes": True, "output_loading_info": True}
+    options = {"config": copy.deepcopy(encoder.config), "dtype": torch.float32}
+    options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
     with torch.random.fork_rng([]):
         try:
-            model, found = type(encoder).from_pretrained(
-                None, config=encoder.config, state_dict=dict(given), dtype=torch.float32, **options
-            )
+            model, found = type(encoder).from_pretrained(None, state_dict=dict(given), **options)
         except RuntimeError:  # The library could not split or join some tensors.
             return given
     # The library fills in what the file lacks with random values.
@@ -197,5 +198,10 @@ def advice(weights: Weights) -> str:
     }
     kind = next((kind for pattern, kind in kinds.items() if has(pattern)), "gap_224")
     size = _WIDTHS.get(len(filters), "*")
-    size += "_plus" * (has(r"mlp\.w1\.") and size != "7b")
+    if has(r"mlp\.w1\.") and size != "7b":
+        size += "_plus"
+    if kind == "dinov3" and any(
+        w.any() for name, w in weights.items() if name.endswith("qkv.bias")
+    ):
+        kind += "_qkvb"
     return f" They look like those of timm/vit_{size}_patch{filters.shape[-1]}_{kind}."

@@ -1,5 +1,6 @@
 """An encoder's first weights: finding them among a checkpoint's tensors, and fitting them in."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ _AVOIDED = r"encoder_k|momentum|target|key|ema|gram"
 """MoCo, BYOL and timm have a moving average under such a name, beside the model that they score."""
 
 _POSITIONS = ("pos_embed", "pos_embedding", "position_embeddings", "position_embedding.weight")
+_PERIODS = "rope_embed.periods"
 
 _MOST_NAMED = 8
 """The log names so many of the parts that were left out."""
@@ -90,8 +92,9 @@ def load_into(model: Method, weights: Weights) -> str:
 def _words(part: str, rivals: list[str], left_out: list[str]) -> str:
     words = f", from their part {part.rstrip('.')}" if part else ""
     if left_out:
-        more = len(left_out) - _MOST_NAMED
-        words += f". Left out: {', '.join(left_out[:_MOST_NAMED])}" + f" and {more} more" * (more > 0)
+        words += f". Left out: {', '.join(left_out[:_MOST_NAMED])}"
+    if len(left_out) > _MOST_NAMED:
+        words += f" and {len(left_out) - _MOST_NAMED} more"
     if rivals:
         words += f". model.weights_part can choose {' or '.join(n.rstrip('.') for n in rivals)}"
     return words
@@ -122,11 +125,9 @@ def _load_the_mask_token(model: Method, part: Weights, weights: Weights) -> bool
     own = getattr(model, "mask_token", None)
     if own is None or not isinstance(model, Dinov2) or any("decoder" in name for name in part):
         return False
-    found = [w for name, w in part.items() if name.rpartition(".")[2] == "mask_token"]
     # In our own checkpoints of DINOv2, the token is beside the encoder.
-    found += [weights[name] for name in ("mask_token", "model.mask_token") if name in weights] * any(
-        name.endswith("patch_centre") for name in weights
-    )
+    inside = weights if weights.keys() & {"patch_centre", "model.patch_centre"} else part
+    found = [w for name, w in inside.items() if name.rpartition(".")[2] == "mask_token"]
     if not found or found[0].numel() != own.numel():
         return False
     own.data.copy_(found[0].reshape(own.shape))
@@ -154,7 +155,13 @@ def _parts(encoder: nn.Module, weights: Weights) -> dict[str, Weights]:
     # A ResNet's first name is also that of each block's first layer.
     shared = {name: len(own.keys() & layouts.renamed(p, own)) for name, p in parts.items()}
     most = max(shared.values(), default=0)
-    return {name: part for name, part in parts.items() if shared[name] == most} or {"": weights}
+    parts = {name: part for name, part in parts.items() if shared[name] == most}
+    # One encoder may hold another, such as its moving average.
+    for outer, inner in itertools.permutations(parts, 2):
+        if inner.startswith(outer):
+            held = inner.removeprefix(outer)
+            parts[outer] = {key: w for key, w in parts[outer].items() if not key.startswith(held)}
+    return parts or {"": weights}
 
 
 def _renamed(key: str, names: dict[str, str]) -> str:
@@ -173,7 +180,8 @@ def _preference(prefix: str) -> list[bool]:
 def _fitted(model: Method, encoder: nn.Module, given: Weights) -> _Fit:
     own = encoder.state_dict()
     given = _with_positions_as_in(own, model, layouts.in_timms_names(given, own))
-    problems = _check_the_periods(model, given.pop("rope_embed.periods", None))
+    periods = None if _PERIODS in own else given.pop(_PERIODS, None)
+    other_periods = _check_the_periods(model, periods)
     left_out = []
     for name, weight in list(given.items()):
         if name not in own:
@@ -195,9 +203,8 @@ def _fitted(model: Method, encoder: nn.Module, given: Weights) -> _Fit:
         for name, weight in given.items()
         if name in own and weight.shape != own[name].shape
     ]
-    kinds = (lacking, spare, misshapen)
-    problems = [*(kind[0] for kind in kinds if kind), *problems, *(x for k in kinds for x in k[1:])]
-    return _Fit(given, problems, left_out)
+    in_turn = itertools.chain(*itertools.zip_longest(lacking, spare, misshapen, other_periods))
+    return _Fit(given, [problem for problem in in_turn if problem], left_out)
 
 
 def _check_the_periods(model: Method, periods: torch.Tensor | None) -> list[str]:
@@ -208,10 +215,10 @@ def _check_the_periods(model: Method, periods: torch.Tensor | None) -> list[str]
     if isinstance(model.encoder, vit.Vit):
         count = model.encoder.shape.width // model.encoder.shape.heads // 4
         own = [vit.ROTARY_BASE ** (torch.arange(count) / count)]
-    if own and own[0].shape == periods.shape:
-        if torch.allclose(own[0].float().cpu(), periods.float(), rtol=0.02):
-            return []
-    return ["their rope_embed.periods are for other heads or other rotary positions"]
+    alike = (each.float().cpu() for each in own if each.shape == periods.shape)
+    if any(torch.allclose(each, periods.float().cpu(), rtol=0.02) for each in alike):
+        return []
+    return [f"their {_PERIODS} are for other heads or other rotary positions"]
 
 
 def _for_channels(given: torch.Tensor, own: torch.Tensor, channels: int) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Checkpoints in the layouts of the released models' makers, and of transformers."""
 
-
 import re
 import warnings
 from pathlib import Path
@@ -223,7 +222,7 @@ def test_the_tensors_of_a_torchscript_archive_are_read():
 
 
 def of_transformers(family):
-    """Return a model with a classifier or two towers, its image encoder, and the encoder's class."""
+    """Return a model with a classifier or with two towers, and the tensors of its file."""
     transformers = pytest.importorskip("transformers")
     vit = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
     vit |= {"intermediate_size": 8}
@@ -235,7 +234,9 @@ def of_transformers(family):
         "clip": {"vision_config": image, "text_config": vit},
     }
     config = transformers.AutoConfig.for_model(family, **options[family])
-    auto = transformers.AutoModel if family == "clip" else transformers.AutoModelForImageClassification
+    auto = (
+        transformers.AutoModel if family == "clip" else transformers.AutoModelForImageClassification
+    )
     model = shaken(auto.from_config(config))
     model.save_pretrained("hub")  # It writes the key names of the files on the hub.
     return model, safetensors.torch.load_file("hub/model.safetensors")
@@ -268,6 +269,8 @@ def test_a_lone_file_of_transformers_loads_with_its_old_names(family):
     ],
 )
 def test_what_transformers_would_drop_or_fill_in_is_refused(backbone, changes, message):
-    content = {name: w for name, w in (of_transformers("vit")[1] | changes).items() if w is not None}
+    content = {
+        name: w for name, w in (of_transformers("vit")[1] | changes).items() if w is not None
+    }
     with pytest.raises(InputError, match=message):
         loaded(content, f"model.backbone={backbone}")

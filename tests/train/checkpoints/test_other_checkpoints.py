@@ -58,6 +58,7 @@ LAYOUTS = {
     },
     "state_dict": lambda: {"model": "resnet18", "state_dict_ema": OTHER, "state_dict": WANTED},
     "model.encoder": lambda: {"model": under("teacher.encoder.", OTHER) | under("encoder.")},
+    "net": lambda: {"net": WANTED | under("ema.", OTHER)},
     "model_state_dict": lambda: {"epoch": 1, "model_state_dict": under("_orig_mod.")},
 }
 
