@@ -40,6 +40,11 @@ def fetching(name: str) -> Iterator[None]:
     except (ModuleNotFoundError, InputError):
         raise
     except Exception as error:  # Each library's HTTP client has its own.
+        if page := _gated_page(name, error):
+            raise InputError(
+                f"{name} is gated: accept its terms at {page}, then set HF_TOKEN or run "
+                "`hf auth login`."
+            ) from None
         raise InputError(
             f"{name} could not be fetched here: {credentials.cause_of(error.__cause__ or error)}.\n"
             "Check the name, and HF_TOKEN if the model is gated or private. Without internet, "
@@ -47,3 +52,12 @@ def fetching(name: str) -> Iterator[None]:
         ) from None
     finally:
         socket.setdefaulttimeout(before)
+
+
+def _gated_page(name: str, error: BaseException | None) -> str | None:
+    """Return a model's page on the hub, if the error or one of its causes says that it is gated."""
+    while error and type(error).__name__ != "GatedRepoError":  # The hub's client is optional.
+        error = error.__cause__
+    if error is None:
+        return None
+    return f"https://huggingface.co/{getattr(error, 'repo_id', None) or name.removeprefix('hf/')}"

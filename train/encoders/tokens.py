@@ -30,6 +30,7 @@ class Transformer:
 
     pool: Callable[[Tensor], Tensor]
     antialias: bool = True
+    aligns_corners: bool = False
     """How the model's own library resamples positions."""
 
     mask_token: Tensor | None = None
@@ -44,7 +45,8 @@ class Transformer:
 
     def placed(self, patches: Tensor) -> Tensor:
         """Add the position embeddings, resampled if the grid is not the model's own."""
-        return patches + resampled(self.positions, patches.shape[1], antialias=self.antialias)
+        how = {"antialias": self.antialias, "aligns_corners": self.aligns_corners}
+        return patches + resampled(self.positions, patches.shape[1], **how)
 
     def run(self, placed: Tensor, kept: Tensor | None = None, side: int | None = None) -> Tensor:
         """Return the final tokens for some or all patches. The prefix comes first.
@@ -57,8 +59,25 @@ class Transformer:
             tokens = layer(tokens)
         return tokens
 
+    def features(self, views: Tensor) -> Tensor:
+        return self.pool(self.run(self.placed(self.patches(views))))
 
-def resampled(positions: Tensor, count: int, *, antialias: bool) -> Tensor:
+
+def class_token(tokens: Tensor) -> Tensor:
+    return tokens[:, 0]
+
+
+def of_kept(waves: Tensor, kept: Tensor | None) -> Tensor:
+    """Take the rotary waves of a grid, (patches, width), to those of each view's kept patches.
+
+    These are shaped (views, 1, patches, width), since all attention heads share them.
+    """
+    return waves if kept is None else F.embedding(kept, waves)[:, None]
+
+
+def resampled(
+    positions: Tensor, count: int, *, antialias: bool, aligns_corners: bool = False
+) -> Tensor:
     """Resize the embeddings of a square grid, (1, patches, width), to `count` patches, bicubically.
 
     Done by matrices, it keeps fp64, and its gradient repeats bit for bit on a GPU.
@@ -67,6 +86,8 @@ def resampled(positions: Tensor, count: int, *, antialias: bool) -> Tensor:
     if old == new:
         return positions
     identity = torch.eye(old, dtype=positions.dtype, device=positions.device)[None, None]
-    weights = F.interpolate(identity, (new, old), mode="bicubic", antialias=antialias)[0, 0]
+    weights = F.interpolate(
+        identity, (new, old), mode="bicubic", antialias=antialias, align_corners=aligns_corners
+    )[0, 0]
     grid = positions.reshape(old, old, -1)
     return torch.einsum("ia,jb,abd->ijd", weights, weights, grid).reshape(1, count, -1)

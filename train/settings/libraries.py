@@ -66,7 +66,7 @@ LIBRARIES = (
     Library("resnet", _any_of(torchvision_names.RESNETS), "pool small_stem", has_releases=True),
     Library("torchvision", _any_of(torchvision_names.NAMES), has_releases=True),
     Library("timm", r"timm/[^/]+", "drop_path", "timm", True, r"timm/.+\..+"),
-    Library("huggingface", HUB_NAME, "drop_path", "transformers", True, HUB_NAME, True),
+    Library("huggingface", HUB_NAME, "drop_path features", "transformers", True, HUB_NAME, True),
     Library("own", UsersOwn.pattern),
 )
 """The first whose pattern fits a name is its library."""
@@ -98,4 +98,4 @@ class Release:
     `views.size`, once."""
 
     config: dict[str, Any] = field(default_factory=dict)
-    """A Hugging Face model's config.json."""
+    """A Hugging Face model's config.json, or the arguments that a timm model's weights need."""

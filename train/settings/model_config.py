@@ -26,6 +26,7 @@ _ONLY_FOR = {
     "small_stem": "torchvision's ResNets",
     "pool": "the convnet and torchvision's ResNets",
     "drop_path": "vit, timm/NAME and hf/ORG/NAME",
+    "features": "hf/ORG/NAME",
 }
 
 
@@ -49,6 +50,10 @@ class ModelConfig:
     weights_part: str | None = None
     """Which encoder to take from a checkpoint that has several, such as `student`. Unset: the one
     that its method's authors evaluate."""
+
+    features: Literal["auto", "pooled", "token", "mean"] = "auto"
+    """The features of `hf/ORG/NAME`: its pooled output, its class token, or the mean of its
+    patches. `auto` is its makers' choice, and refuses an architecture where that is unknown."""
 
     drop_path: Annotated[float, Interval(ge=0, le=0.95)] = 0.0
     """How often a residual branch is left out for a view. In timm's models, the rate rises to this

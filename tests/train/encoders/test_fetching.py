@@ -13,7 +13,7 @@ import pytest
 from hpc.errors import InputError
 from hpc.storage import download
 from train.encoders import released
-from train.encoders.libraries import huggingface, torchvision
+from train.encoders.libraries import adapter_for, huggingface, torchvision
 
 constants = pytest.importorskip("huggingface_hub.constants")
 
@@ -37,6 +37,8 @@ def hub(monkeypatch):
             self.send_header("Content-Length", len(body))
             if found == 404:
                 self.send_header("X-Error-Code", "EntryNotFound")
+            if found == 401:
+                self.send_header("X-Error-Code", "GatedRepo")
             self.end_headers()
             return body
 
@@ -85,6 +87,19 @@ def test_a_model_is_never_kept_without_a_file_that_could_not_be_reached(hub, mon
             fetched()
     hub[file] = MODEL[file]
     assert fetched() == MODEL
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [("hf/some/model", "some/model"), ("timm/test_vit", "timm/test_vit.r160_in1k")],
+)
+def test_a_gated_model_gives_one_line_on_how_to_get_access(hub, name, page):
+    pytest.importorskip("timm")
+    hub |= dict.fromkeys(["config.json", "model.safetensors", "pytorch_model.bin"], 401)
+    with pytest.raises(InputError) as refusal:
+        released.fetch(name, adapter_for(name))
+    (line,) = str(refusal.value).splitlines()
+    assert f"accept its terms at https://huggingface.co/{page}, then set HF_TOKEN" in line
 
 
 def test_the_retries_at_a_busy_mirror_do_not_repeat_its_password(hub, monkeypatch, caplog):

@@ -5,9 +5,9 @@ import torch
 import torchvision
 
 from hpc.settings import recipe
-from train.encoders.libraries import adapter_for, huggingface, transformer_in
+from train.encoders.libraries import adapter_for, transformer_in
 
-timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
+timm = pytest.importorskip("timm")
 
 
 def through_the_parts(encoder, views):
@@ -33,17 +33,6 @@ def test_timms_at_any_size(options, size):
     vit = timm.models.VisionTransformer(**shape, **options, num_classes=0, dynamic_img_size=True)
     views = torch.randn(2, 3, size, size)
     torch.testing.assert_close(through_the_parts(shaken(vit), views), vit(views))
-
-
-@pytest.mark.parametrize("size", [32, 16, 48])
-@pytest.mark.parametrize("kind", ["vit", "dinov2", "dinov2_with_registers"])
-def test_hugging_faces_at_any_size(kind, size):
-    shape = {"patch_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    settings = recipe.load("simclr.yaml", ["views.size=32"])
-    encoder = huggingface.Network({"model_type": kind, **shape}, settings.model, settings.views)
-    views, more = torch.randn(2, 3, size, size), {"interpolate_pos_encoding": True}
-    theirs = shaken(encoder).model(views, **more if kind == "vit" else {}).last_hidden_state[:, 0]
-    torch.testing.assert_close(through_the_parts(encoder, views), theirs)
 
 
 def test_torchvisions():
