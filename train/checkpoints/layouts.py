@@ -59,13 +59,13 @@ _RENAMINGS: dict[str, dict[str, Any]] = {
 }
 
 _HEADS = re.compile(
-    r"((projection|prediction|proj|dino|ibot|cls|aux|dist)_)?heads?(_dist)?"
+    r"(head\.fc|((projection|prediction|proj|dino|ibot|cls|aux|dist)_)?heads?(_dist)?"
     r"|fc|classifier|(aux|distillation|cls)_classifier|AuxLogits|aux\d|pooler"
     r"|proj|projection|projectors?|predictor|prototypes|decoder(_\w+)?|local_cls_norm"
     r"|text|text_model|(text|visual)_projection|logit_(scale|bias)"
-    r"|optimizer|epoch|step"
+    r"|optimizer|epoch|step)(?=\.|$)"
 )
-"""The top-level names of what is trained or saved beside an encoder, and is no part of it."""
+"""The first names of what is trained or saved beside an encoder, and is no part of it."""
 
 _UNUSED = re.compile(
     r"mask_token|masked_embed|position_ids|attn_mask|relative_(position_index|coords_table)"
@@ -85,13 +85,12 @@ _WIDTHS |= {1536: "giant", 4096: "7b"}
 
 def part_left_out(name: str, own: Iterable[str], classifier: str | None) -> str | None:
     """Return a word for a tensor that the backbone lacks, or None if it may be an encoder's."""
-    top, last = name.partition(".")[0], name.rpartition(".")[2]
-    if _UNUSED.fullmatch(last):
+    if _UNUSED.fullmatch(last := name.rpartition(".")[2]):
         return last
     if name.startswith(f"{classifier}."):
         return classifier
-    is_beside = _HEADS.fullmatch(top) and not any(each.startswith(f"{top}.") for each in own)
-    return top if is_beside else None
+    head = _HEADS.match(name)
+    return head[0] if head and not any(each.startswith(f"{head[0]}.") for each in own) else None
 
 
 def renamed(given: Weights, own: Weights) -> Weights:

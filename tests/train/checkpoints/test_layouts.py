@@ -182,7 +182,7 @@ def test_positions_of_registers_are_added_to_them():
 def test_dinov2_takes_the_mask_token_of_an_encoder_and_not_of_a_decoder(family, value):
     keys = [OURS, SCALED if family == "dinov2" else "model.vit_layer_scale="]
     method, words = loaded(made(family)[1], *keys, "method.prototypes=8", name="dinov2.yaml")
-    assert method.mask_token.tolist() == [value] * WIDTH
+    assert method.mask_token.flatten().tolist() == [value] * WIDTH
     assert ("mask_token" in words) == (not value)
 
 
