@@ -73,11 +73,13 @@ _UNUSED = re.compile(
 """The last names of mask tokens, and of constants that a backbone computes for itself."""
 
 _LIBRARIES = {
-    r"embeddings\.patch_embedding|embedder\.embedder": "transformers' names, and need hf/ORG/NAME",
+    r"embeddings\.patch_embedding|embedder\.embedder|stages\.0\.downsample_layers": (
+        "transformers' names, and need hf/ORG/NAME"
+    ),
     r"conv_proj\.weight|features\.0\.0\.weight": "torchvision's names, and need its model's name",
     r"layer1\.0\.conv1": "a ResNet's names, and need one such as resnet50 or timm/resnet50",
-    r"downsample_layers\.0|stages\.0\.blocks\.0\.conv_dw": "a ConvNeXt, and need timm/convnext_*",
-    r"layers\.0\.blocks\.0\.attn\.qkv": "a Swin, and need timm/swin_*",
+    r"stages\.0\.(0\.dwconv|blocks\.0\.conv_dw)": "a ConvNeXt's names, and need timm/convnext_*",
+    r"layers\.0\.blocks\.0\.attn\.qkv": "a Swin's names, and need timm/swin_*",
 }
 _WIDTHS = {192: "tiny", 384: "small", 768: "base", 1024: "large", 1152: "so400m", 1280: "huge"}
 _WIDTHS |= {1536: "giant", 4096: "7b"}
@@ -173,16 +175,15 @@ def in_transformers_names(given: Weights, encoder: Any) -> Weights:
     return state | unfit if unfit or before == after else given
 
 
-def advice(weights: Weights) -> str:
+def advice(weights: Weights, own: Weights) -> str:
     """Return a sentence on the backbone that a file's tensors are for, where their names tell."""
-    names = "\n".join(weights)
 
-    def has(pattern: str) -> bool:
-        return bool(re.search(rf"(?m)(^|\.)({pattern})", names))
+    def has(pattern: str, names: Weights = weights) -> bool:
+        return any(re.search(rf"(^|\.)({pattern})", name) for name in names)
 
     for pattern, words in _LIBRARIES.items():
         if has(pattern):
-            return f" They have {words}."
+            return "" if has(pattern, own) else f" They have {words}."
     first = r"(patch_embed\.proj|visual\.conv1)\.weight$"
     filters = next((w for name, w in weights.items() if re.search(first, name)), None)
     if filters is None or filters.ndim != 4:

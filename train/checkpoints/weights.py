@@ -75,7 +75,7 @@ def load_into(model: Method, weights: Weights) -> str:
     if problems := fitted[best].problems:
         raise InputError(
             f"model.weights don't fit the model: {', and '.join(problems[:2])}."
-            f"{layouts.advice(weights)}\n"
+            f"{layouts.advice(weights, encoder.state_dict())}\n"
             f"model.backbone is {config.backbone}. It and its keys must be as in their training."
         )
     _check_the_activation(model, weights)
@@ -182,17 +182,18 @@ def _fitted(model: Method, encoder: nn.Module, given: Weights) -> _Fit:
     given = _with_positions_as_in(own, model, layouts.in_timms_names(given, own))
     periods = None if _PERIODS in own else given.pop(_PERIODS, None)
     other_periods = _check_the_periods(model, periods)
-    left_out = []
+    left_out, classifier = [], model.backbone.classifier
+    first_layer = next((weight for weight in own.values() if weight.ndim == 4), None)
     for name, weight in list(given.items()):
-        if name not in own:
-            if part := layouts.part_left_out(name, own, model.backbone.classifier):
-                left_out.append(part)
-                del given[name]
-        elif name.endswith(_POSITIONS):
+        like = own.get(name, first_layer)  # transformers may have renamed the first layer.
+        if name not in own and (part := layouts.part_left_out(name, own, classifier)):
+            left_out.append(part)
+            del given[name]
+        elif name in own and name.endswith(_POSITIONS):
             given[name] = _resampled(model, weight, own[name])
-        elif weight.ndim == own[name].ndim == 4:
-            given[name] = _for_channels(weight, own[name], model.recipe.views.channels)
-    # The first layer and the positions, which are fitted by now, have kept their names there.
+        elif like is not None and weight.ndim == like.ndim == 4:
+            given[name] = _for_channels(weight, like, model.recipe.views.channels)
+    # transformers keeps only tensors of the right shapes, so it comes after the fitting.
     if hasattr(encoder, "base_model_prefix") and given.keys() & own and given.keys() - own:
         given = layouts.in_transformers_names(given, encoder)
     given = {name: w for name, w in own.items() if name.endswith("num_batches_tracked")} | given
