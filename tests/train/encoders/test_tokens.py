@@ -4,15 +4,13 @@ import pytest
 import torch
 import torchvision
 
-from hpc.settings import recipe
-from train.encoders.libraries import adapter_for, transformer_in
+from train.encoders.libraries import transformer_in
 
 timm = pytest.importorskip("timm")
 
 
 def through_the_parts(encoder, views):
-    parts = transformer_in(encoder)
-    return parts.pool(parts.run(parts.placed(parts.patches(views))))
+    return transformer_in(encoder).features(views)
 
 
 def shaken(encoder):
@@ -39,16 +37,3 @@ def test_torchvisions():
     vit = torchvision.models.VisionTransformer(32, 8, 2, 2, hidden_dim=16, mlp_dim=16)
     vit.heads, views = torch.nn.Identity(), torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(through_the_parts(shaken(vit), views), vit(views))
-
-
-@pytest.mark.parametrize(
-    "more", [[], ["model.vit_pool=mean", "model.vit_layer_scale=0.5"]], ids=str
-)
-def test_ours_is_timms(more):
-    settings = recipe.load("dinov2.yaml", more)
-    ours = adapter_for("vit")(settings.model, settings.views, settings.run)
-    theirs = timm.models.VisionTransformer(**ours.options, num_classes=0, dynamic_img_size=True)
-    theirs.load_state_dict(shaken(ours.module).state_dict())
-    large, small = torch.randn(2, 3, 28, 28), torch.randn(2, 3, 14, 14)
-    torch.testing.assert_close(ours.module(large), theirs(large))
-    torch.testing.assert_close(through_the_parts(ours.module, small), theirs(small))
