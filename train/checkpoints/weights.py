@@ -143,7 +143,8 @@ def _parts(encoder: nn.Module, weights: Weights) -> dict[str, Weights]:
     numbered = {str(number): name for number, name in enumerate(children)}
     as_numbered = _renamed(first, {name: number for number, name in numbered.items()})
     parts: dict[str, Weights] = {}
-    starts = {as_numbered: numbered} | {name: {} for name in (first, *layouts.FIRST_NAMES)}
+    starts = {as_numbered: numbered}
+    starts |= {name: {} for name in (first, *layouts.FIRST_NAMES)}
     for start, names in starts.items():
         for prefix in (
             key.removesuffix(start) for key in weights if f".{key}".endswith(f".{start}")
