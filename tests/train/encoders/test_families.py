@@ -6,6 +6,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -220,17 +221,17 @@ FEWER = {
 
 def take_steps(chosen, more, out):
     shrink_timm(pytest.MonkeyPatch())
-    recipes = {}
+    recipes, saved = {}, functools.cache(release)
     for library, family, name in chosen:
         start = (
             [f"{name}.yaml"] if name != "supervised" else ["simclr.yaml", f"train.objective={name}"]
         )
-        words = [*start, *release(library, family)[0], *FEWER.get(name, [])]
+        words = [*start, *saved(library, family)[0], *FEWER.get(name, [])]
         recipes[f"{library} {family} {name}"] = words
     steps.take(recipes, [*SMALL, *more], out)
 
 
-def test_each_vit_takes_steps_under_the_methods():
+def test_each_vit_takes_steps_under_the_methods_on_five_bands():
     """All of them mask and drop patches. The other methods only call them, and so take turns."""
     others = [name for name in METHODS if name not in ("dinov2", "mae")]
     chosen = [
@@ -238,11 +239,16 @@ def test_each_vit_takes_steps_under_the_methods():
         for number, vit in enumerate(VITS)
         for name in ("dinov2", "mae", others[number % len(others)])
     ]
-    forked.call(take_steps, chosen, [], "out.pt")
+    images = np.random.default_rng(0).integers(0, 4000, (8, 24, 24, 5), np.uint16)
+    for number, image in enumerate(images):
+        (folder := Path("five", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        np.save(folder / f"{number}.npy", image)
+    forked.call(take_steps, chosen, ["data.path=five"], "out.pt")
     for name, result in torch.load("out.pt").items():
         assert result["losses"].isfinite().all(), name
         assert result["losses"].dtype == torch.float64, name
         assert not result["waits"], name
+        assert (16, 5, 8, 8) in [weight.shape for weight in result["model"].values()], name
 
 
 @pytest.mark.parametrize(
