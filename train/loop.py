@@ -226,7 +226,8 @@ class Training:
             self.learner.load_state_dict(state)
             log.info(f"Going on from step {self.learner.step}.")
         elif model.first_weights:
-            first = world.from_rank_zero(weights.read(model) if world.rank == 0 else {})
+            read = partial(weights.read, model, self.recipe.eval.network)
+            first = world.from_rank_zero(read() if world.rank == 0 else {})
             part = weights.load_into(self.learner.network.model, first)
             log.info(f"Starting from the weights {model.first_weights}{part}.")
         if (method := learner.network.model).teachers:

@@ -28,7 +28,7 @@ def build(recipe: TrainingRecipe) -> None:
     """This also fetches published weights, since the nodes may have no internet."""
     # Most runs of a sweep have the same model.
     model = repr((recipe.data, recipe.model, recipe.views, recipe.train.objective, recipe.method))
-    model += recipe.train.target
+    model += recipe.train.target + recipe.eval.network
     if model in _tried:
         return
     try:
@@ -40,7 +40,7 @@ def build(recipe: TrainingRecipe) -> None:
         log.info(f"The job will check the model. On this machine, {error}")
         return
     if recipe.model.first_weights and not recipe.has_checkpoint:
-        weights.load_into(method, weights.read(recipe.model))
+        weights.load_into(method, weights.read(recipe.model, recipe.eval.network))
     _tried.add(model)
 
 

@@ -16,12 +16,12 @@ from train.checkpoints import layouts, saving, weight_files
 from train.encoders import released, tokens, vit
 from train.encoders.encoder import Weights
 from train.encoders.libraries import adapter_for, huggingface, transformer_in
-from train.methods import Method, Teacher
+from train.methods import Method
 from train.methods.dinov2 import Dinov2
 from train.settings.model_config import ModelConfig
 
 _PREFERRED = (r"^(model\.)?encoder\.(model\.)?$", r"teacher", r"^target_encoder\.module\.$")
-"""Our runs are scored by their student, DINO's by its teacher, and I-JEPA's by its target."""
+"""DINO is scored by its teacher, and I-JEPA by its target. `read` chooses for our own runs."""
 
 _AVOIDED = r"encoder_k|momentum|target|key|ema|gram"
 """MoCo, BYOL and timm have a moving average under such a name, beside the model that they score."""
@@ -44,12 +44,23 @@ class _Fit:
     left_out: list[str]
 
 
-def read(config: ModelConfig) -> Weights:
+def read(config: ModelConfig, network: str = "auto") -> Weights:
+    """`network` is `eval.network`, which chooses between the encoders of one of our runs."""
     first = config.first_weights
     path = first if isinstance(first, Path) else released.fetch(str(first), adapter_for(str(first)))
     if huggingface.is_a_model(path):
         return huggingface.read(path)
-    return saving.read(RunFolder(path))["model"] if path.is_dir() else weight_files.read(path)
+    if not (run := (RunFolder(path), None) if path.is_dir() else RunFolder.holding(path)):
+        return weight_files.read(path)
+    state = saving.read(*run)
+    weights: Weights = state["model"]
+    # An older checkpoint does not say what was scored. Only DINO's and DINOv2's have a centre.
+    scored = state.get("network", "teacher" if "centre" in weights else "student")
+    has_a_teacher = any(".encoder." in name for name in weights if not name.startswith("encoder."))
+    is_teacher = has_a_teacher and (scored if network == "auto" else network) == "teacher"
+    if is_teacher and not config.weights_part:
+        return {name: each for name, each in weights.items() if not name.startswith("encoder.")}
+    return weights
 
 
 def load_into(model: Method, weights: Weights) -> str:
@@ -84,7 +95,7 @@ def load_into(model: Method, weights: Weights) -> str:
     left_out = [*fitted[best].left_out, *_beside(best, weights, rivals)]
     if _load_the_mask_token(model, parts[best], weights):
         left_out = [name for name in left_out if name != "mask_token"]
-    for teacher in (each for each in model.modules() if isinstance(each, Teacher)):
+    for teacher in model.teachers:
         teacher.start_over()
     return _words(best, rivals, list(dict.fromkeys(left_out)))
 

@@ -92,8 +92,8 @@ def network_of(
     network = Network(settings, ranks.bound, ["any", "class"])
     network.model.classifies = False  # Its head has learned nothing.
     if settings.model.first_weights:
-        first = ranks.from_rank_zero(weights.read(settings.model) if ranks.rank == 0 else {})
-        weights.load_into(network.model, first)
+        first = weights.read(settings.model, settings.eval.network) if ranks.rank == 0 else {}
+        weights.load_into(network.model, ranks.from_rank_zero(first))
     return network, 0
 
 

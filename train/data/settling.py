@@ -6,7 +6,7 @@ from typing import Any
 
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.config import USUAL_CROP, asked_of
+from pipelines.config import asked_of
 from pipelines.pixels import Pixels
 from pipelines.reading import measuring, outliers
 from pipelines.reading.holding_out import Sides
@@ -23,13 +23,13 @@ def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
     """Attach what the images are like: as the run has kept it, or else as measured on `source`."""
     recipe, views = facts.with_kept(recipe), recipe.views
     if recipe.views.pixels.asked == asked_of(recipe.data, views):
-        return facts.attached(recipe, release=recipe.model.release or _release_of(recipe.model))
+        return facts.attached(recipe, release=recipe.model.release or _release_of(recipe))
     pixels, release = measuring.measure(source, recipe.data, views), recipe.model.release
     if earlier := facts.read_facts(_run_of(recipe.model.weights), recipe):
         pixels, release = _on_the_scale_of(earlier.pixels, pixels), release or earlier.release
     elif exported := _about_an_export(recipe.model.weights).get("pixels"):
         pixels = _on_the_scale_of(facts.pixels_from(exported), pixels)
-    release = release or _release_of(recipe.model)
+    release = release or _release_of(recipe)
     if pixels.are_photos:
         mean, std = (() if isinstance(each, str) else each for each in (views.mean, views.std))
         release = replace(release, mean=[*(mean or release.mean)], std=[*(std or release.std)])
@@ -54,7 +54,9 @@ def _run_of(weights: object) -> Path | None:
 
 
 def _about_an_export(weights: object) -> dict[str, Any]:
-    return dict(files.read_json(description_of(weights)) or {}) if isinstance(weights, Path) else {}
+    """Another program may have left a file of that name."""
+    about = isinstance(weights, Path) and files.read_json(description_of(weights))
+    return about if isinstance(about, dict) and "preprocessing" in about else {}
 
 
 def description_of(export: Path) -> Path:
@@ -73,14 +75,12 @@ def _on_the_scale_of(earlier: Pixels, pixels: Pixels) -> Pixels:
     return replace(earlier, asked=pixels.asked, limits=limits)
 
 
-def _release_of(model: ModelConfig) -> Release:
-    """An export of ours is a release too, with its own size."""
-    release = _as_published(model)
-    if not (about := _about_an_export(model.weights)):
-        return release
-    steps = about["preprocessing"]
-    crop: Any = steps.get("center_crop", USUAL_CROP) or "whole"
-    return replace(release, size=steps.get("size"), crop=crop, built_size=about.get("built_size"))
+def _release_of(recipe: TrainingRecipe) -> Release:
+    """An export passes on the sizes of its own run. An older one has none."""
+    release = _as_published(recipe.model)
+    if about := _about_an_export(recipe.model.weights):
+        return replace(release, **about.get("release", dict.fromkeys(Release.SIZES)))
+    return replace(release, built_size=release.built_size or recipe.views.size)
 
 
 def _as_published(model: ModelConfig) -> Release:

@@ -3,7 +3,7 @@ from every other view."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from annotated_types import Ge
 from torch import Tensor, nn
 
 from hpc.settings.values import NonNegative, Positive, Share
+from train.encoders.encoder import Start
 from train.encoders.layers import (
     Teacher,
     TeacherConfig,
@@ -51,7 +52,7 @@ class Dino(Method):
 
     view_counts = range(2, 1000)
     evaluated = "teacher"
-    starts_as = "dino"
+    starts_as: ClassVar[Start] = "dino"
     against_collapse = "Lower method.teacher_temperature, or raise method.momentum."
     centre: Tensor
 

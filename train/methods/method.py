@@ -254,7 +254,7 @@ class Method(nn.Module, ABC):
             replace(self.recipe.views, size=size, groups={}).shape,
         )
         transformer = transformer_in(self.encoder)
-        if transformer:
+        if transformer and size != self.backbone.size:
             vit.check_patches(size, transformer.embedding.stride[0], key)
         try:
             with torch.no_grad():

@@ -111,7 +111,7 @@ def _untrained(data: Data, network: Network) -> Network | None:
     first, wanted = Network(data.recipe, network.bound, network.model.classes), data.recipe.model
     try:
         if wanted.first_weights:
-            weights.load_into(first.model, weights.read(wanted))
+            weights.load_into(first.model, weights.read(wanted, data.recipe.eval.network))
     except (Problem, OSError):
         return None
     return first

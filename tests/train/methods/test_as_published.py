@@ -55,7 +55,7 @@ def test_dinov2s_teacher_is_scored_embedded_exported_and_passed_on_unless_the_ke
         torch.testing.assert_close(encoder.state_dict(), each[name], rtol=0, atol=0)
         np.testing.assert_allclose(found["features"], expected, atol=0.02)
         later = built("dinov2.yaml", "model.weights=run", *key)
-        weights.load_into(later, weights.read(later.recipe.model))
+        weights.load_into(later, weights.read(later.recipe.model, later.recipe.eval.network))
         torch.testing.assert_close(later.encoder.state_dict(), each[name], rtol=0, atol=0)
     teacher, student = (np.load(f"{name}.npz")["features"] for name in each)
     assert np.abs(teacher - student).max() > 0.1
