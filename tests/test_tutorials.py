@@ -36,7 +36,7 @@ def follow(page, added, call=forked.hpc):
 def test_adapting_a_released_model():
     fetched("hf/facebook/dinov2-small")
     clothes_folder("train", 24), clothes_folder("val", 12)
-    small = ["views.size=28", "train.device=cpu"]
+    small = ["views.size=28", "views.eval_size=28", "train.device=cpu"]
     added = {"evaluate": small, "submit": [*small, *QUICK, *HERE, "log.report=false"]}
     said = follow("tutorials/adapting.md", added)
     assert re.search(r"(?m)^released +baseline .*%", said["status"])

@@ -18,6 +18,8 @@ from pipelines.rendering import views
 from train.checkpoints import onnx_file
 from train.data.settling import description_of
 from train.methods import Method
+from train.settings.libraries import Release
+from train.settings.model_config import ModelConfig
 from train.settings.recipe import TrainingRecipe
 
 FORMAT_VERSION = 1
@@ -101,10 +103,17 @@ def _description(
         "build": model.backbone.build_lines(head),
         "preprocessing": _preprocessing(recipe.views.scored),
         "recipe": _settings_of_the_encoder(recipe),
-        "built_size": recipe.model.release and recipe.model.release.built_size,
+        "release": _passed_on(recipe.model),
         "pixels": asdict(recipe.views.pixels),
         **({"targets": asdict(targets)} if classifier and targets.names else {}),
     }
+
+
+def _passed_on(config: ModelConfig) -> dict[str, Any]:
+    """A Hugging Face model's configuration comes with its name or its folder."""
+    release = asdict(config.release or Release(backbone=config.backbone))
+    keys = [*Release.SIZES, *["config"] * (not config.library.has_a_config)]
+    return {key: release[key] for key in keys}
 
 
 def _settings_of_the_encoder(recipe: TrainingRecipe) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def at_any_size(module: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     """Call a module. If it is a ViT with another grid of patches, its positions are resampled."""
     transformer = transformer_in(module)
     if transformer and transformer.side(rows.shape[-1]) ** 2 != transformer.positions.shape[1]:
-        return transformer.pool(transformer.run(transformer.placed(transformer.patches(rows))))
+        return transformer.features(rows)
     return module(rows)
 
 

@@ -12,7 +12,7 @@ from hpc.errors import InputError
 from train.encoders.tokens import Layers, Transformer
 from train.settings.model_config import ModelConfig
 
-EPSILON = 1e-6
+EPSILON, ROTARY_EPSILON = 1e-6, 1e-5
 ROTARY_BASE = 100
 """The slowest rotation has a period of nearly so many half widths of a view, as in DINOv3."""
 
@@ -43,11 +43,10 @@ class Vit(nn.Module):
         options = {"swiglu": shape.mlp == "swiglu", "rotary": self.pos_embed is None}
         blocks = (Block(width, shape.heads, rate, shape.layer_scale, **options) for rate in rates)
         self.blocks = nn.Sequential(*blocks)
-        self.norm = nn.LayerNorm(width, EPSILON)
+        self.norm = nn.LayerNorm(width, ROTARY_EPSILON if options["rotary"] else EPSILON)
 
     def forward(self, views: Tensor) -> Tensor:
-        parts = self.parts()
-        return self.pool(parts.run(parts.placed(parts.patches(views))))
+        return self.parts().features(views)
 
     def parts(self) -> Transformer:
         prefix: Tensor = self.cls_token
@@ -75,7 +74,7 @@ class Vit(nn.Module):
         places = 2 * (torch.stack(grid(side, like.device), -1).to(like.dtype) + 0.5) / side - 1
         periods = ROTARY_BASE ** (torch.arange(count, device=like.device, dtype=like.dtype) / count)
         angles = (2 * math.pi * places[..., None] / periods).flatten(1)
-        angles = angles[None] if kept is None else angles[kept]
+        angles = angles[None] if kept is None else F.embedding(kept, angles)
         angles = F.pad(angles, (0, 0, self.prefix, 0))[:, None]  # The prefix has no place.
         return [*(partial(block, angles=angles) for block in self.blocks), self.norm]
 
@@ -86,9 +85,10 @@ class Block(nn.Module):
         *, swiglu: bool = False, rotary: bool = False,
     ) -> None:  # fmt: skip
         super().__init__()
-        self.norm1 = nn.LayerNorm(width, EPSILON)
+        epsilon = ROTARY_EPSILON if rotary else EPSILON
+        self.norm1 = nn.LayerNorm(width, epsilon)
         self.attn = Attention(width, heads, bias=not rotary)
-        self.norm2 = nn.LayerNorm(width, EPSILON)
+        self.norm2 = nn.LayerNorm(width, epsilon)
         hidden = swiglu_width(width) if swiglu else 4 * width
         first, activation = (2 * hidden, SwiGLU()) if swiglu else (hidden, nn.GELU())
         self.mlp = nn.Sequential(

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from hpc.settings.values import UsersOwn
 from train.settings import torchvision_names
@@ -85,6 +85,8 @@ def hub_hint(name: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Release:
     """What a run takes over from a released model, besides its weights."""
+
+    SIZES: ClassVar = ("size", "crop", "built_size")
 
     backbone: str
     mean: list[float] = field(default_factory=list)

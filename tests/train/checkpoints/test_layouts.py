@@ -168,8 +168,6 @@ def test_a_file_in_its_makers_layout_gives_timm_the_same_features(family):
 def test_a_file_in_its_makers_layout_gives_our_vit_the_same_features(family, keys):
     model, content = made(family)
     encoder = loaded(content, OURS, *keys)[0].encoder
-    for layer in (each for each in model.modules() if isinstance(each, nn.LayerNorm)):
-        layer.eps = encoder.norm.eps
     assert_same(encoder(VIEWS), model(VIEWS))
 
 

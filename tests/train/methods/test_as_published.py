@@ -165,3 +165,30 @@ def test_each_of_dinov2s_sizes_is_one_setting(size):
     shapes = [{name: x.shape for name, x in each.state_dict().items()} for each in (ours, theirs)]
     assert shapes[0] == shapes[1]
     assert ours.blocks[0].attn.heads == theirs.blocks[0].attn.num_heads
+
+
+def test_a_released_model_is_scored_at_its_own_size_whatever_size_it_trains_at():
+    import transformers
+
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+    released = transformers.Dinov2Model(transformers.Dinov2Config(**shape, image_size=40)).eval()
+    torch.nn.init.normal_(released.embeddings.position_embeddings)
+    released.save_pretrained("released")
+    processor = {"size": {"shortest_edge": 32}, "crop_size": {"height": 24, "width": 24}}
+    processor |= {"do_center_crop": True, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    Path("released/preprocessor_config.json").write_text(json.dumps(processor))
+    pixels = np.random.default_rng(0).integers(0, 256, (12, 32, 32, 3), np.uint8)
+    np.savez("set.npz", x=pixels, y=np.arange(12) % 2)
+    words = ["adapt.yaml", "model={backbone: hf/tiny/one, weights: released}", "views.size=12"]
+    words += ["data={path: set.npz, val_fraction: 0.3}", "train={steps: 1, batch_size: 4}"]
+    words += ["train.device=cpu", "optim.lr=1e-12", "log={report: false, trackers: []}"]
+    forked.hpc("train", *words, "run.dir=run")
+    scored = json.loads(Path("run/eval.json").read_text())["measured_on"]["view"]
+    assert scored == "24 px, from the central 75%"
+    with torch.no_grad():
+        crops = torch.tensor(pixels[:, 4:28, 4:28]).permute(0, 3, 1, 2) / 127.5 - 1
+        expected = released(crops).pooler_output
+    forked.hpc("export", "run", "--out=adapted")
+    for number, model in enumerate(("run", "adapted")):
+        forked.hpc("embed", model, "set.npz", f"--out={number}.npz")
+        np.testing.assert_allclose(np.load(f"{number}.npz")["features"], expected, atol=1e-5)

@@ -53,7 +53,8 @@ class Adapter(Encoder):
             options |= {"rope_type": "dinov3", "rope_temperature": vit.ROTARY_BASE}
             options |= {"rope_rotate_half": True, "swiglu_mlp": is_swiglu}
             options |= {"mlp_ratio": ratio} if is_swiglu else {}
-            return ["import timm", f"model = timm.models.Eva({self._arguments(**options)})"]
+            arguments = f"{self._arguments(**options)}, norm_layer=torch.nn.LayerNorm"
+            return ["import timm", "import torch", f"model = timm.models.Eva({arguments})"]
         options |= {"fc_norm": False, "reg_tokens": config.vit_registers}
         options |= {"no_embed_class": bool(config.vit_registers)}
         swiglu = f", mlp_ratio={2 * ratio}, mlp_layer=timm.layers.SwiGLUPacked, act_layer='silu'"
