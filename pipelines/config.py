@@ -5,13 +5,14 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
 from hpc.errors import InputError, SettingError
 from hpc.settings.schema import NOT_A_KEY, check_bounds
 from hpc.settings.values import Count, Positive, Shaped, Share, UsersOwn, Verbatim, Whole
+from pipelines.choices import READING_KEYS, Choices
 from pipelines.pixels import PHOTOS, ChannelAxis, Pixels
 
 Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Path
@@ -31,52 +32,6 @@ Pair = tuple[float, float]
 
 class Axes(Shaped):
     pattern, in_words = "[nctz]*(y[nctz]*x|x[nctz]*y)[nctz]*", "letters such as nyxc, with y and x"
-
-
-class Choices(NamedTuple):
-    """The keys of `data` that say what a path does not tell, and what follows from other keys."""
-
-    format: str | None = None
-    root: Path | None = None
-    images: str | None = None
-    labels: tuple[str, ...] = ()
-    first_label: int | None = None
-    bands: tuple[str, ...] = ()
-    """This is `data.images`, if that is a list."""
-
-    masks: tuple[str, ...] = ()
-    axes: str | None = None
-    split: str | None = None
-    train_split: tuple[str, ...] = ()
-    val_split: str | None = None
-    group_by: str | None = None
-    channel_axis: ChannelAxis = "auto"
-    held_out: Path | None = None
-    """Where the validation images are, if that is inside the path. They are left out."""
-
-    as_rows: bool = False
-    """Whether the samples are rows of any shape, and not images."""
-
-    as_stored: bool = False
-    """Whether the run began when an array's named axes and valid range were still ignored."""
-
-    @property
-    def is_users_own(self) -> bool:
-        return ":" in (self.format or "")
-
-    @property
-    def given(self) -> dict[str, Any]:
-        """The keys of `READING_KEYS` that are set."""
-        keys = {key: getattr(self, key) for key in READING_KEYS}
-        keys["images"] = self.bands or self.images
-        return {key: value for key, value in keys.items() if value not in (None, ())}
-
-
-READING_KEYS = (
-    "format", "root", "images", "labels", "first_label", "masks", "axes", "split", "train_split",
-    "val_split",
-)  # fmt: skip
-NO_CHOICES = Choices()
 
 
 @dataclass(frozen=True, kw_only=True)

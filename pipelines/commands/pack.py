@@ -12,14 +12,15 @@ from hpc.errors import DONE, InputError
 from hpc.process import logs
 from hpc.settings import yaml_reader
 from hpc.tasks import launch
-from pipelines import config, formats
+from pipelines import formats
+from pipelines.choices import READING_KEYS as DATA_KEYS
 from pipelines.commands import arguments
 from pipelines.formats import inputs, published
 
 log = logging.getLogger(__name__)
 
 READING_KEYS = (
-    *(f"data.{key}" for key in config.READING_KEYS),
+    *(f"data.{key}" for key in DATA_KEYS),
     "data.val_fraction", "data.group_by", "data.channel_axis", "data.nodata", "views.kind",
     "run.code",
 )  # fmt: skip

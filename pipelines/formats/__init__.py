@@ -22,7 +22,8 @@ from types import ModuleType
 
 from hpc import catalog
 from hpc.errors import InputError
-from pipelines.config import NO_CHOICES, READING_KEYS, Choices, Location
+from pipelines.choices import NO_CHOICES, READING_KEYS, Choices
+from pipelines.config import Location
 from pipelines.formats import patterns, published, shards, stores
 from pipelines.formats.conventions import splits
 from pipelines.formats.layout import Layout

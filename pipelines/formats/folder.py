@@ -86,13 +86,17 @@ class _Classes:
 
     def __init__(self, survey: list[str], namer: splits.Namer | None) -> None:
         self._namer = namer
+        self._last: tuple[str, str | None] = "", None
         shared = os.path.commonpath([name.rpartition("/")[0] for name in survey] or [""]).split("/")
         self._above = next((at for at, x in enumerate(shared) if namer and namer(x)), 0)
         firsts = {(*self._folders_of(name), "")[0].lower() for name in survey}
         self._skipped = int(len(firsts) == 1 and firsts <= {*_IMAGE_FOLDERS})
 
     def of(self, name: str) -> str | None:
-        return next(iter(self._folders_of(name)[self._skipped :]), None)
+        folder = name[: name.rfind("/") + 1]
+        if folder != self._last[0]:  # Files come folder by folder, and there may be millions.
+            self._last = folder, next(iter(self._folders_of(name)[self._skipped :]), None)
+        return self._last[1]
 
     def _folders_of(self, name: str) -> list[str]:
         found = name.split("/")[self._above : -1]

@@ -9,7 +9,8 @@ from pathlib import Path
 from hpc import catalog
 from hpc.errors import InputError, MissingPackage
 from pipelines import formats
-from pipelines.config import NO_CHOICES, Choices, Location
+from pipelines.choices import NO_CHOICES, Choices
+from pipelines.config import Location
 from pipelines.formats import published, stores
 from pipelines.formats.listing import Entry, Listing, Remarks
 from pipelines.formats.names import Split, base, kind_of

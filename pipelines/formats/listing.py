@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpc.errors import InputError
-from pipelines.config import NO_CHOICES, Choices
+from pipelines.choices import NO_CHOICES, Choices
 from pipelines.formats.names import is_mask
 
 MOST_REASONS = 20

@@ -20,7 +20,8 @@ from hpc.process import heartbeat
 from hpc.settings.config import RunConfig
 from hpc.storage import files
 from pipelines import formats
-from pipelines.config import Choices, DataConfig, Location
+from pipelines.choices import Choices
+from pipelines.config import DataConfig, Location
 from pipelines.formats import Split, stores
 from pipelines.formats.names import base
 from pipelines.reading.sources import open_source

@@ -7,7 +7,8 @@ import numpy as np
 
 from hpc.settings.config import RunConfig
 from pipelines import formats
-from pipelines.config import NO_CHOICES, Choices, Location
+from pipelines.choices import NO_CHOICES, Choices
+from pipelines.config import Location
 from pipelines.formats import Layout, Split
 from pipelines.stores import index, stacks
 from pipelines.stores.arrays.opening import open_store

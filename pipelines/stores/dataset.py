@@ -15,7 +15,8 @@ from hpc.errors import InputError, Problem
 from hpc.process import heartbeat
 from hpc.settings.config import RunConfig
 from hpc.state import user_code
-from pipelines.config import Choices, Location
+from pipelines.choices import Choices
+from pipelines.config import Location
 from pipelines.decoding import decoders
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage

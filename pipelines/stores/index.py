@@ -28,7 +28,7 @@ from hpc.process import heartbeat
 from hpc.storage import cache, files
 from hpc.storage.single_writer import find_or_make
 from pipelines import formats
-from pipelines.config import NO_CHOICES, Choices
+from pipelines.choices import NO_CHOICES, Choices
 from pipelines.formats import Layout, Split
 from pipelines.formats.listing import Entry, Listing, Remarks
 from pipelines.formats.names import base

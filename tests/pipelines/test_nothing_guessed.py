@@ -92,7 +92,7 @@ def test_two_paths_whose_labels_may_count_differently_need_the_key():
         np.savez(name, x=IMAGES[:3] + ord(name), y=labels, classes=["ash", "birch", "cedar"])
     words = ["data.path=a.npz", "data.val_path=b.npz"]
     with pytest.raises(InputError, match=r"Set data\.first_label to 1 or to 0"):
-        Data.open(recipe.load("simclr.yaml", words), scoring=True)
+        recipe.load("simclr.yaml", words).check_before_queue()
     data = Data.open(recipe.load("simclr.yaml", [*words, "data.first_label=1"]), scoring=True)
     assert labels_of(data.val) == ["ash", "ash", "birch"]
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -56,11 +55,10 @@ def go_on(recipe: TrainingRecipe) -> None:
 
 
 def _check_the_labels(recipe: TrainingRecipe) -> None:
-    """What the labels are, and what is held out, depends on all images. The job reuses the list."""
-    data = recipe.data
-    is_asked = recipe.train.supervised or data.val_fraction or data.group_by or data.labels
-    if is_asked and isinstance(data.path, Path) and not recipe.has_checkpoint:
-        sets.Data.open(_with_its_code(recipe), scoring=recipe.eval.enabled)
+    """The job reuses the list of images. This machine need not have the job's backend."""
+    if recipe.is_opened_before_the_queue:
+        here = replace(recipe, data=replace(recipe.data, backend="auto"))
+        sets.Data.open(_with_its_code(here), scoring=recipe.eval.enabled)
 
 
 def _with_its_code(recipe: TrainingRecipe) -> TrainingRecipe:

@@ -9,8 +9,8 @@ from hpc.errors import DONE, InputError
 from hpc.settings import yaml_reader
 from hpc.storage import files
 from pipelines import formats
+from pipelines.choices import NO_CHOICES, READING_KEYS, Choices
 from pipelines.commands.arguments import add_source
-from pipelines.config import NO_CHOICES, READING_KEYS, Choices
 from pipelines.formats import inputs, published
 from pipelines.pixels import Pixels
 from train.commands import arguments, models, outputs

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from hpc.settings.recipe import load
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.config import Choices, DataConfig, asked_of
+from pipelines.choices import Choices
+from pipelines.config import DataConfig, asked_of
 from pipelines.formats import Layout, Split
 from pipelines.pixels import Pixels, as_tuples
 from train.settings.config import Targets

@@ -15,14 +15,8 @@ from hpc.settings.schema import flatten
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
 from pipelines import formats
-from pipelines.config import (
-    READING_KEYS,
-    STAGE_VARIABLE,
-    Choices,
-    DataConfig,
-    ViewsConfig,
-    asked_of,
-)
+from pipelines.choices import READING_KEYS, Choices
+from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig, asked_of
 from pipelines.formats import Split, inputs, patterns, published
 from pipelines.formats.inputs import QuickCheck
 from train.settings import idle_keys, torchvision_names
@@ -170,7 +164,8 @@ class TrainingRecipe(Recipe):
             self.method or self.views.groups or self.views.transform or self.model.first_weights
         )
         is_plain &= asked_of(self.data, self.views) == "{}" and not self.data.choices.is_users_own
-        if is_plain and self.model.backbone in _NEED_NO_TRIAL and not self._needs_a_closer_look():
+        is_plain &= self.model.backbone in _NEED_NO_TRIAL
+        if is_plain and not (self.is_opened_before_the_queue or self._has_more_than_photos):
             return
         try:
             catalog.load("train.checkpoints.trial:build")(self)
@@ -249,15 +244,24 @@ class TrainingRecipe(Recipe):
         except InputError:
             return []
 
-    def _needs_a_closer_look(self) -> bool:
-        """Whether only opening the data shows its axes, its groups or what its labels are."""
-        if self.has_checkpoint:
-            return False
+    @cached_property
+    def is_opened_before_the_queue(self) -> bool:
+        """What the labels are, and what is held out, shows only once all images are listed."""
         data = self.data
+        if self.has_checkpoint or not isinstance(data.path, Path):
+            return False
         if self.train.supervised or data.group_by or data.val_fraction:
             return True
-        kinds = inputs.kinds_of_files(data.path, "train", self.choices_for("train"))
-        return not kinds <= {".jpg", ".jpeg", ".png"} or bool(data.val_path and data.labels)
+        is_scored = bool(data.val_path) and self.eval.enabled
+        return is_scored and (data.path.is_file() or self._has_more_than_photos)
+
+    @cached_property
+    def _has_more_than_photos(self) -> bool:
+        """The axes and the range of other images show only once a few are read."""
+        if self.has_checkpoint:
+            return False
+        kinds = inputs.kinds_of_files(self.data.path, "train", self.choices_for("train"))
+        return not kinds <= {".jpg", ".jpeg", ".png"}
 
     def _goes_on_with_its_list(self) -> bool:
         """Such a run does not list its images again, so what that would find is of no account."""

@@ -19,7 +19,7 @@ import numpy as np
 
 from hpc.errors import InputError, Problem
 from hpc.process import heartbeat
-from pipelines.config import Choices
+from pipelines.choices import Choices
 from pipelines.formats import Layout, Split, stores
 from pipelines.formats.conventions import axes, splits
 from pipelines.formats.listing import Listing, Remarks

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from hpc.errors import InputError
 from pipelines import formats
-from pipelines.config import Choices
+from pipelines.choices import Choices
 from pipelines.formats import inputs
 from pipelines.formats.listing import Listing
 from tests.pipelines.formats.test_formats import touch

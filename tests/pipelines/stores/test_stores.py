@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hpc.errors import InputError
-from pipelines.config import Choices
+from pipelines.choices import Choices
 from pipelines.decoding import decoders
 from pipelines.decoding.images import BadImage
 from pipelines.plan import Plan
