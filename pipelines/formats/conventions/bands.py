@@ -35,7 +35,7 @@ def refuse_band_files(names: Sequence[str], path: Path) -> None:
     if 2 * len(twins) > len(by_stem):
         raise InputError(
             f"{path} has each name as {' and as '.join(twins[0])}, so some are masks or previews.\n"
-            f"Set data.images to {' or to '.join(twins[0])}."
+            f"Set data.images to {' or to '.join(twins[0])}. In a folder, pictures takes them all."
         )
     whole = {key: bands for key, bands in by_band.items() if bands[1:]}
     if 2 * sum(map(len, whole.values())) <= len(names):

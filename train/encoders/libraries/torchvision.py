@@ -115,5 +115,5 @@ def _weights(name: str) -> Any:
 
 def _at_any_size(vit: nn.Module, views: Tensor) -> Tensor:
     parts = Adapter.transformer(vit)
-    assert parts
+    assert parts is not None  # The compiler can't trace a dataclass's truth.
     return parts.features(views)
