@@ -173,7 +173,7 @@ def test_photos_are_upright_opaque_and_alike_in_every_backend():
     Path("set/deep.png").write_bytes(imagecodecs.png_encode(rgb.astype("u2") * 257))
     expected |= {"ink.tif": rgb[..., :1].repeat(3, 2), "deep.png": rgb}
 
-    found = by_every_way("set", DataConfig(images="pictures"), 0.6 / 255)
+    found = by_every_way("set", DataConfig(path=Path("set"), images="pictures"), 0.6 / 255)
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         np.testing.assert_allclose(255 * found[name], array, atol=0.01, err_msg=name)
