@@ -66,7 +66,7 @@ def convert(key: str, given: Any, kind: Any) -> Any:
     if isinstance(given, list):
         shown = f"[{', '.join(map(str, given))}]" if mentions(kind, tuple) else "a list"
     literals = [part for part in _parts(kind) if get_origin(part) is Literal]
-    choices = [str(choice) for literal in literals for choice in get_args(literal)]
+    choices = [str(choice).lower() for literal in literals for choice in get_args(literal)]
     hint = suggest(given, choices) if isinstance(given, str) else ""
     raise SettingError(key, f"is {shown}, but must be {describe(kind)}.{hint}")
 
@@ -99,6 +99,10 @@ def _word(given: Any) -> Any:
     return given.strip().lower() if isinstance(given, str) else given
 
 
+def _choice(given: Any) -> Any:
+    return False if _word(given) == "false" else _word(given)
+
+
 def _with_exponent(given: Any) -> Any:
     """pydantic takes 1000.0 as a whole number, but not the text 1e3."""
     return float(given) if isinstance(given, str) and "e" in given.lower() else given
@@ -119,7 +123,7 @@ def _joined(given: Any) -> str | None:
 
 
 _SPELLINGS: dict[Any, Callable[[Any], Any]] = {
-    Literal: _word,
+    Literal: _choice,
     bool: _word,
     int: _with_exponent,
     tuple: _items,
@@ -136,7 +140,7 @@ def describe(kind: Any) -> str:
     if origin in (UnionType, Union):
         return " or ".join(describe(each) for each in arguments if each is not NoneType)
     if origin is Literal:
-        return ("one of " if len(arguments) > 1 else "") + ", ".join(arguments)
+        return ("one of " if len(arguments) > 1 else "") + ", ".join(map(str, arguments)).lower()
     if origin is tuple:
         count = "" if arguments[-1] is ... else f" of {len(arguments)}"
         return f"a list{count}, each {describe(arguments[0])}"

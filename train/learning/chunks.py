@@ -13,17 +13,19 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from train.distributed.parallel import Parallel
 
-Forward = Callable[[Any, int], Any]
-"""A function that takes a chunk of the inputs and its number, and returns its outputs. Both are
-tensors with a row for each image, or containers of those. The same arguments must give the same
-result."""
+Forward = Callable[[Any, range, int], Any]
+"""A function that takes a chunk of the inputs, their positions in the global batch and the
+chunk's number, and returns its outputs. Inputs and outputs are tensors with a row for each image,
+or containers of those. The same arguments must give the same result."""
 
 
 class Chunked:
-    def __init__(self, forward: Forward, views: Any, chunks: int, first: int) -> None:
-        """`first` is the position of this rank's first image in the global batch."""
-        self._forward, self._inputs = forward, views
-        self._parts = [slice((chunk - first) % chunks, None, chunks) for chunk in range(chunks)]
+    def __init__(self, forward: Forward, views: Any, chunks: int, places: range) -> None:
+        """`places` has the positions of this rank's images in the global batch."""
+        self._forward, self._inputs, self._places = forward, views, places
+        self._parts = [
+            slice((chunk - places.start) % chunks, None, chunks) for chunk in range(chunks)
+        ]
 
     @torch.no_grad()
     def outputs(self, model: nn.Module) -> Any:
@@ -45,7 +47,8 @@ class Chunked:
                 backpropagate(wanted, parameters)
 
     def _run(self, number: int) -> Any:
-        return self._forward(tree_map(lambda rows: rows[self._parts[number]], self._inputs), number)
+        part = self._parts[number]
+        return self._forward(tree_map(lambda x: x[part], self._inputs), self._places[part], number)
 
     def _joined(self, *pieces: torch.Tensor) -> torch.Tensor:
         whole = pieces[0].new_empty(sum(map(len, pieces)), *pieces[0].shape[1:])

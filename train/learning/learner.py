@@ -1,29 +1,27 @@
 """The learner takes one training step. It holds all the state that a checkpoint needs."""
 
-import contextlib
 import copy
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hpc.errors import InputError
 from pipelines.config import MAIN_GROUP
 from pipelines.plan import image_keys
 from train.distributed import batchnorm
 from train.distributed.collectives import my_share
 from train.distributed.parallel import Replicated
 from train.distributed.world import World
-from train.encoders import dropout
 from train.evaluation.online_probe import MOST_CLASSES, OnlineProbe
 from train.learning import out_of_memory, profiling
 from train.learning.chunks import Chunked, backpropagate
-from train.learning.compiling import Compiler
+from train.learning.forward import Forward, Inputs
 from train.learning.schedule import Schedule
 from train.learning.updater import Updater
-from train.methods import Batch, Metrics, Outputs, Step
+from train.methods import Metrics, Outputs, Step
 from train.network import Network
 from train.settings.recipe import TrainingRecipe
 
@@ -53,23 +51,16 @@ class Learner:
         self._steps_per_epoch = steps_per_epoch
         self._outputs: Outputs = {}
         self._method = method = self.network.model
-        self._dice = dropout.Dice()
-        self._functions: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        """Watching every call to torch takes time, so it is done only for a model that needs it."""
-
-        dropout.draw_per_image(method, self._dice)
         batchnorm.share_statistics(method, recipe.train.batch_norm, world)
-        self._compiler = Compiler(recipe.train, world)
         self._parallel = Replicated(compress_gradients=recipe.train.compress_gradients)
-        self._wrapped = self._parallel.wrap(self._compiler.compiled(method))
+        self._forward = Forward(recipe, self.network, world, steps_per_epoch, self._parallel.wrap)
         self._updater = Updater(recipe, self.network, self._parallel, self._now())
         self._probe = _online_probe(recipe, self.network)
         self._rehearse()
-        self._compiler.check()
 
     @property
     def is_compiled(self) -> bool:
-        return self._compiler.is_on
+        return self._forward.compiler.is_on
 
     @property
     def has_a_new_optimizer(self) -> bool:
@@ -98,12 +89,18 @@ class Learner:
             name: network.on_device(rows).unflatten(0, (len(labels), -1))
             for name, rows in {MAIN_GROUP: views, **(groups or {})}.items()
         }
-        inputs = views_by_group, network.on_device(keys)
-        chunked = Chunked(self._forward, inputs, config.chunks, mine.start)
+        inputs, places = (
+            Inputs(views_by_group, network.on_device(keys)),
+            range(mine.start, mine.stop),
+        )
+        forward = partial(self._forward, self.step)
+        chunked = Chunked(forward, inputs, config.chunks, places)
         with out_of_memory.explained(
             self._recipe, network.precision, world.size, world.bound.memory
         ):
-            outputs = chunked.outputs(self._method) if config.chunks > 1 else self._forward(inputs)
+            outputs = (
+                chunked.outputs(self._method) if config.chunks > 1 else forward(inputs, places)
+            )
             metrics = self._method.loss(outputs, labels, self._now(lr))
             # The ranks take the mean of their gradients, and the parts of the loss need their sum.
             scaled = self._updater.scaler.scale(metrics["loss"] * world.size)
@@ -132,8 +129,7 @@ class Learner:
             "network": self._method.network,
             **self._updater.state_dict(),
             "probe": self._probe.state_dict() if self._probe else None,
-            "dropout_per_image": self._dice.for_dropout,
-            "functions_per_image": self._dice.for_functions,
+            **self._forward.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -142,9 +138,7 @@ class Learner:
         self.step = state["step"]
         self._method.load_weights(state["model"])
         self._updater.load_state_dict(state)
-        # A run that began with its numbers drawn for each rank goes on that way.
-        self._dice.for_dropout = state.get("dropout_per_image", False)
-        self._dice.for_functions = state.get("functions_per_image", False)
+        self._forward.load_state_dict(state)
         if self._probe and state.get("probe") and state["classes"] == self._method.classes:
             self._probe.load_state_dict(state["probe"])
 
@@ -160,25 +154,6 @@ class Learner:
             seed=recipe.run.seed,
             left=self.schedule.cosine(self.step),
         )
-
-    def _forward(self, inputs: tuple[dict[str, Tensor], Tensor], chunk: int = 0) -> Outputs:
-        (groups, keys), dtype = inputs, self.network.dtype
-        self._dice.start(keys.contiguous())
-        self._seeded_generator(chunk)
-        are_rows = self._recipe.views.kind == "none"
-        groups = {name: _dense(views, are_rows).to(dtype) for name, views in groups.items()}
-        epoch = keys.new_full((), self.step / self._steps_per_epoch, dtype=dtype)
-        with self.network.autocast(), self._functions:
-            outputs = self._wrapped(Batch(groups, self._dice.uniforms, epoch))
-        _check_outputs(outputs, len(keys), self._recipe.train.objective)
-        return {name: x.to(dtype) if x.is_floating_point() else x for name, x in outputs.items()}
-
-    def _seeded_generator(self, chunk: int) -> torch.Generator:
-        """What a model draws from torch must repeat in a chunk's second pass, and on resuming."""
-        device = self._world.device
-        on_gpu = device.type == "cuda"
-        random = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        return random.manual_seed(hash((self._recipe.run.seed, self.step, chunk, self._world.rank)))
 
     def _rehearse(self) -> None:
         """Run one forward and backward pass on noise, and then restore the model.
@@ -197,43 +172,8 @@ class Learner:
             shape = (views.per_image * len(labels), *others, channels)
             noise[name] = torch.randn(shape, device=device).movedim(-1, 1)
         main = noise.pop(MAIN_GROUP)
-
-        def draws_from_torch() -> bool:
-            generator = self._seeded_generator(config.chunks - 1)
-            untouched = generator.get_state()
-            self.backward(main, labels, noise)
-            return not torch.equal(generator.get_state(), untouched)
-
-        if draws_from_torch():
-            self._functions = dropout.PerImageFunctions(self._dice)
-            if draws_from_torch() and self._world.size > 1:
-                log.warning(
-                    "the model draws random numbers that belong to no image, as attention dropout "
-                    "does. They are as good on any number of ranks, but not the same ones."
-                )
+        self._forward.rehearse(lambda: self.backward(main, labels, noise))
         self._method.load_state_dict(before)
-
-
-def _dense(views: Tensor, are_rows: bool) -> Tensor:
-    """A chunk is every few rows of a batch. Its copy keeps the channels last in memory."""
-    if are_rows:
-        return views.contiguous()
-    return views.permute(0, 1, 3, 4, 2).contiguous().permute(0, 1, 4, 2, 3)
-
-
-def _check_outputs(outputs: Any, images: int, method: str) -> None:
-    if not isinstance(outputs, dict) or getattr(outputs.get("features"), "ndim", 0) != 3:
-        raise InputError(
-            f'the forward of {method} must return a dict with "features", the encoder\'s output, '
-            "shaped (images, views, width)."
-        )
-    if getattr(outputs.get("projections"), "ndim", 3) != 3:
-        raise InputError(
-            f'"projections" from the forward of {method} must be shaped like "features".'
-        )
-    for name, output in outputs.items():
-        if not isinstance(output, Tensor) or output.shape[:1] != (images,):
-            raise InputError(f'"{name}" from the forward of {method} needs a row for each image.')
 
 
 def _online_probe(recipe: TrainingRecipe, network: Network) -> OnlineProbe | None:

@@ -116,6 +116,14 @@ class TrainConfig:
     """Run the model through torch.compile. `auto` does so on a GPU where the compiler works, and
     not on a CPU. What it builds is cached for later starts."""
 
+    shard: Literal["auto", False, "node", "all"] = "auto"
+    """Split the weights, the gradients and the optimiser's state over the ranks of each `node`, or
+    over `all`. `auto` does so only if the model does not fit otherwise. The result is the same."""
+
+    recompute: Literal["auto"] | bool = "auto"
+    """Keep only each block's input, and compute the block again in the backward pass. `auto` does
+    so only if the model does not fit otherwise. The result is the same."""
+
     compress_gradients: bool = False
     """Send gradients as bf16, which halves the traffic and rounds them."""
 

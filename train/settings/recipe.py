@@ -38,6 +38,8 @@ _FREE = (
     "train.device",
     "train.deterministic",
     "train.compile",
+    "train.shard",
+    "train.recompute",
     "views.eval_size",
     "views.eval_crop",
 )

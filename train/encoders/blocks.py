@@ -1,0 +1,30 @@
+"""A model's blocks, which are the units that are recomputed, compiled and sharded one by one."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+
+def blocks_in(model: nn.Module) -> list[nn.Module]:
+    """Return the blocks of any library's model, in order. None of them lies inside another.
+
+    A block is a numbered module whose weights lie in several layers, and which has no list of such
+    modules itself. So a stage is no block, and neither is one layer of an MLP.
+    """
+    return list(dict.fromkeys(_blocks_below(model)))
+
+
+def _blocks_below(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        inner = list(_blocks_below(child))
+        is_listed = isinstance(module, nn.Sequential | nn.ModuleList)
+        is_called = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        is_repeated = len(inner) > 1 and len({type(each) for each in inner}) == 1
+        if is_listed and is_called and not is_repeated and _layers_with_weights(child) > 1:
+            yield child
+        else:
+            yield from inner
+
+
+def _layers_with_weights(module: nn.Module) -> int:
+    return sum(any(True for _ in layer.parameters(recurse=False)) for layer in module.modules())
