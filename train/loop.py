@@ -3,22 +3,20 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 
 from hpc.errors import DONE, STOPPED, InputError, Problem
 from hpc.process import heartbeat, stopping
-from hpc.state import lifecycle
-from hpc.storage.patience import StorageFailed, patiently
+from hpc.storage.patience import StorageFailed
 from hpc.storage.runfolder import Attempt, RunFolder
 from pipelines.loader import Batch
-from train.checkpoints import saving, weights
+from train.checkpoints import saving
 from train.data import recognition
 from train.data.sets import Data
 from train.distributed import batchnorm
 from train.distributed.world import World
 from train.evaluation import held_out, scoring
-from train.learning import profiling
-from train.learning.learner import Learner
+from train.learning import profiling, start
 from train.monitoring import completion, divergence
 from train.monitoring.bad_files import BadFiles, TooManyBad
 from train.monitoring.monitor import Monitor
@@ -48,8 +46,7 @@ class Training:
     ) -> None:
         self.recipe, self.data, self.folder, self.world = recipe, data, folder, world
         self.plan = data.plan()
-        heartbeat.beat(f"{heartbeat.STARTING}: building the model")
-        self.learner = Learner(recipe, world, data.outputs, self.plan.steps_per_epoch)
+        self.learner = start.learner(recipe, data, folder, world)
         self.total_steps = self.learner.total_steps
         self._attempt = attempt
         self._losses = divergence.RecentLosses(world, recipe.log.every_steps + 1)
@@ -57,8 +54,6 @@ class Training:
         self._trouble: Problem | None = None
         """What this rank has met alone. Every rank raises it, the next time that they agree."""
 
-        heartbeat.beat(f"{heartbeat.STARTING}: loading the weights")
-        self._resume()
         self.bad_files = BadFiles(folder, world, len(data.train), recipe.data.max_bad_fraction)
         self.stragglers = Stragglers(self.learner.network, world, recipe.eval.batch_size)
         self.monitor = Monitor(recipe, folder, self.plan, world, self.learner, self.total_steps)
@@ -69,6 +64,7 @@ class Training:
             world,
             self.plan.steps_per_epoch,
             self._before_saving,
+            self.learner.network.parallel.part,
         )
 
     def run(self) -> int:
@@ -174,8 +170,8 @@ class Training:
 
     def _after_diverging(self, problem: saving.Diverged) -> Problem:
         world, advice = self.world, ""
+        self.saver.save_last_good_step()
         if world.rank == 0:
-            self.saver.save_last_good_step()
             advice = saving.go_back_to_a_healthy_one(self.folder)
         world.wait()
         step = self._losses.first_bad_step() or self.learner.step
@@ -213,38 +209,3 @@ class Training:
         model = self.learner.network.model
         bank_size = 0 if model.classifies else self.recipe.eval.bank_size
         return held_out.select(self.data, model, self.world, bank_size, self._stop_if_asked)
-
-    def _resume(self) -> None:
-        folder, world, learner, model = self.folder, self.world, self.learner, self.recipe.model
-        learning = self.recipe.learning_settings()
-        learning["data.path's list of images"] = self.data.identity()["the list of images"]
-        if world.rank == 0:
-            lifecycle.refuse_changes(folder, learning)
-            if self.recipe.has_checkpoint:
-                recognition.check_unchanged(self.recipe, self.data.train)
-        if state := saving.load(folder, world):
-            self.learner.load_state_dict(state)
-            log.info(f"Going on from step {self.learner.step}.")
-        elif model.first_weights:
-            read = partial(weights.read, model, self.recipe.eval.network)
-            first = world.from_rank_zero(read() if world.rank == 0 else {})
-            part = weights.load_into(self.learner.network.model, first)
-            log.info(f"Starting from the weights {model.first_weights}{part}.")
-        if (method := learner.network.model).teachers:
-            log.info(f"Scores and exports are of {method.scored_in_words} (eval.network).")
-        if world.rank == 0:
-            learner.schedule = learner.schedule.going_on(
-                folder, learner.step, warms_up=learner.has_a_new_optimizer
-            )
-            learning |= self.recipe.learning_settings_as_given()
-            patiently(partial(self._record_start, learning), folder.path)
-        learner.schedule = world.from_rank_zero(learner.schedule)
-
-    def _record_start(self, learning: dict[str, object]) -> None:
-        folder = self.folder
-        saving.set_aside_later_ones(folder, self.learner.step)
-        if not self.learner.step:
-            folder.sample.unlink(missing_ok=True)
-        self.data.record(folder)
-        self.learner.schedule.record(folder)
-        lifecycle.record_learning(folder, learning)

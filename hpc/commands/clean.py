@@ -1,12 +1,10 @@
 """`hpc clean`: free the space that finished runs no longer need."""
 
 import argparse
-import contextlib
 import itertools
 import os
 import re
 import shutil
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from hpc.errors import DONE, InputError
 from hpc.settings import recipe, schema
 from hpc.state import keeping, live_status, overview
 from hpc.storage import files
+from hpc.storage.checkpoint_files import is_whole
 from hpc.storage.runfolder import SUSPECT, RunFolder
 
 _PARTIAL = re.compile(rf"\..+\.[0-9a-f]{{8}}{re.escape(files.PARTIAL)}")
@@ -77,7 +76,7 @@ def _spare(folder: RunFolder) -> Iterator[Path]:
 
 def _spare_checkpoints(folder: RunFolder) -> Iterator[Path]:
     steps = folder.saved_steps()
-    whole = (step for step in reversed(steps) if _is_whole(folder.checkpoint(step)))
+    whole = (step for step in reversed(steps) if is_whole(folder.checkpoint(step)))
     if (newest := next(whole, None)) is None:
         return
     healthy = (
@@ -89,12 +88,6 @@ def _spare_checkpoints(folder: RunFolder) -> Iterator[Path]:
     kept = {next(healthy, newest), *steps[-asked:], *keeping.steps_kept_for_good(folder)}
     yield from (folder.checkpoint(step) for step in steps if step < newest and step not in kept)
     yield from (path for path in folder.checkpoints.iterdir() if _SET_ASIDE.fullmatch(path.name))
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    with contextlib.suppress(zipfile.BadZipFile, EOFError), zipfile.ZipFile(checkpoint) as archive:
-        return archive.testzip() is None
-    return False
 
 
 def _staged(folder: RunFolder) -> list[Path]:

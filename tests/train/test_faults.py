@@ -84,15 +84,14 @@ def test_data_that_goes_before_the_first_checkpoint_gets_all_its_restarts():
 def test_the_last_save_waits_for_a_full_disk():
     full = """
 import errno, time
-from hpc.storage import files
-from train.checkpoints import saving
+from train.checkpoints import stored
 tries = []
-def write(file, content, write=saving._write_in_pieces):
+def write(*arguments, write=stored.write, **options):
     tries.append(1)
     if len(tries) < 5:
         raise OSError(errno.ENOSPC, "No space left on device")
-    write(file, content)
-saving._write_in_pieces = write
+    write(*arguments, **options)
+stored.write = write
 """
     forked.hpc("train", *WORDS, "run.dir=run", ranks=2, prelude=full)
     assert os.listdir("run/checkpoints") == ["step-00000024.pt"]  # noqa: PTH208

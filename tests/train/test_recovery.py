@@ -107,8 +107,8 @@ def test_a_full_disk_costs_no_good_checkpoint():
     full = """
 import resource, signal
 from train.checkpoints.saving import Saver
-def _write(self, state, write=Saver._write):
-    write(self, state)
+def _write(self, *arguments, write=Saver._write):
+    write(self, *arguments)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 Saver._write = _write
 """

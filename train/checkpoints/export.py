@@ -52,8 +52,9 @@ def write(
     elif out.suffix.lower() == ".safetensors":
         import safetensors.torch
 
+        apart = {name: each.clone() for name, each in state.items()}  # Some weights may be tied.
         with files.replacing(out) as file:
-            file.write(safetensors.torch.save(state, {"simclr-hpc": json.dumps(about)}))
+            file.write(safetensors.torch.save(apart, {"simclr-hpc": json.dumps(about)}))
     else:
         with files.replacing(out) as file:
             torch.save(state, file)
@@ -85,7 +86,7 @@ def _times(checkpoint: Path, out: Path) -> list[int]:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    return tensor.to("cpu", dtype).contiguous()
 
 
 def _description(

@@ -113,8 +113,9 @@ def in_timms_names(given: Weights, own: Weights) -> Weights:
     if "pos_embed" in given and "pos_embed" in own and given["pos_embed"].ndim == 2:
         given["pos_embed"] = given["pos_embed"][None]
     for name in given.keys() & own.keys():
-        if given[name].squeeze().shape == own[name].squeeze().shape:
-            given[name] = given[name].reshape(own[name].shape)
+        theirs, ours = given[name].shape, own[name].shape
+        if theirs != ours and [n for n in theirs if n != 1] == [n for n in ours if n != 1]:
+            given[name] = given[name].reshape(ours)
     return given
 
 

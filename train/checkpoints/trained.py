@@ -20,9 +20,10 @@ from pipelines.decoding.images import BadImage
 from pipelines.rendering import views
 from pipelines.stores.dataset import content_of
 from train import methods
-from train.checkpoints import saving
+from train.checkpoints import loading
 from train.data import facts
 from train.methods import Method
+from train.network import ScoredParts
 from train.settings.recipe import TrainingRecipe
 
 
@@ -38,13 +39,13 @@ def load_encoder(
 def load(
     folder: RunFolder, step: int | None, overrides: Sequence[str] = ()
 ) -> tuple[TrainingRecipe, Method, int]:
-    """The method's `encoder` gets the weights of the network that is scored."""
+    """The method's `encoder` is the one that is scored. Its other parts have no weights."""
     recipe = facts.load_recipe(str(folder.as_trained(step).path), list(overrides))
-    state = saving.read(folder, step)
+    state = loading.read(folder, step)
+    build = partial(methods.build, recipe, state.get("classes", ()))
     with torch.random.fork_rng([]):
-        model = methods.build(recipe, state.get("classes", ()))
-    model.load_weights(state["model"])
-    model.encoder.load_state_dict(model.scored_encoder.state_dict())
+        model: Method = ScoredParts(state["model"]).placed(build)
+    model.encoder = model.backbone.module = model.scored_encoder
     return recipe, model, state["step"]
 
 

@@ -11,7 +11,7 @@ from hpc.storage.runfolder import RunFolder
 from pipelines.config import asked_of
 from pipelines.reading.sources import open_source
 from train import methods
-from train.checkpoints import saving, weights
+from train.checkpoints import loading, weights
 from train.data import facts, sets, settling
 from train.methods import Method
 from train.settings.recipe import TrainingRecipe
@@ -46,12 +46,13 @@ def build(recipe: TrainingRecipe) -> None:
 def go_on(recipe: TrainingRecipe) -> None:
     """Refuse a recipe whose model can't take the weights of the run's checkpoint."""
     assert recipe.run.dir
-    state = saving.read(RunFolder(recipe.run.dir))
+    state = loading.read(RunFolder(recipe.run.dir))
     classes = state.get("classes", ())
     if recipe.train.supervised:  # The last layer depends on all of the labels.
         opened = sets.Data.open(recipe, scoring=False)
         recipe, classes = opened.recipe, opened.outputs
-    _built(recipe, classes).load_weights(state["model"])
+    shapes = {name: torch.empty(x.shape, device="meta") for name, x in state["model"].items()}
+    _built(recipe, classes).to("meta").load_weights(shapes)
 
 
 def _check_the_labels(recipe: TrainingRecipe) -> None:

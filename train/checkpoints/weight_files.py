@@ -26,7 +26,9 @@ def read(path: Path) -> dict[str, torch.Tensor]:
             return safetensors.torch.load_file(path)
         file = _without_torchscript(path)
         with torch.serialization.safe_globals(_stand_ins(file)):
-            found = dict(tensors_in(torch.load(file, map_location="cpu", weights_only=True)))
+            mapped = isinstance(file, Path) and zipfile.is_zipfile(file)
+            content = torch.load(file, map_location="cpu", weights_only=True, mmap=mapped)
+            found = dict(tensors_in(content))
     except (*_DAMAGE, zipfile.BadZipFile, safetensors.SafetensorError):
         found = {}
     if not found:

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from hpc.errors import InputError
+from hpc.storage import checkpoint_files
 from hpc.storage.runfolder import RunFolder
-from train.checkpoints import layouts, saving, weight_files
+from train.checkpoints import layouts, loading, weight_files
+from train.distributed.world import World
 from train.encoders import released, tokens, vit
 from train.encoders.encoder import Weights
 from train.encoders.libraries import adapter_for, huggingface, transformer_in
@@ -44,15 +46,20 @@ class _Fit:
     left_out: list[str]
 
 
-def read(config: ModelConfig, network: str = "auto") -> Weights:
-    """`network` is `eval.network`, which chooses between the encoders of one of our runs."""
-    first = config.first_weights
-    path = first if isinstance(first, Path) else released.fetch(str(first), adapter_for(str(first)))
+def read(config: ModelConfig, network: str = "auto", world: World | None = None) -> Weights:
+    """`network` is `eval.network`, which chooses between the encoders of one of our runs. With a
+    `world`, all its ranks call this, and only rank 0 downloads."""
+    path = _path_of(config) if not world or world.rank == 0 else Path()
+    path = world.from_rank_zero(path) if world else path
     if huggingface.is_a_model(path):
         return huggingface.read(path)
-    if not (run := (RunFolder(path), None) if path.is_dir() else RunFolder.holding(path)):
+    is_a_run = path.is_dir() and not checkpoint_files.is_in_parts(path)
+    if run := (RunFolder(path), None) if is_a_run else RunFolder.holding(path):
+        state = loading.read(run[0], run[1], world)
+    elif path.is_dir():
+        state = loading.read_copy(path)
+    else:
         return weight_files.read(path)
-    state = saving.read(*run)
     weights: Weights = state["model"]
     # An older checkpoint does not say what was scored. Only DINO's and DINOv2's have a centre.
     scored = state.get("network", "teacher" if "centre" in weights else "student")
@@ -61,6 +68,11 @@ def read(config: ModelConfig, network: str = "auto") -> Weights:
     if is_teacher and not config.weights_part:
         return {name: each for name, each in weights.items() if not name.startswith("encoder.")}
     return weights
+
+
+def _path_of(config: ModelConfig) -> Path:
+    first = config.first_weights
+    return first if isinstance(first, Path) else released.fetch(str(first), adapter_for(str(first)))
 
 
 def load_into(model: Method, weights: Weights) -> str:

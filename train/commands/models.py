@@ -10,7 +10,7 @@ from hpc.commands import as_job
 from hpc.errors import InputError
 from hpc.settings import recipe, yaml_reader
 from hpc.state import overview
-from hpc.storage import files
+from hpc.storage import checkpoint_files, files
 from hpc.storage.runfolder import RunFolder
 from train.data import facts
 from train.settings.libraries import hub_hint, library_of
@@ -45,7 +45,7 @@ def named(name: str, overrides: list[str], step: int | None = None) -> Model:
     if "views.size" in given:  # Nothing is trained here, so that is the size to be scored.
         overrides = [f"views.eval_size={given['views.size'].text}", *overrides]
     about = path / "simclr-hpc.json" if path.is_dir() else Path(f"{name}.json")
-    if path.is_dir() and not about.exists():
+    if path.is_dir() and not (about.exists() or checkpoint_files.is_in_parts(path)):
         (folder := RunFolder.existing(path)).require_checkpoint(step)
         return Model(name, facts.load_recipe(str(folder.as_trained(step).path), overrides), folder)
     if step is not None:
@@ -82,12 +82,11 @@ def network_of(
     model: Model, settings: TrainingRecipe, ranks: Any, step: int | None
 ) -> tuple[Any, int]:
     """Return the network on every rank, and its step. `settings` has what was measured."""
-    from train.checkpoints import saving, weights
+    from train.checkpoints import loading, weights
     from train.network import Network
 
     if model.folder:
-        state = saving.load(model.folder, ranks, step)
-        assert state is not None
+        state = loading.read(model.folder, step, ranks)
         return Network.restored(settings, ranks.bound, state), state["step"]
     network = Network(settings, ranks.bound, ["any", "class"])
     network.model.classifies = False  # Its head has learned nothing.

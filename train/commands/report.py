@@ -11,7 +11,7 @@ from hpc.state import overview
 from hpc.storage.runfolder import RunFolder
 from pipelines.formats import patterns
 from train import report
-from train.checkpoints import saving
+from train.checkpoints import loading
 from train.commands import arguments, outputs
 from train.data import facts
 from train.data.sets import Data
@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
     settings = facts.load_recipe(str(trained.path), [*args.overrides, *ON_THE_CPU])
     network = data = None
     if folder.saved_steps() or args.step is not None:
-        state = saving.read(folder, args.step)
+        state = loading.read(folder, args.step)
         network = Network.restored(settings, Bound(device=torch.device("cpu")), state)
     try:
         for path in (settings.data.path, settings.data.val_path):

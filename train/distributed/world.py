@@ -221,9 +221,9 @@ def _peer_address(card: Card, cards: Sequence[Card]) -> str:
 def _set_nccl_up(recipe: TrainingRecipe, node: nccl.Node) -> list[str]:
     """Set what a supervisor, if there is one, has not. Return any warning."""
     already = nccl.configured(os.environ) | dict(os.environ)
-    shared = recipe.train.batch_norm in ("global", "node")
+    shared = recipe.train.batch_norm in ("global", "node") or recipe.train.shard
     if shared and "NCCL_LAUNCH_ORDER_IMPLICIT" not in already:
-        # Batch norm's collectives overlap DDP's, and two communicators at once could deadlock.
+        # Batch norm and sharding have communicators of their own, and two at once could deadlock.
         os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
     os.environ.update({s.name: s.value for s in nccl.settings(recipe.nccl, node, already)})
     return nccl.debugging_warnings(os.environ, recipe.nccl, node)

@@ -94,8 +94,11 @@ class Teacher(nn.Module):
         dropout.turn_off(self)
 
     def follow(self, momentum: float) -> None:
-        student = list(chain.from_iterable(part.parameters() for part in self._student))
-        torch._foreach_lerp_(list(self.parameters()), student, 1 - momentum)  # type: ignore[arg-type]
+        student = chain.from_iterable(part.parameters() for part in self._student)
+        pairs = list(zip(self.parameters(), student, strict=True))
+        for kind in {type(own) for own, _ in pairs}:  # One call can't mix sharded and plain ones.
+            own, theirs = zip(*(pair for pair in pairs if type(pair[0]) is kind), strict=True)
+            torch._foreach_lerp_(own, theirs, 1 - momentum)
 
     def start_over(self) -> None:
         """Become the student again, once that has been given its first weights."""

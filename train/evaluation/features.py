@@ -54,6 +54,8 @@ def compute(
             images = len(batch.indices)
             computed = network.features(batch.views, images).numpy() if images else own[0]
             own = computed, batch.indices, batch.bad
+        if network.parallel.is_sharded and not len(own[1]):  # The others need this rank's weights.
+            network.features(torch.zeros(1, *recipe.views.scored.shape), 1)
         for their_rows, their_indices, their_bad in world.to_rank_zero(own):
             at = slice(count, count := count + len(their_indices))
             rows[at], found[at] = torch.from_numpy(their_rows), their_indices

@@ -1,5 +1,6 @@
 """A linear classifier that learns from detached features, to show progress between evaluations."""
 
+import copy
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class OnlineProbe:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._weight.copy_(state["weight"])
         own = self._optimizer.state_dict()
-        self._optimizer.load_state_dict(own | {"state": state["optimizer"]})
+        self._optimizer.load_state_dict(own | {"state": copy.deepcopy(state["optimizer"])})
 
     def _finish_update(self) -> None:
         """Apply the last step's gradient. That needs no other rank, so rank 0 can do it to save."""

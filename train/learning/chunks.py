@@ -4,7 +4,7 @@ Of K chunks, number k holds every K-th image of the global batch, from the k-th.
 same images on any number of ranks, and every rank has a part of it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,15 +36,13 @@ class Chunked:
             torch._foreach_copy_(list(model.buffers()), before)
         return tree_map(self._joined, *pieces)
 
-    def backward(
-        self, gradient: Any, parallel: Parallel, parameters: Sequence[nn.Parameter]
-    ) -> None:
+    def backward(self, gradient: Any, parallel: Parallel) -> None:
         """Backpropagate the outputs' gradients chunk by chunk."""
         for number, part in enumerate(self._parts):
             with parallel.chunk(last=number + 1 == len(self._parts)):
                 pairs = zip(tree_leaves(self._run(number)), tree_leaves(gradient), strict=False)
                 wanted = ((x, d_x[part]) for x, d_x in pairs if x.requires_grad and d_x is not None)
-                backpropagate(wanted, parameters)
+                parallel.backward(wanted)
 
     def _run(self, number: int) -> Any:
         part = self._parts[number]
@@ -55,28 +53,3 @@ class Chunked:
         for part, piece in zip(self._parts, pieces, strict=True):
             whole[part] = piece
         return whole.requires_grad_(whole.is_floating_point())
-
-
-def backpropagate(
-    outputs: Iterable[tuple[torch.Tensor, torch.Tensor | None]], parameters: Sequence[nn.Parameter]
-) -> None:
-    """Backpropagate from outputs with their gradients, and reach unused parameters too.
-
-    DDP waits for every parameter. Its own search for unused ones would wait for the GPU, and would
-    miss those that only the loss uses.
-    """
-    reaching = [(_Reach.apply(*parameters), None)] if parameters else []
-    tensors, gradients = zip(*outputs, *reaching, strict=True)
-    torch.autograd.backward(tensors, gradients)
-
-
-class _Reach(torch.autograd.Function):
-    """Puts parameters in the graph, and adds nothing to their gradients."""
-
-    @staticmethod
-    def forward(context: Any, *parameters: nn.Parameter) -> torch.Tensor:
-        return parameters[0].new_empty(())
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[None, ...]:
-        return (None,) * len(context.needs_input_grad)

@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
 class Forward:
     def __init__(
         self, recipe: TrainingRecipe, network: Network, world: World, steps_per_epoch: int,
-        wrap: Callable[[nn.Module], nn.Module],
+        wrap: Callable[[nn.Module], Callable[..., Any]],
     ) -> None:  # fmt: skip
         """`wrap` is `Parallel.wrap`."""
         self._recipe, self._network, self._world = recipe, network, world

@@ -1,8 +1,7 @@
 """The learner takes one training step. It holds all the state that a checkpoint needs."""
 
-import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,16 +12,18 @@ from pipelines.config import MAIN_GROUP
 from pipelines.plan import image_keys
 from train.distributed import batchnorm
 from train.distributed.collectives import my_share
-from train.distributed.parallel import Replicated
+from train.distributed.parallel import Parallel, Replicated
 from train.distributed.world import World
+from train.encoders.blocks import blocks_in
 from train.evaluation.online_probe import MOST_CLASSES, OnlineProbe
 from train.learning import out_of_memory, profiling
-from train.learning.chunks import Chunked, backpropagate
+from train.learning.chunks import Chunked
 from train.learning.forward import Forward, Inputs
 from train.learning.schedule import Schedule
 from train.learning.updater import Updater
-from train.methods import Metrics, Outputs, Step
+from train.methods import Method, Metrics, Outputs, Step
 from train.network import Network
+from train.settings.config import TrainConfig
 from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,18 @@ Groups = Mapping[str, Tensor] | None
 class Learner:
     def __init__(
         self, recipe: TrainingRecipe, world: World, classes: Sequence[str] = (),
-        steps_per_epoch: int = 1,
+        steps_per_epoch: int = 1, load_first_weights: Callable[[Method], None] | None = None,
     ) -> None:  # fmt: skip
+        def start(method: Method) -> None:
+            if load_first_weights:
+                load_first_weights(method)
+            batchnorm.share_statistics(method, recipe.train.batch_norm, world)
+
         self.step = 0
         self.total_steps = recipe.train.steps or recipe.train.epochs * steps_per_epoch
         self.schedule = Schedule.of(recipe, steps_per_epoch, self.total_steps)
-        self.network = Network(recipe, world.bound, classes)
+        self._parallel = _parallel(recipe.train, world)
+        self.network = Network(recipe, world.bound, classes, start, self._parallel)
         self.features = torch.empty(0)
         """The encoder's features for the last batch, shaped (images, views, width)."""
 
@@ -50,11 +57,9 @@ class Learner:
         self._world = world
         self._steps_per_epoch = steps_per_epoch
         self._outputs: Outputs = {}
-        self._method = method = self.network.model
-        batchnorm.share_statistics(method, recipe.train.batch_norm, world)
-        self._parallel = Replicated(compress_gradients=recipe.train.compress_gradients)
+        self._method = self.network.model
         self._forward = Forward(recipe, self.network, world, steps_per_epoch, self._parallel.wrap)
-        self._updater = Updater(recipe, self.network, self._parallel, self._now())
+        self._updater = Updater(recipe, self.network, self._now())
         self._probe = _online_probe(recipe, self.network)
         self._rehearse()
 
@@ -83,7 +88,7 @@ class Learner:
         """Set the gradients to the global batch's. The views and the labels are this rank's."""
         self._updater.zero_grad()
         config, world, network = self._recipe.train, self._world, self.network
-        mine, trained = my_share(config.batch_size), self._updater.parameters
+        mine = my_share(config.batch_size)
         keys = torch.from_numpy(image_keys(self._recipe.run.seed, self.step, mine))
         views_by_group = {
             name: network.on_device(rows).unflatten(0, (len(labels), -1))
@@ -104,10 +109,13 @@ class Learner:
             metrics = self._method.loss(outputs, labels, self._now(lr))
             # The ranks take the mean of their gradients, and the parts of the loss need their sum.
             scaled = self._updater.scaler.scale(metrics["loss"] * world.size)
-            backpropagate([(scaled, None)], trained if config.chunks == 1 else ())
-            if config.chunks > 1:
+            if config.chunks == 1:
+                self._parallel.backward([(scaled, None)])
+            else:
+                scaled.backward()
                 gradients = {name: output.grad for name, output in outputs.items()}
-                chunked.backward(gradients, self._parallel, trained)
+                chunked.backward(gradients, self._parallel)
+            self._parallel.collect_gradients()
         self._outputs = {name: output.detach() for name, output in outputs.items()}
         self.features = self._outputs["features"]
         self.projections = None if self._method.classifies else self._outputs.get("projections")
@@ -116,16 +124,19 @@ class Learner:
     def update(self, lr: float) -> None:
         step = self._now(lr)
         if self._updater.update(step):
-            with torch.no_grad():
+            with torch.no_grad(), self._parallel.editing():
                 self._method.after_step(self._outputs, step)
         self._outputs = {}
         self.step += 1
 
     def state_dict(self) -> dict[str, Any]:
+        weights = self._method.state_dict()
+        for name, _ in self._method.named_parameters(remove_duplicate=False):
+            weights[name] = self._parallel.to_save(weights[name])
         return {
             "step": self.step,
             "classes": self._method.classes,
-            "model": self._method.state_dict(),
+            "model": weights,
             "network": self._method.network,
             **self._updater.state_dict(),
             "probe": self._probe.state_dict() if self._probe else None,
@@ -136,7 +147,8 @@ class Learner:
         """Restore a checkpoint. Hyperparameters come from the recipe, so that --force can change
         them."""
         self.step = state["step"]
-        self._method.load_weights(state["model"])
+        with self._parallel.loading():
+            self._method.load_weights(state["model"])
         self._updater.load_state_dict(state)
         self._forward.load_state_dict(state)
         if self._probe and state.get("probe") and state["classes"] == self._method.classes:
@@ -162,7 +174,7 @@ class Learner:
         Without this a resumed run would differ from an unbroken one in the last bit. It is also
         the pass that compiles the model, for every shape that a step has.
         """
-        before = copy.deepcopy(self._method.state_dict())
+        before = {name: each.clone() for name, each in self._method.named_buffers()}
         config, device = self._recipe.train, self._world.device
         mine = my_share(config.batch_size)
         labels = torch.zeros(mine.stop - mine.start, dtype=torch.long, device=device)
@@ -173,7 +185,20 @@ class Learner:
             noise[name] = torch.randn(shape, device=device).movedim(-1, 1)
         main = noise.pop(MAIN_GROUP)
         self._forward.rehearse(lambda: self.backward(main, labels, noise))
-        self._method.load_state_dict(before)
+        for name, each in self._method.named_buffers():
+            each.copy_(before[name])
+
+
+def _parallel(config: TrainConfig, world: World) -> Parallel:
+    if not config.is_sharded:
+        return Replicated(compress_gradients=config.compress_gradients)
+    from train.distributed.sharded import Sharded  # FSDP2 takes half a second to import.
+
+    def blocks(method: Method) -> list[torch.nn.Module]:
+        """Rank 0 runs a classifier's head alone, so it must stay gathered."""
+        return blocks_in(method.encoder if method.classifies else method)
+
+    return Sharded(world, str(config.shard), blocks, compress_gradients=config.compress_gradients)
 
 
 def _online_probe(recipe: TrainingRecipe, network: Network) -> OnlineProbe | None:

@@ -32,7 +32,8 @@ def make_optimizer(
         is_bias = parameter.ndim <= 1
         scale = scales.get(name, 1.0) * (config.bias_lr_scale if is_bias else 1.0)
         scale *= config.patch_lr_scale if parameter in of_patches else 1.0
-        alike.setdefault((config.decay_biases or not is_bias, scale, part), []).append(parameter)
+        kind = (config.decay_biases or not is_bias, scale, part)
+        alike.setdefault(kind, []).append(parallel.held(name, parameter))
     groups: list[dict[str, Any]] = [
         {"params": parameters, "adapt": decayed, "scale": scale, "part": part}
         | {"weight_decay": config.weight_decay * decayed}
@@ -90,11 +91,10 @@ def clip(
     parameters: Iterable[nn.Parameter], most: float, parallel: Parallel, *, each: bool
 ) -> None:
     """Scale the gradients down to a norm of `most` at most, without waiting for the GPU."""
-    if not each:
-        nn.utils.clip_grad_norm_(parameters, most)
-    elif gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+    if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
         norms = parallel.norms(gradients)
-        torch._foreach_mul_(gradients, (most / (norms + 1e-6)).clamp(max=1).unbind())
+        scales = (most / ((norms if each else norms.norm()) + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(gradients, scales.unbind() if each else scales)
 
 
 def learning_rate(

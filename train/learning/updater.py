@@ -1,11 +1,12 @@
 """From gradients to new weights: loss scaling, clipping, the rates and the optimiser's state."""
 
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from hpc.errors import InputError
-from train.distributed.parallel import Parallel
 from train.learning import optim
 from train.methods import Step
 from train.network import Network
@@ -13,12 +14,11 @@ from train.settings.recipe import TrainingRecipe
 
 
 class Updater:
-    def __init__(
-        self, recipe: TrainingRecipe, network: Network, parallel: Parallel, first: Step
-    ) -> None:
-        self._recipe, self._method, self._parallel = recipe, network.model, parallel
-        self._trained = optim.trained_parameters(self._method)
-        self.parameters = list(self._trained.values())
+    def __init__(self, recipe: TrainingRecipe, network: Network, first: Step) -> None:
+        self._recipe, self._method, parallel = recipe, network.model, network.parallel
+        self._parallel = parallel
+        trained = optim.trained_parameters(self._method).items()
+        self._trained = {name: parallel.held(name, each) for name, each in trained}
         together: dict[bool, list[torch.nn.Parameter]] = {}
         for name, parameter in self._trained.items():
             in_encoder = name.startswith("encoder.") or optim.is_a_mask_token(name, parameter)
@@ -26,9 +26,7 @@ class Updater:
                 parameter
             )
         self._clipped_together = list(together.values())
-        self.scaler = torch.amp.GradScaler(
-            network.device.type, enabled=network.precision == torch.float16
-        )
+        self.scaler = parallel.scaler(network.device, enabled=network.precision == torch.float16)
         self.starts_afresh = False
         """Whether the checkpoint that was loaded has no state for a parameter that is trained."""
 
@@ -58,10 +56,10 @@ class Updater:
         return bool(taken)
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._optimizer.state
+        state = {name: self._optimizer.state.get(each, {}) for name, each in self._trained.items()}
         return {
             "optimizer_name": self._recipe.optim.name,
-            "optimizer": {name: state.get(each, {}) for name, each in self._trained.items()},
+            "optimizer": tree_map_only(torch.Tensor, self._parallel.to_save, state),
             "scaler": self.scaler.state_dict(),
         }
 
@@ -77,5 +75,15 @@ class Updater:
         own = self._optimizer.state_dict()
         names = {parameter: name for name, parameter in self._trained.items()}
         in_order = [names[p] for group in self._optimizer.param_groups for p in group["params"]]
-        moments = {number: saved[name] for number, name in enumerate(in_order) if saved.get(name)}
+        moments = {
+            number: tree_map_only(torch.Tensor, partial(self._held_like, name), saved[name])
+            for number, name in enumerate(in_order)
+            if saved.get(name)
+        }
         self._optimizer.load_state_dict(own | {"state": moments})
+
+    def _held_like(self, name: str, saved: torch.Tensor) -> torch.Tensor:
+        """Copy this rank's rows of a parameter's state, so that nothing refers to the file."""
+        if not saved.ndim:
+            return saved.clone()
+        return torch.empty_like(self._trained[name]).copy_(self._parallel.rows_of(saved))

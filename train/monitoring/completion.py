@@ -8,7 +8,7 @@ from hpc.process import heartbeat
 from hpc.state import scores
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from train.checkpoints import export
+from train.checkpoints import export, trained
 from train.data.sets import Data
 from train.distributed.world import World
 from train.learning.learner import Learner
@@ -38,13 +38,15 @@ def wrap_up(
                 heartbeat.beat("writing the report", alone=True)
                 from train import report  # matplotlib takes a second to load.
 
-                figures = report.write(folder.report, folder, data, learner.network, world.threads)
+                # Rank 0 can't run a sharded model alone.
+                network = None if recipe.train.is_sharded else learner.network
+                figures = report.write(folder.report, folder, data, network, world.threads)
                 log.info(f"Report: {folder.report}")
                 for name, svg in figures.items():
                     Path(scratch, f"{name}.svg").write_text(svg)
             if "mlflow" in recipe.log.trackers:
                 out = Path(scratch, "encoder.safetensors")
-                export.write(out, recipe, learner.network.model, learner.step)
+                export.write(out, *trained.load(folder, learner.step))
         except Exception as error:  # The training is safe, and must not count as failed.
             log.warning(f"the report could not be written: {error!r}\nTry `hpc report`.")
         monitor.journal.trackers.close([*results_of(folder), *Path(scratch).iterdir()])

@@ -140,6 +140,11 @@ class TrainConfig:
     def supervised(self) -> bool:
         return self.objective == "supervised"
 
+    @property
+    def is_sharded(self) -> bool:
+        """`auto` has been settled by the plan, if there is a GPU's memory to plan for."""
+        return self.shard in ("node", "all")
+
     def compiles_on(self, device_type: str) -> bool:
         """Runs on a CPU are short, so there `auto` saves the minutes that compiling takes."""
         return device_type == "cuda" if self.compile == "auto" else self.compile

@@ -12,7 +12,7 @@ from hpc import catalog
 from hpc.errors import InputError, MissingPackage, SettingError
 from hpc.settings.config import Idle, Recipe
 from hpc.settings.schema import flatten
-from hpc.storage import files
+from hpc.storage import checkpoint_files, files
 from hpc.storage.runfolder import RunFolder
 from pipelines import formats
 from pipelines.choices import READING_KEYS, Choices
@@ -314,6 +314,8 @@ class TrainingRecipe(Recipe):
                 + hub_hint(f"{path.parent.name}/{path.name}") * hint
             )
         if not path.is_dir() or (path / "config.json").exists():  # It is Hugging Face's kind.
+            return
+        if checkpoint_files.is_in_parts(path):
             return
         if not RunFolder(path).saved_steps():
             raise InputError(f"model.weights is {path}, a folder with no checkpoint.")

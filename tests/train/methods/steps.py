@@ -58,7 +58,10 @@ def _two_steps(settings, ranks):
                 losses.append(step(0.01, groups)["loss"])
     return {
         "losses": sum_over_ranks(torch.stack(losses)),
-        "model": learner.state_dict()["model"],
+        "model": {
+            name: each.full_tensor() if hasattr(each, "full_tensor") else each
+            for name, each in learner.network.model.state_dict().items()
+        },
         "waits": waits.found,
         "later graphs": counters["stats"]["unique_graphs"] - graphs,
         "breaks": list(counters.pop("graph_break", ())),

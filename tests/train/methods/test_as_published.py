@@ -115,8 +115,8 @@ def test_dinov2s_published_recipe_has_its_authors_rates_decays_and_drop_path():
 def test_dinov2_clips_the_encoder_and_the_head_apart():
     settings = recipe.load("dinov2.yaml", ["train.clip_each=part", "train.device=cpu"])
     network = Network(settings, Bound(device=torch.device("cpu")))
-    updater = Updater(settings, network, Replicated(), STEP)
-    for parameter in updater.parameters:
+    updater = Updater(settings, network, STEP)
+    for parameter in network.model.parameters():
         parameter.grad = torch.ones_like(parameter)
     updater.update(STEP)
     method = network.model
