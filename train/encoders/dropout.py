@@ -3,6 +3,7 @@
 torch draws a mask for a rank's whole batch, so the result would depend on the number of ranks.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,9 @@ class Dice:
     def __init__(self) -> None:
         self.start(torch.empty(0, dtype=torch.long))
         self.for_dropout = self.for_functions = True
+        self.functions: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        """The context of a forward pass. Watching every call to torch takes time, so this is
+        `PerImageFunctions` only for a model that needs it."""
 
     def start(self, keys: Tensor) -> None:
         self.keys, self._calls = keys, 0

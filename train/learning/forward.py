@@ -1,6 +1,5 @@
 """A method's forward pass over some of this rank's images, with their own random numbers."""
 
-import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from hpc.errors import InputError
 from train.distributed.world import World
 from train.encoders import dropout
 from train.learning.compiling import Compiler
+from train.learning.recomputing import recompute_blocks
 from train.methods import Batch, Outputs
 from train.network import Network
 from train.settings.recipe import TrainingRecipe
@@ -35,11 +35,10 @@ class Forward:
         self._recipe, self._network, self._world = recipe, network, world
         self._steps_per_epoch = steps_per_epoch
         self._dice = dropout.Dice()
-        self._functions: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        """Watching every call to torch takes time, so it is done only for a model that needs it."""
-
         dropout.draw_per_image(network.model, self._dice)
         self.compiler = Compiler(recipe.train, world)
+        if recipe.train.recompute is True:
+            recompute_blocks(network.model, self._dice)
         self._wrapped = wrap(self.compiler.compiled(network.model))
 
     def __call__(self, step: int, inputs: Inputs, places: range, chunk: int = 0) -> Outputs:
@@ -50,7 +49,7 @@ class Forward:
         are_rows = self._recipe.views.kind == "none"
         groups = {name: _dense(views, are_rows).to(dtype) for name, views in groups.items()}
         epoch = keys.new_full((), step / self._steps_per_epoch, dtype=dtype)
-        with self._network.autocast(), self._functions:
+        with self._network.autocast(), self._dice.functions:
             outputs = self._wrapped(Batch(groups, self._dice.uniforms, epoch))
         _check_outputs(outputs, len(keys), self._recipe.train.objective)
         return {name: x.to(dtype) if x.is_floating_point() else x for name, x in outputs.items()}
@@ -65,7 +64,7 @@ class Forward:
             return not torch.equal(generator.get_state(), untouched)
 
         if draws_from_torch():
-            self._functions = dropout.PerImageFunctions(self._dice)
+            self._dice.functions = dropout.PerImageFunctions(self._dice)
             if draws_from_torch() and self._world.size > 1:
                 log.warning(
                     "the model draws random numbers that belong to no image, as attention dropout "

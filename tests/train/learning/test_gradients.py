@@ -67,6 +67,18 @@ def test_batch_norm_sees_each_chunk_once_and_a_chunk_is_the_same_on_any_ranks(ra
     compare(11, ranks, ["train.chunk_size=4"], [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8]])
 
 
+def test_recomputed_blocks_share_batch_norm_and_move_its_statistics_once(monkeypatch):
+    Path("mine.py").write_text(
+        "from torch.nn import *\n"
+        "def block(): return Sequential(Conv2d(3, 3, 3, 3), BatchNorm2d(3), ReLU())\n"
+        "def net(): return Sequential(block(), block(), Flatten())"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    own = ["model.backbone=mine:net"]
+    words = [*own, "train.recompute=true", "train.chunk_size=4"]
+    compare(7, 2, words, [[0, 2, 4, 6], [1, 3, 5]], whole=own)
+
+
 def test_with_dropout_the_gradient_of_chunks_is_the_slope_of_the_loss(monkeypatch):
     """It would not be if a chunk's second pass dropped other units than its first."""
     Path("mine.py").write_text(
