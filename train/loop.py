@@ -42,8 +42,10 @@ class _Stop(Exception):
 
 class Training:
     def __init__(
-        self, recipe: TrainingRecipe, data: Data, folder: RunFolder, attempt: Attempt, world: World
-    ) -> None:
+        self, recipe: TrainingRecipe, data: Data, folder: RunFolder, attempt: Attempt, world: World,
+        flop: int | None = None,
+    ) -> None:  # fmt: skip
+        """`flop` is the arithmetic of a step, if the log is to give its rate."""
         self.recipe, self.data, self.folder, self.world = recipe, data, folder, world
         self.plan = data.plan()
         self.learner = start.learner(recipe, data, folder, world)
@@ -56,7 +58,7 @@ class Training:
 
         self.bad_files = BadFiles(folder, world, len(data.train), recipe.data.max_bad_fraction)
         self.stragglers = Stragglers(self.learner.network, world, recipe.eval.batch_size)
-        self.monitor = Monitor(recipe, folder, self.plan, world, self.learner, self.total_steps)
+        self.monitor = Monitor(recipe, folder, self.plan, world, self.learner, flop)
         self.saver = saving.Saver(
             recipe.checkpoint,
             folder,

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hpc.errors import DONE, FAILED, InputError, Problem
 from hpc.node import container
-from hpc.scheduler import batch_script, layout, partitions, slurm
+from hpc.scheduler import batch_script, gpu_types, layout, partitions, slurm
 from hpc.scheduler.layout import Layout
 from hpc.settings import recipe
 from hpc.settings.config import Recipe
@@ -38,7 +38,7 @@ class Run:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe.add_arguments(parser)
     add = parser.add_argument
-    add("--dry-run", action="store_true", help="print the recipe and the script; write nothing")
+    add("--dry-run", action="store_true", help="print the recipe, script and plan; write nothing")
     add("--wait", action="store_true", help="follow the run to its end, and exit with its result")
     add("--force", action="store_true", help="go on with changed learning settings or data")
     add("--sweep", action="append", default=[], metavar="key=a,b", help="one run for each value")
@@ -78,6 +78,7 @@ def submit(
         partitions.check(_script(runs, ranks), cluster, ranks)
         if "mem" in cluster.omit and cluster.mem_gb is not None:
             log.warning("cluster.mem_gb has no effect, because cluster.omit has mem.")
+        _check_fit(runs, ranks, show=False)
 
     recipes = [container.with_local_image(settings) for settings in recipes]
     for run in _placed(recipes, names, reserve=False):
@@ -140,6 +141,15 @@ def _check(runs: Sequence[Run], *, on_slurm: bool, force: bool) -> Layout:
     return ranks
 
 
+def _check_fit(runs: Sequence[Run], ranks: Layout, *, show: bool) -> None:
+    first = runs[0].settings
+    on_gpus = ranks.gpus_per_node and first.device != "cpu"
+    sizes = gpu_types.sizes_for(first.cluster) if on_gpus else None
+    for run in runs:
+        if not run.settings.run.command:
+            run.settings.check_fit(ranks.nodes, ranks.tasks_per_node, sizes, show=show)
+
+
 def _check_program(settings: Recipe) -> None:
     has_this_python = not (settings.container.image or settings.cluster.python)
     if settings.runs_own_code and has_this_python and not importlib.util.find_spec("torch"):
@@ -158,14 +168,15 @@ def _check_program(settings: Recipe) -> None:
 
 
 def _dry_run(runs: Sequence[Run], *, force: bool) -> int:
-    """Print the recipes and the batch script. This works without Slurm, such as on a laptop."""
+    """Print the recipes, the batch script and the plan. This works without Slurm too."""
     settings = runs[0].settings
     with_script = settings.cluster.launcher != "local"
     ranks = _check(runs, on_slurm=with_script, force=force)
     script = _script(runs, ranks) if with_script else ""
     for run in runs:
         print(f"# {run.folder.config}\n{recipe.dump(run.settings)}")
-    print(script, end="")
+    print(script, end="", flush=True)
+    _check_fit(runs, ranks, show=True)
     if not slurm.is_wanted(settings.cluster):
         try:
             here = f"it would start {_in_words(layout.of(settings, on_slurm=False))}."

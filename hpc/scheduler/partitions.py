@@ -24,6 +24,8 @@ class Node:
     cpus: int
     mem_mb: int
     gpus: int
+    gpu_names: tuple[str, ...] = ()
+    """The types of its GPUs. One that Slurm has no name for is empty."""
 
 
 def check(script: str, cluster: ClusterConfig, layout: Layout) -> None:
@@ -78,7 +80,7 @@ def parse(sinfo: str) -> list[Node]:
     found = []
     for line in sinfo.splitlines():
         name, partition, time_limit, cpus, mem, gres = line.split("|")
-        gpus = re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=$|[,(])", gres)
+        gpus = re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)(?=$|[,(])", gres)
         found.append(
             Node(
                 name=name,
@@ -87,10 +89,17 @@ def parse(sinfo: str) -> list[Node]:
                 time_limit=time_limit,
                 cpus=int(cpus.rstrip("+")),
                 mem_mb=int(mem.rstrip("+")),
-                gpus=sum(map(int, gpus)),
+                gpus=sum(int(count) for _, count in gpus),
+                gpu_names=tuple(kind for kind, _ in gpus),
             )
         )
     return found
+
+
+def gpu_names(everything: list[Node], cluster: ClusterConfig) -> list[str]:
+    """Return the types of GPU in the partitions that the job may run in."""
+    wanted = _wanted(everything, cluster)
+    return [name for node in everything if node.partition in wanted for name in node.gpu_names]
 
 
 def explain(everything: list[Node], cluster: ClusterConfig, layout: Layout) -> str | None:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -308,6 +309,15 @@ class Recipe:
 
     def check_before_queue(self) -> None:
         """Hook: like `check_inputs`, for checks that take seconds. Only `submit` runs it."""
+
+    def check_fit(
+        self, nodes: int, per_node: int, sizes_gib: Sequence[int] | None, *, show: bool
+    ) -> None:
+        """Hook: raise InputError if the program can't fit on its GPUs, and `show` what it needs.
+
+        `sizes_gib` has each size of memory that they may have. It is empty if that is unknown, and
+        None for a run on CPUs.
+        """
 
     def check_image(self) -> None:
         """Hook: raise InputError if container.image lacks a package that the program needs."""

@@ -1,6 +1,8 @@
 """Building a recipe's model on the login node, so that a mistake is found before the queue."""
 
+import contextlib
 import logging
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,12 +15,17 @@ from pipelines.reading.sources import open_source
 from train import methods
 from train.checkpoints import loading, weights
 from train.data import facts, sets, settling
+from train.encoders import weightless
 from train.methods import Method
 from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
 FIRST_IMAGES = 32
+CLASSES = ("any", "class")
+
+LARGE_BYTES = 2**22
+"""A parameter of this size gets no values, unless the model can't be built that way."""
 
 _tried: set[str] = set()
 
@@ -32,14 +39,17 @@ def build(recipe: TrainingRecipe) -> None:
         return
     try:
         _check_the_labels(recipe)
-        method = _built(recipe, ["any", "class"])
+        method = _built(recipe, CLASSES)
     except MissingPackage as error:
         if not (recipe.container.image or recipe.cluster.python):
             raise
         log.info(f"The job will check the model. On this machine, {error}")
         return
     if recipe.model.first_weights and not recipe.has_checkpoint:
-        weights.load_into(method, weights.read(recipe.model, recipe.eval.network))
+        found = weights.read(recipe.model, recipe.eval.network)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* copying from a non-meta parameter")
+            weights.load_into(method, found)
     _tried.add(model)
 
 
@@ -53,6 +63,13 @@ def go_on(recipe: TrainingRecipe) -> None:
         recipe, classes = opened.recipe, opened.outputs
     shapes = {name: torch.empty(x.shape, device="meta") for name, x in state["model"].items()}
     _built(recipe, classes).to("meta").load_weights(shapes)
+
+
+def prepared(recipe: TrainingRecipe) -> TrainingRecipe:
+    """Return the recipe with all that its model depends on."""
+    recipe = _with_first_images(_with_its_code(facts.with_kept(recipe)))
+    sets.transform_of(recipe)
+    return recipe
 
 
 def _check_the_labels(recipe: TrainingRecipe) -> None:
@@ -70,10 +87,12 @@ def _with_its_code(recipe: TrainingRecipe) -> TrainingRecipe:
 
 
 def _built(recipe: TrainingRecipe, classes: Sequence[str]) -> Method:
-    recipe = _with_first_images(_with_its_code(facts.with_kept(recipe)))
-    sets.transform_of(recipe)
+    """A login node may have no room for a large model's weights."""
+    recipe = prepared(recipe)
     with torch.random.fork_rng([]):
-        return methods.build(recipe, classes)
+        with contextlib.suppress(Exception), weightless.parameters(LARGE_BYTES):
+            return methods.build(recipe, classes)
+        return methods.build(recipe, classes)  # This fails again if the recipe is to blame.
 
 
 def _with_first_images(recipe: TrainingRecipe) -> TrainingRecipe:

@@ -33,6 +33,7 @@ from train.distributed import device, flight_recorder, process, world
 from train.distributed.world import World
 from train.loop import Training
 from train.monitoring import data_notes
+from train.planning import in_the_job
 from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
@@ -81,7 +82,9 @@ def main(args: argparse.Namespace) -> int:
                 with contextlib.suppress(OSError):  # `hpc clean` looks there.
                     files.write_json(attempt.path / "staged.json", copies, durable=False)
             folder = RunFolder(settings.run.dir or attempt.run)
-            exit_status = Training(settings, data, folder, attempt, ranks).run()
+            settings, plan = in_the_job.settled(settings, data.outputs, ranks)
+            flop = plan.flop if plan and plan.on_gpu else None
+            exit_status = Training(settings, data, folder, attempt, ranks, flop).run()
             if run_state and place.rank == 0:
                 ending = Ending(agreed=exit_status, stop_reason=stopping.reason())
                 attempts.close_attempt(folder, ending)

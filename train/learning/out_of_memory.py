@@ -22,9 +22,14 @@ def explained(
         at_once = math.ceil(batch_size / recipe.train.chunks)
         # Each rank needs at least one image of every chunk.
         smaller = max(2, math.ceil(at_once / 2), math.ceil(batch_size / (batch_size // gpus)))
-        advice = f"Ask for more GPUs, or set train.chunk_size={smaller}."
+        advice = "Use a smaller model.backbone or views.size."
+        if smaller < at_once:
+            advice = f"Ask for more GPUs, or set train.chunk_size={smaller}."
+        untried = ["train.recompute=true"] * (recipe.train.recompute is not True)
+        untried += ["train.shard=all"] * (gpus > 1 and recipe.train.shard != "all")
+        if untried:
+            advice += f" First try {' '.join(untried)}, which leaves the result as it is."
         raise Problem(
             f"a batch of {at_once} in {precision} does not fit on {gpus} GPUs of "
-            f"{capacity / 2**30:.0f} GiB.\n"
-            + (advice if smaller < at_once else "Use a smaller model.backbone or views.size.")
+            f"{capacity / 2**30:.0f} GiB.\n{advice}"
         ) from None

@@ -39,7 +39,7 @@ def wrap_up(
                 from train import report  # matplotlib takes a second to load.
 
                 # Rank 0 can't run a sharded model alone.
-                network = None if recipe.train.is_sharded else learner.network
+                network = None if learner.network.parallel.is_sharded else learner.network
                 figures = report.write(folder.report, folder, data, network, world.threads)
                 log.info(f"Report: {folder.report}")
                 for name, svg in figures.items():

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from hpc.process import heartbeat, logs
+from hpc.scheduler import gpu_types
 from hpc.state.scores import keep
 from hpc.storage.patience import patiently
 from hpc.storage.runfolder import RunFolder
@@ -41,14 +42,15 @@ STARVED_SHARE, STARVED_OVER_STEPS = 0.2, 100
 class Monitor:
     def __init__(
         self, recipe: TrainingRecipe, folder: RunFolder, plan: Plan, world: World,
-        learner: Learner, total: int,
+        learner: Learner, flop: int | None = None,
     ) -> None:  # fmt: skip
         self._config = recipe.log
         self._folder = folder
         self._plan = plan
         self._world = world
         self._learner = learner
-        self._total = total
+        self._total = learner.total_steps
+        self._flop = flop
         opened = partial(MetricsLog, recipe, folder, learner.step)
         self.journal = patiently(opened, folder.metrics) if world.rank == 0 else None
         kept = self.journal.scores if self.journal else []
@@ -158,10 +160,21 @@ class Monitor:
             "step_s": round(took_s / steps, 5),
             "data_wait_fraction": round(min(1.0, self._waited_s / took_s), 4),
             "world_size": self._world.size,
+            **self._arithmetic(took_s / steps),
             **self._first_line,
         }
         self._logged_step, self._logged_at, self._waited_s, self._first_line = step, now, 0.0, {}
         return line
+
+    def _arithmetic(self, step_s: float) -> dict[str, float]:
+        """Return each GPU's rate, and its share of the peak where that is known."""
+        if not self._flop:
+            return {}
+        rate = self._flop / self._world.size / step_s / 1e12
+        is_16_bits = self._learner.network.precision.itemsize == 2
+        peak = gpu_types.peak_tflop_per_s(self._world.bound.name) if is_16_bits else None
+        rates = {"tflop_per_s": rate} | ({"peak_fraction": rate / peak} if peak else {})
+        return {name: float(f"{value:.4g}") for name, value in rates.items()}
 
     def _tell(self, line: dict[str, Any]) -> None:
         step, now = line["step"], time.monotonic()
@@ -169,7 +182,7 @@ class Monitor:
         if now - self._printed_at >= interval_s or step in (1, self._total):
             self._printed_at = now
             left = logs.duration((self._total - step) * line["step_s"])
-            pace = f", {line['images_per_s']:,.0f} images/s, {left} left" if step > 1 else ""
+            pace = f", {_speed_in_words(line)}, {left} left" if step > 1 else ""
             log.info(f"step {step}/{self._total} loss {line['loss']:.4f}{pace}")
         method = self._learner.network.model
         sign = health.collapse(line, self._plan.batch_size, self._total)
@@ -193,3 +206,12 @@ class Monitor:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning(text)
+
+
+def _speed_in_words(line: dict[str, Any]) -> str:
+    words = f"{line['images_per_s']:,.0f} images/s"
+    if "tflop_per_s" in line:
+        words += f", {line['tflop_per_s']:,.1f} TFLOP/s a GPU"
+    return words + (
+        f" ({line['peak_fraction']:.0%} of its peak)" if "peak_fraction" in line else ""
+    )

@@ -16,6 +16,7 @@ from pipelines.rendering.backends import BACKENDS, fastest_backends, is_installe
 from train.data.sets import Data
 from train.distributed.world import World
 from train.learning.learner import Learner
+from train.planning import in_the_job
 
 WARM_UP_STEPS, LEAST_STEPS = 3, 5
 
@@ -23,7 +24,8 @@ WARM_UP_STEPS, LEAST_STEPS = 3, 5
 def measure(data: Data, world: World, seconds: float) -> dict[str, Any]:
     plan, source = data.plan(), data.train
     loader = data.loader(source, world.device, world.threads)
-    learner = Learner(data.recipe, world, data.outputs, plan.steps_per_epoch)
+    recipe, _ = in_the_job.settled(data.recipe, data.outputs, world)
+    learner = Learner(recipe, world, data.outputs, plan.steps_per_epoch)
     mine = share(plan.batch_size, world.rank, world.size)
     # Each measurement reads new files, so that none gains from the page cache.
     steps = itertools.count()

@@ -145,6 +145,10 @@ class TrainConfig:
         """`auto` has been settled by the plan, if there is a GPU's memory to plan for."""
         return self.shard in ("node", "all")
 
+    @property
+    def saves_memory(self) -> bool:
+        return self.is_sharded or self.recompute is True
+
     def compiles_on(self, device_type: str) -> bool:
         """Runs on a CPU are short, so there `auto` saves the minutes that compiling takes."""
         return device_type == "cuda" if self.compile == "auto" else self.compile

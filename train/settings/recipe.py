@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -173,6 +174,18 @@ class TrainingRecipe(Recipe):
             catalog.load("train.checkpoints.trial:build")(self)
         except ModuleNotFoundError as error:
             log.info(f"The job will check and fetch the model, since {error.name} is not here.")
+
+    def check_fit(
+        self, nodes: int, per_node: int, sizes_gib: Sequence[int] | None, *, show: bool
+    ) -> None:
+        if not (sizes_gib or show):
+            return
+        try:
+            check = catalog.load("train.planning.before_queue:check")
+        except ModuleNotFoundError as error:
+            log.info(f"The job will plan its memory, since {error.name} is not here.")
+        else:
+            check(self, nodes, per_node, sizes_gib, show=show)
 
     def check_inputs(self, world_size: int) -> None:
         self._check_batch(world_size)
