@@ -42,6 +42,16 @@ Learner.update = update
 """A prelude for `forked.hpc`."""
 
 
+def checkpoint(run, step):
+    """Return what a run has saved, with each tensor whole."""
+    import torch
+    from torch.utils._pytree import tree_map
+
+    path = Path(run, f"checkpoints/step-{step:08d}.pt")
+    parts = [torch.load(file) for file in sorted(path.glob("part-*")) or [path]]
+    return tree_map(lambda *x: torch.cat(x) if x[1:] and torch.is_tensor(x[1]) else x[0], *parts)
+
+
 def command(*words):
     return [sys.executable, "-m", "hpc", *map(str, words)]
 

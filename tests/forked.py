@@ -19,18 +19,19 @@ ONE_WORKER = {"SLURM_CPUS_PER_TASK": "1"}
 """A rank starts a worker for each of its CPUs, and that takes longer than a test's few views."""
 
 
-def hpc(*words, ranks=1, expect=0, env=None, prelude=""):
+def hpc(*words, prelude="", **how):
     """Run a command on each rank, as a launcher like torchrun would. Return all that they print."""
-    return call(_command, list(map(str, words)), prelude, ranks=ranks, expect=expect, env=env)
+    return call(_command, list(map(str, words)), prelude, **how)
 
 
-def call(function, *arguments, ranks=1, expect=0, env=None):
+def call(function, *arguments, ranks=1, expect=0, env=None, nodes=1):
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     with tempfile.NamedTemporaryFile() as log:
         children = []
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+            place |= {"SLURMD_NODENAME": f"node{rank % nodes}"} if nodes > 1 else {}
             variables = os.environ | meeting | place | ONE_WORKER | (env or {})
             start = (function, arguments, variables, log.name)
             children.append(_context.Process(target=_rank, args=start, daemon=False))

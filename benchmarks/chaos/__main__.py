@@ -17,6 +17,7 @@ from benchmarks import chaos, images
 from benchmarks.chaos.faults import FAULTS
 from benchmarks.chaos.subject import BRAKE, RANKS, STALL_S, Lost, Subject
 from hpc.storage import files
+from train.checkpoints import loading
 
 METHODS = ("simclr.yaml", "byol.yaml")
 SETTINGS = [
@@ -110,7 +111,7 @@ def bring_on(run: Subject, blows: list[Blow]) -> Counter[str]:
 
 
 def compare(run: Subject, unbroken: Subject, steps: int) -> None:
-    ours, theirs = (torch.load(each.folder.checkpoint(steps))["model"] for each in (run, unbroken))
+    ours, theirs = (loading.read(each.folder, steps)["model"] for each in (run, unbroken))
     if not all(torch.equal(ours[name], theirs[name]) for name in theirs):
         raise Lost("its weights differ from the unbroken run's")
     if [line["step"] for line in files.read_lines(run.folder.metrics)] != [*range(1, steps + 1)]:
@@ -120,9 +121,9 @@ def compare(run: Subject, unbroken: Subject, steps: int) -> None:
             raise Lost(f"{log.name} has a traceback")
 
 
-def part(scratch: Path, seed: int, count: int, *, on_slurm: bool) -> Counter[str]:
+def part(scratch: Path, seed: int, count: int, shard: str, *, on_slurm: bool) -> Counter[str]:
     steps, method = (12 if on_slurm else 6) * count + 130, METHODS[seed % len(METHODS)]
-    words = [method, *SETTINGS, f"train.steps={steps}"]
+    words = [method, *SETTINGS, f"train.steps={steps}", f"train.shard={shard}"]
     images.jpegs(scratch / "images", 99, 16, 16, classes=3)
     (scratch / "brake.py").write_text(BRAKE)
     (scratch / "braked").touch()
@@ -137,7 +138,8 @@ def part(scratch: Path, seed: int, count: int, *, on_slurm: bool) -> Counter[str
         unbroken.launcher.wait()
         compare(run, unbroken, steps)
         done.update({"restarts": run.status().restarts, method: done["faults"]})
-    return done + Counter({"on Slurm": done["faults"] * on_slurm})
+    kinds = {"on Slurm": on_slurm, "sharded": shard != "false"}
+    return done + Counter({kind: done["faults"] * is_so for kind, is_so in kinds.items()})
 
 
 def main() -> None:
@@ -145,12 +147,13 @@ def main() -> None:
     parser.add_argument("--on", choices=("local", "slurm"), default="local")
     parser.add_argument("--faults", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shard", choices=("false", "node", "all"), default="false")
     parser.add_argument("--tally", type=Path, help="a file in which the parts add up")
     args = parser.parse_args()
     (scratch := Path(tempfile.mkdtemp(prefix="chaos-"))).chmod(0o777)
     began = time.monotonic()
     try:
-        done = part(scratch, args.seed, args.faults, on_slurm=args.on == "slurm")
+        done = part(scratch, args.seed, args.faults, args.shard, on_slurm=args.on == "slurm")
     except Lost as lost:
         sys.exit(f"The run is lost: {lost}\nIts logs are in {scratch}.")
     shutil.rmtree(scratch)
@@ -159,7 +162,9 @@ def main() -> None:
     if args.tally:
         with args.tally.open("a") as file:
             print(
-                json.dumps({"part": f"{args.on} {args.faults} {args.seed}", "counts": done}),
+                json.dumps(
+                    {"part": f"{args.on} {args.faults} {args.seed} {args.shard}", "counts": done}
+                ),
                 file=file,
             )
         parts = {line["part"]: Counter(line["counts"]) for line in files.read_lines(args.tally)}

@@ -14,6 +14,7 @@ from tests.driver import (
     Brake,
     assert_same_losses,
     assert_same_run,
+    checkpoint,
     command,
     hpc,
     losses,
@@ -104,14 +105,18 @@ def test_where_signals_reach_the_images_mount_too_no_run_is_lost(
     assert_same_run("run", unbroken_run)
 
 
-def test_dino_is_preempted_goes_on_with_other_ranks_and_matches_an_unbroken_run(
+def test_sharded_dinov2_is_preempted_goes_on_with_other_ranks_and_matches_an_unbroken_run(
     cluster, image, start
 ):
-    words = ["dino.yaml", "train.steps=24", "train.batch_size=22", "train.precision=fp64"]
+    words = ["dinov2.yaml", "train.steps=24", "train.batch_size=22", "train.precision=fp64"]
     words += ["method.frozen_epochs=0.01", "train.device=cpu", "eval.enabled=false"]
-    words += ["log.report=false", f"container.image={image}"]
+    words += [
+        "log.report=false",
+        f"container.image={image}",
+        "model={vit_depth: 2, drop_path: 0.3}",
+    ]
     hpc("submit", *words, "run.dir=unbroken", "--wait")
-    brake, ranks = Brake(), ["cluster.nodes=1-2", "cluster.gpus_per_node=2"]
+    brake, ranks = Brake(), ["cluster.nodes=1-2", "cluster.gpus_per_node=2", "train.shard=node"]
     waiting = start(command("submit", *words, *ranks, "run.dir=run", "--wait"), brake.env)
     wait_for_step("run", 6)
     # This job takes one of the nodes, and keeps it.
@@ -122,7 +127,7 @@ def test_dino_is_preempted_goes_on_with_other_ranks_and_matches_an_unbroken_run(
     assert waiting.returncode == 0, output
     assert [metrics("run")[at]["world_size"] for at in (0, -1)] == [4, 2]
     assert_same_losses("run", "unbroken")
-    ours, theirs = (torch.load(f"{n}/checkpoints/step-00000024.pt") for n in ("run", "unbroken"))
+    ours, theirs = (checkpoint(name, 24) for name in ("run", "unbroken"))
     torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=1e-8)
 
 

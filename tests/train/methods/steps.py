@@ -56,12 +56,15 @@ def _two_steps(settings, ranks):
         else:
             with waits:
                 losses.append(step(0.01, groups)["loss"])
+    state, weights = learner.network.model.state_dict(), [*learner.network.model.parameters()]
     return {
         "losses": sum_over_ranks(torch.stack(losses)),
         "model": {
             name: each.full_tensor() if hasattr(each, "full_tensor") else each
-            for name, each in learner.network.model.state_dict().items()
+            for name, each in state.items()
         },
+        "share held": sum(getattr(x, "_local_tensor", x).numel() for x in weights)
+        / sum(x.numel() for x in weights),
         "waits": waits.found,
         "later graphs": counters["stats"]["unique_graphs"] - graphs,
         "breaks": list(counters.pop("graph_break", ())),

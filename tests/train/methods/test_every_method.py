@@ -10,7 +10,7 @@ import torch
 from hpc.errors import InputError
 from hpc.settings import recipe
 from tests import forked
-from tests.driver import STOP_AT_FOUR, blocks, hpc, losses, metrics
+from tests.driver import STOP_AT_FOUR, blocks, checkpoint, hpc, losses, metrics
 from tests.train.methods import steps
 from train import methods
 from train.settings.config import METHODS
@@ -38,7 +38,7 @@ def _the_example_from_the_docs():
 
 
 def last_checkpoint(run):
-    state = torch.load(f"{run}/checkpoints/step-00000006.pt", weights_only=True)
+    state = checkpoint(run, 6)
     return state["model"], state["optimizer"]
 
 
@@ -94,11 +94,11 @@ def two_steps(tmp_path_factory):
     """Return a function that gives every method's results with some settings, computed once."""
     folder, done = tmp_path_factory.mktemp("steps"), {}
 
-    def results(*more, ranks=1):
+    def results(*more, ranks=1, nodes=1):
         if (more, ranks) not in done:
             # AdamW keeps its count of steps on the host, where reading it is no wait.
             words = [*IN_FP64, "optim.name=lars", "train.clip_norm=1", *more]
-            forked.call(steps.take, RECIPES, words, folder / "out.pt", ranks=ranks)
+            forked.call(steps.take, RECIPES, words, folder / "out.pt", ranks=ranks, nodes=nodes)
             done[more, ranks] = torch.load(folder / "out.pt")
         return done[more, ranks]
 
@@ -115,6 +115,22 @@ def test_with_batch_norm_frozen_chunks_on_three_ranks_train_as_the_whole_batch(n
     chunked = two_steps("train.batch_norm=frozen", "train.chunk_size=4", ranks=3)[name]
     assert_alike(chunked, two_steps("train.batch_norm=frozen")[name])
     assert chunked["waits"] == []
+
+
+@EACH_METHOD
+@pytest.mark.parametrize(
+    ("words", "ranks", "nodes"),
+    [
+        (["train.shard=all", "train.recompute=true"], 2, 1),
+        (["train.shard=all"], 3, 1),
+        (["train.shard=node"], 4, 2),
+    ],
+    ids=["2 recomputed", "3", "2x2"],
+)
+def test_sharded_ranks_train_as_one(name, words, ranks, nodes, two_steps):
+    sharded = two_steps(*words, ranks=ranks, nodes=nodes)[name]
+    assert_alike(sharded, two_steps()[name])
+    assert (sharded["waits"], sharded["share held"] < 0.6) == ([], True)
 
 
 @EACH_METHOD
@@ -146,7 +162,7 @@ torch.amp.GradScaler = functools.partial(torch.amp.GradScaler, init_scale=2.0**1
 
 
 ODD = """
-import torch
+import copy, torch
 from train.methods import Method, encode
 
 class Odd(Method):
@@ -154,24 +170,41 @@ class Odd(Method):
         super().__init__(recipe, classes)
         self.unused = torch.nn.Linear(2, 2)
         self.only_in_the_loss = torch.nn.Parameter(torch.ones(self.width))
+        self.scalar = torch.nn.Parameter(torch.tensor(1.0))
+        self.average = copy.deepcopy(self.encoder).requires_grad_(False)
+        # Each first weight depends on all the rows of an earlier one.
+        self.first, self.second = torch.nn.Linear(80, 80), torch.nn.Linear(80, 80)
+        self.second.weight.data.copy_(self.first.weight.T / self.first.weight.norm())
 
     def forward(self, batch):
-        return {"features": encode(self.encoder, batch.views) + NOISE}
+        features = encode(self.encoder, batch.views) + encode(self.average, batch.views)
+        return {"features": features + NOISE}
 
     def loss(self, outputs, labels, step):
-        return {"loss": step.mean((outputs["features"] * self.only_in_the_loss - 1) ** 2)}
+        weighed = outputs["features"] * self.only_in_the_loss * self.scalar
+        return {"loss": step.mean((weighed - 1) ** 2)}
+
+    def after_step(self, outputs, step):
+        for own, theirs in zip(self.average.parameters(), self.encoder.parameters()):
+            own.data = (own.data + theirs.data) / 2
+        self.only_in_the_loss /= self.only_in_the_loss.std() + 1
 """
 
 
-@pytest.mark.parametrize("chunks", [[], ["train.chunk_size=4"]], ids=str)
-def test_a_parameter_may_be_unused_or_used_only_by_the_loss(chunks):
+@pytest.mark.parametrize(
+    "more", ["train.clip_norm=0.1", "train.chunk_size=4", "train.freeze_encoder=true"]
+)
+def test_a_method_may_do_what_it_likes_with_its_parameters(more):
     Path("mine.py").write_text(ODD.replace("NOISE", "0"))
     words = ["train", "simclr.yaml", "train.objective=mine:Odd", "run.code=mine.py", *IN_FP64]
-    for ranks in (1, 2):
-        forked.hpc(*words, *chunks, f"run.dir={ranks}", ranks=ranks)
-    one, two = last_checkpoint(1)[0], last_checkpoint(2)[0]
-    torch.testing.assert_close(one, two, rtol=0, atol=1e-8)
-    assert (one["only_in_the_loss"] != 1).any()
+    words += ["model={backbone: vit, vit_depth: 2, vit_width: 48, patch_size: 7}", more]
+    words += ["optim={name: sgd, weight_decay: 0.1}"]
+    forked.hpc(*words, "run.dir=one")
+    one = last_checkpoint("one")[0]
+    assert (one["only_in_the_loss"].std() > 0, one["scalar"] != 1) == (True, True)
+    for shard in ("false", "all"):
+        forked.hpc(*words, f"train.shard={shard}", f"run.dir=by-{shard}", ranks=2)
+        torch.testing.assert_close(last_checkpoint(f"by-{shard}")[0], one, rtol=0, atol=1e-8)
 
 
 def test_random_numbers_that_depend_on_the_rank_are_warned_of():
