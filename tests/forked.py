@@ -15,6 +15,8 @@ _context.set_forkserver_preload([
     "train.commands.train",
 ])  # fmt: skip
 
+LIMIT_S = 300
+
 ONE_WORKER = {"SLURM_CPUS_PER_TASK": "1"}
 """A rank starts a worker for each of its CPUs, and that takes longer than a test's few views."""
 
@@ -37,7 +39,7 @@ def call(function, *arguments, ranks=1, expect=0, env=None, nodes=1):
             children.append(_context.Process(target=_rank, args=start, daemon=False))
             children[-1].start()
         try:
-            children[0].join(300)
+            children[0].join(LIMIT_S)
             for child in children[1:]:
                 child.join(30 if children[0].exitcode == 0 else 0.5)
         finally:
