@@ -6,13 +6,19 @@ torch draws a mask for a rank's whole batch, so the result would depend on the n
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+STEPS = 2**24
+"""A random number is one of so many."""
+
+_Bits = TypeVar("_Bits", Tensor, NDArray[np.int64], int)
 _BITS = 2**32 - 1
 _BY_CHANNEL = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _NOISE: dict[Any, tuple[Any, bool]] = {
@@ -35,32 +41,50 @@ class Dice:
         """The context of a forward pass. Watching every call to torch takes time, so this is
         `PerImageFunctions` only for a model that needs it."""
 
-    def start(self, keys: Tensor) -> None:
-        self.keys, self._calls = keys, 0
+    def start(self, keys: Tensor, places: range | None = None, step_key: int = 0) -> None:
+        """`places` has the images' positions in the global batch, which has `step_key`."""
+        self.keys, self.places = keys, places or range(len(keys))
+        self._step_key, self._shared_calls = step_key, 0
+        self._calls = keys.new_zeros(())  # With an int, each block would be compiled anew.
 
     def uniforms(self, *shape: int) -> Tensor:
         """Return new numbers in [0, 1), shaped (images, *shape)."""
-        self._calls += 1
+        self._calls = self._calls + 1
         high, low = self.keys[:, None] >> 32, self.keys[:, None] & _BITS
         places = torch.arange(math.prod(shape), device=self.keys.device)
         bits = _mixed(_mixed(places ^ _mixed(low ^ self._calls)) ^ high)
-        return ((bits >> 8).float() / 2**24).view(-1, *shape)
+        return ((bits >> 8).float() / STEPS).view(-1, *shape)
+
+    def shared(self, names: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return a new integer below `STEPS` for each name, on the host. All ranks get the same."""
+        self._shared_calls += 1
+        high, low = self._step_key >> 32, self._step_key & _BITS
+        return _mixed(_mixed(names ^ _mixed(low ^ self._shared_calls)) ^ high) >> 8
 
 
-def _mixed(bits: Tensor) -> Tensor:
+def _mixed(bits: _Bits) -> _Bits:
     """A hash of 32 bits. Its products fit in int64, so that every device computes the same."""
     for _ in range(2):
         bits = ((bits >> 16) ^ bits) * 0x45D9F3B & _BITS
     return (bits >> 16) ^ bits
 
 
+def from_host(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Send what the host has chosen to the model's device, without waiting for a GPU."""
+    tensor = torch.from_numpy(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 class PerImage(nn.Module):
     """Takes the place of a dropout or drop-path layer. An image's rows must be neighbours."""
 
-    def __init__(self, layer: nn.Module, dice: Dice) -> None:
+    def __init__(self, layer: nn.Module, dice: Dice, device: torch.device) -> None:
         super().__init__()
         self.layer, self.dice = layer, dice
-        self.p: float = getattr(layer, str(_rate_of(layer)))
+        self.p = rate_of(layer)
+        self._traced_p = torch.tensor(self.p, dtype=torch.float64, device=device)
+        """As a tensor, the rate lets blocks with different rates share their compiled code."""
+
         self._rescales = getattr(layer, "scale_by_keep", True) and self.p < 1
         self.train(layer.training)
 
@@ -73,8 +97,9 @@ class PerImage(nn.Module):
             else 1 + isinstance(self.layer, _BY_CHANNEL)
         )
         shape = (*x.shape[:axes], *[1] * (x.ndim - axes))
-        kept = self.dice.uniforms(math.prod(shape) // len(self.dice.keys)).view(shape) >= self.p
-        return x * kept / (1 - self.p) if self._rescales else x * kept
+        p = self._traced_p if torch.compiler.is_compiling() else self.p
+        kept = self.dice.uniforms(math.prod(shape) // len(self.dice.keys)).view(shape) >= p
+        return x * kept / (1 - p) if self._rescales else x * kept
 
 
 class PerImageFunctions(TorchFunctionMode):
@@ -108,18 +133,24 @@ class PerImageFunctions(TorchFunctionMode):
 
 
 def draw_per_image(model: nn.Module, dice: Dice) -> None:
-    for name, layer in list(model.named_modules(remove_duplicate=False)):
-        if (rate := _rate_of(layer)) and getattr(layer, rate):
-            model.set_submodule(name, PerImage(layer, dice))
+    device = next(model.parameters(), dice.keys).device
+    found = {name: x for name, x in model.named_modules(remove_duplicate=False) if rate_of(x)}
+    for name, layer in found.items():
+        model.set_submodule(name, PerImage(layer, dice, device))
 
 
 def turn_off(model: nn.Module) -> None:
     for layer in model.modules():
-        if rate := _rate_of(layer):
-            setattr(layer, rate, 0.0)
+        if name := _rates_name(layer):
+            setattr(layer, name, 0.0)
 
 
-def _rate_of(layer: nn.Module) -> str | None:
+def rate_of(layer: nn.Module) -> float:
+    """Return how much a layer drops, which is 0 unless it is dropout or drop-path."""
+    return getattr(layer, name) if (name := _rates_name(layer)) else 0.0
+
+
+def _rates_name(layer: nn.Module) -> str | None:
     """Return the name of the attribute that says how much a layer drops, if it is such a layer."""
     if isinstance(layer, (nn.Dropout, *_BY_CHANNEL)) or getattr(layer, "mode", None) == "row":
         return "p"  # The second is torchvision's StochasticDepth.

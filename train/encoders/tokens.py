@@ -5,7 +5,7 @@ Methods need this to mask or drop patches, and to take crops of another size tha
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +34,9 @@ class Transformer:
     """How the model's own library resamples positions."""
 
     mask_token: Tensor | None = None
+
+    layers_for_pool: Callable[[int, Tensor | None], Layers] | None = None
+    """Cheaper layers, whose last block computes only the tokens that `pool` reads."""
 
     @property
     def width(self) -> int:
@@ -65,6 +68,10 @@ class Transformer:
 
     def features(self, views: Tensor) -> Tensor:
         return self.pool(self.run(self.placed(self.patches(views))))
+
+    def features_alone(self, views: Tensor) -> Tensor:
+        """Return the same as `features`, but spare the last block the patches where it can."""
+        return replace(self, layers=self.layers_for_pool or self.layers).features(views)
 
 
 def class_token(tokens: Tensor) -> Tensor:

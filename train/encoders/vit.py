@@ -61,22 +61,27 @@ class Vit(nn.Module):
             embedding=embedding,
             prefix=prefix,
             positions=unplaced if positions is None else positions[:, -patches:],
-            layers=self._rotary_layers if positions is None else [*self.blocks, self.norm],
+            layers=self._layers,
+            layers_for_pool=None if self.pools_patches else partial(self._layers, wanted=1),
             pool=self.pool,
         )
 
     def pool(self, tokens: Tensor) -> Tensor:
         return tokens[:, self.prefix :].mean(1) if self.pools_patches else tokens[:, 0]
 
-    def _rotary_layers(self, side: int, kept: Tensor | None) -> Layers:
+    def _layers(self, side: int, kept: Tensor | None, wanted: int | None = None) -> Layers:
+        angles = self._angles(side, kept) if self.pos_embed is None else None
+        *blocks, last = (partial(block, angles=angles) for block in self.blocks)
+        return [*blocks, partial(last, wanted=wanted) if wanted else last, self.norm]
+
+    def _angles(self, side: int, kept: Tensor | None) -> Tensor:
         """A head's values turn in pairs: half with a patch's row, and half with its column."""
         count, like = self.shape.width // self.shape.heads // 4, self.cls_token
         places = 2 * (torch.stack(grid(side, like.device), -1).to(like.dtype) + 0.5) / side - 1
         periods = ROTARY_BASE ** (torch.arange(count, device=like.device, dtype=like.dtype) / count)
         angles = (2 * math.pi * places[..., None] / periods).flatten(1)
         angles = angles[None] if kept is None else F.embedding(kept, angles)
-        angles = F.pad(angles, (0, 0, self.prefix, 0))[:, None]  # The prefix has no place.
-        return [*(partial(block, angles=angles) for block in self.blocks), self.norm]
+        return F.pad(angles, (0, 0, self.prefix, 0))[:, None]  # The prefix has no place.
 
 
 class Block(nn.Module):
@@ -99,9 +104,12 @@ class Block(nn.Module):
         self.ls1, self.ls2 = (LayerScale(width, None if rotary else layer_scale) for _ in "12")
         self.drop_path = DropPath(drop_path)
 
-    def forward(self, tokens: Tensor, angles: Tensor | None = None) -> Tensor:
-        attended = _scaled(self.ls1(self.attn(self.norm1(tokens), angles)), self.gamma_1)
-        mixed: Tensor = tokens + self.drop_path(attended)
+    def forward(
+        self, tokens: Tensor, angles: Tensor | None = None, wanted: int | None = None
+    ) -> Tensor:
+        """With `wanted`, it returns only so many of the first tokens."""
+        attended = _scaled(self.ls1(self.attn(self.norm1(tokens), angles, wanted)), self.gamma_1)
+        mixed: Tensor = tokens[:, :wanted] + self.drop_path(attended)
         refined: Tensor = self.drop_path(
             _scaled(self.ls2(self.mlp(self.norm2(mixed))), self.gamma_2)
         )
@@ -143,13 +151,13 @@ class Attention(nn.Module):
         self.qkv = linear(width, 3 * width, bias=bias)
         self.proj = linear(width, width)
 
-    def forward(self, tokens: Tensor, angles: Tensor | None) -> Tensor:
+    def forward(self, tokens: Tensor, angles: Tensor | None, wanted: int | None) -> Tensor:
         query, key, value = (
             self.qkv(tokens).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         )
         if angles is not None:
             query, key = (_turned(each, angles) for each in (query, key))
-        attended = F.scaled_dot_product_attention(query, key, value)
+        attended = F.scaled_dot_product_attention(query[:, :, :wanted], key, value)
         mixed: Tensor = self.proj(attended.transpose(1, 2).flatten(2))
         return mixed
 

@@ -2,6 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +13,8 @@ from hpc.errors import Problem
 from hpc.process import heartbeat
 from hpc.storage import cache
 from train.distributed.world import World
+from train.encoders.blocks import blocks_in
+from train.methods import Method
 from train.settings.config import TrainConfig
 
 log = logging.getLogger(__name__)
@@ -36,11 +41,18 @@ class Compiler:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=world.device))
         self.check("The compiler needs gcc, g++ and Python.h, as in our image.")
 
-    def compiled(self, model: nn.Module) -> nn.Module:
+    def compiled(self, model: Method) -> nn.Module:
         """Return the module to call. Its first call compiles it."""
         if not self.is_on:
             return model
-        log.info(f"Compiling the model. That takes minutes, unless it is in {cache.folder()}.")
+        by_blocks = goes_by_blocks(model, self._config)
+        how = "block by block" if by_blocks else "as one graph"
+        log.info(
+            f"Compiling the model {how}. That takes a while, unless it is in {cache.folder()}."
+        )
+        if by_blocks:
+            _compile_blocks(model)
+            return model
         # Each shape gets its own kernels. There are two at most, since chunks differ by an image.
         module = torch.compile(model, dynamic=False)
         assert isinstance(module, nn.Module)
@@ -66,6 +78,43 @@ class Compiler:
             return True
         self._faults.append(" ".join(str(record.exc_info[1]).partition("\n\n")[0].split())[:300])
         return "TORCH_LOGS" in os.environ
+
+
+def goes_by_blocks(model: Method, config: TrainConfig) -> bool:
+    """Whether each block is compiled alone.
+
+    A transformer's blocks are all alike, so one is compiled for all. A ConvNet's differ, and its
+    stem and the joints between its blocks gain from fusing, so it is one graph where it can be.
+    """
+    if config.recompute is True or config.shard in ("node", "all"):
+        return True
+    blocks = blocks_in(model)
+    return any(not any(isinstance(x, nn.Conv2d) for x in block.modules()) for block in blocks)
+
+
+def _compile_blocks(model: Method) -> None:
+    """Compile inside each block's `__call__`, so that hooks stay outside the graphs."""
+    # All blocks are variants of one function, and torch would stop compiling after a few.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+    # DDP sends gradients between blocks anyway, and has no need to cut their graphs.
+    torch._dynamo.config.optimize_ddp = False
+    compiled = torch.compile(_call, dynamic=False)
+
+    def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Scoring has shapes of its own, and stays uncompiled."""
+        return (compiled if model.training else _call)(function, *args, **kwargs)
+
+    for block in blocks_in(model):
+        # A bound method of one of torch's own classes would be compiled again for each block.
+        block.forward = partial(
+            run, vars(block).get("forward", partial(type(block).forward, block))
+        )
+    for name in model.fused:
+        setattr(model, name, partial(run, getattr(model, name)))
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _configure(config: TrainConfig, world: World) -> None:

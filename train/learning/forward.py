@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from hpc.errors import InputError
+from pipelines.plan import image_keys
 from train.distributed.world import World
 from train.encoders import dropout
+from train.encoders.drop_path import skip_dropped_rows
 from train.learning.compiling import Compiler
 from train.learning.recomputing import recompute_blocks
 from train.methods import Batch, Outputs
@@ -35,22 +37,28 @@ class Forward:
         self._recipe, self._network, self._world = recipe, network, world
         self._steps_per_epoch = steps_per_epoch
         self._dice = dropout.Dice()
-        dropout.draw_per_image(network.model, self._dice)
+        # Each of these may wrap the blocks' `forward`, and the compiler's must be the innermost.
         self.compiler = Compiler(recipe.train, world)
+        module = self.compiler.compiled(network.model)
+        if recipe.train.edition > 1:
+            skip_dropped_rows(network.model, self._dice)
+        dropout.draw_per_image(network.model, self._dice)
         if recipe.train.recompute is True:
             recompute_blocks(network.model, self._dice)
-        self._wrapped = wrap(self.compiler.compiled(network.model))
+        self._wrapped = wrap(module)
 
     def __call__(self, step: int, inputs: Inputs, places: range, chunk: int = 0) -> Outputs:
         """`places` has the images' positions in the global batch."""
         (groups, keys), dtype = inputs, self._network.dtype
-        self._dice.start(keys.contiguous())
+        after = self._recipe.train.batch_size  # No image has this place, so its key is the step's.
+        (step_key,) = image_keys(self._recipe.run.seed, step, slice(after, after + 1))
+        self._dice.start(keys.contiguous(), places, int(step_key))
         self._seeded_generator(step, chunk)
         are_rows = self._recipe.views.kind == "none"
         groups = {name: _dense(views, are_rows).to(dtype) for name, views in groups.items()}
         epoch = keys.new_full((), step / self._steps_per_epoch, dtype=dtype)
         with self._network.autocast(), self._dice.functions:
-            outputs = self._wrapped(Batch(groups, self._dice.uniforms, epoch))
+            outputs = self._wrapped(Batch(groups, self._dice.uniforms, epoch, places))
         _check_outputs(outputs, len(keys), self._recipe.train.objective)
         return {name: x.to(dtype) if x.is_floating_point() else x for name, x in outputs.items()}
 

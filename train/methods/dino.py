@@ -53,6 +53,7 @@ class Dino(Method):
     view_counts = range(2, 1000)
     evaluated = "teacher"
     starts_as: ClassVar[Start] = "dino"
+    fused: ClassVar[tuple[str, ...]] = ("heads",)
     against_collapse = "Lower method.teacher_temperature, or raise method.momentum."
     centre: Tensor
 
@@ -65,22 +66,27 @@ class Dino(Method):
 
     def forward(self, batch: Batch) -> Outputs:
         features = torch.cat([encode(self.encoder, views) for views in batch.groups.values()], 1)
-        taught = self.teacher.head(encode(self.teacher.encoder, batch.views))
-        projections = self.head.project(features)
+        teachers_features = encode(self.teacher.encoder, batch.views)
+        return {"features": features} | self.heads(features, teachers_features, batch.epoch)
+
+    def heads(self, features: Tensor, teachers_features: Tensor, epoch: Tensor) -> Outputs:
+        projections, taught = self.head.project(features), self.teacher.head(teachers_features)
         return {
-            "features": features,
             "projections": projections,
             "logits": self.head.logits(projections),
-            "targets": self.targets(taught, self.centre, batch.epoch),
+            "targets": self.targets(taught, self.centre, epoch),
             "taught": taught,
         }
 
     def targets(self, taught: Tensor, centre: Tensor, epoch: Tensor) -> Tensor:
         """Centring keeps one output from winning, and sharpening keeps all from being equal."""
+        return ((taught - centre) / self.teacher_temperature(epoch)).softmax(-1)
+
+    def teacher_temperature(self, epoch: Tensor) -> Tensor:
         first, last = self.config.first_teacher_temperature, self.config.teacher_temperature
         warmed = (epoch / self.config.temperature_epochs).clamp(max=1)
         temperature: Tensor = first + (last - first) * warmed
-        return ((taught - centre) / temperature).softmax(-1)
+        return temperature
 
     def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
         targets, logits = outputs["targets"].detach(), outputs["logits"]
@@ -119,5 +125,10 @@ class Head(nn.Module):
         return F.normalize(projections, dim=-1)
 
     def logits(self, projections: Tensor) -> Tensor:
-        directions = F.normalize(self.prototypes, dim=1)
-        return projections @ (directions if self.lengths is None else directions * self.lengths).T
+        return projections @ self.vectors().T
+
+    def vectors(self) -> Tensor:
+        """Return the prototypes at their lengths."""
+        norms = torch.linalg.vector_norm(self.prototypes, dim=1, keepdim=True).clamp(min=1e-12)
+        vectors: Tensor = self.prototypes * ((1 if self.lengths is None else self.lengths) / norms)
+        return vectors

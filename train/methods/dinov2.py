@@ -2,7 +2,8 @@
 spreads the features out.
 
 One of each image's two large views is masked, where the paper masks a random half of all of them.
-So every image has as many masked views, and no tensor's shape depends on chance.
+How much of it is masked depends on the image's position in the global batch, and is evenly spread,
+as the authors' shares are. So no tensor's shape depends on chance.
 """
 
 import math
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from annotated_types import Ge
@@ -17,7 +19,9 @@ from torch import Tensor
 
 from hpc.errors import InputError, SettingError
 from hpc.settings.values import NonNegative, Positive, Share
-from train.encoders.layers import encode, flat
+from train.encoders.cross_entropy import cross_entropy
+from train.encoders.dropout import from_host
+from train.encoders.layers import flat
 from train.encoders.vit import grid
 from train.methods.dino import Dino
 from train.methods.method import Batch, Metrics, Outputs, Step, token_parameter
@@ -25,6 +29,8 @@ from train.settings.recipe import TrainingRecipe
 
 BLOCKS = 4
 EPSILON = 1e-8
+GOLDEN = (math.sqrt(5) - 1) / 2
+"""The fractions of its multiples are evenly spread, in any run of them."""
 
 
 class Dinov2(Dino):
@@ -52,6 +58,7 @@ class Dinov2(Dino):
 
     view_counts = range(2, 3)
     starts_as = "dinov2"
+    fused = ("all_heads",)
     patch_centre: Tensor
 
     def __init__(self, recipe: TrainingRecipe, classes: Sequence[str] = ()) -> None:
@@ -65,57 +72,85 @@ class Dinov2(Dino):
     def forward(self, batch: Batch) -> Outputs:
         student, teacher = self.transformer(), self.transformer(self.teacher.encoder)
         views, patches = flat(batch.views), student.side(batch.views.shape[-1]) ** 2
-        slots, used = self.choose_masks(batch, patches)
+        slots, used, computed = self.choose_masks(batch, patches)
         masked = used.new_zeros(len(slots), 2 * patches).scatter(1, slots, used)
         token = self.mask_token if student.mask_token is None else student.mask_token
         embedded = torch.where(masked.view(-1, patches, 1), token, student.patches(views))
         tokens = student.run(student.placed(embedded))
         teachers_tokens = teacher.run(teacher.placed(teacher.patches(views)))
 
-        def in_slots(tokens: Tensor) -> Tensor:
-            return (
-                tokens[:, -patches:]
-                .reshape(len(slots), 2 * patches, -1)
-                .take_along_dim(slots[..., None], 1)
-            )
+        features = [student.pool(tokens).unflatten(0, (-1, 2))]
+        for group in list(batch.groups.values())[1:]:
+            features.append(student.features_alone(flat(group)).unflatten(0, group.shape[:2]))
+        whole = torch.cat(features, 1), teacher.pool(teachers_tokens).unflatten(0, (-1, 2))
 
-        # The patches' logits are large, so only each image's loss leaves this function.
-        patch_logits = self.head(in_slots(tokens)).to(self.centre.dtype)
-        patches_taught = self.teacher.head(in_slots(teachers_tokens))
-        targets = self.targets(patches_taught, self.patch_centre, batch.epoch)
-        losses = -(targets * (patch_logits / self.recipe.train.temperature).log_softmax(-1)).sum(-1)
+        length, slot = tokens.shape[1], slots.flatten()[computed]
+        view = 2 * (computed // slots.shape[1]) + slot // patches
+        chosen = (view + 1) * length - patches + slot % patches
+        parts = [each.flatten(0, 1).index_select(0, chosen) for each in (tokens, teachers_tokens)]
+        if batch.places.step > 1:  # Chunks differ in this number, and should share compiled code.
+            for each in (*parts, computed):
+                torch._dynamo.maybe_mark_dynamic(each, 0)
+        return {"features": whole[0]} | self.all_heads(whole, parts, used, computed, batch.epoch)
 
-        small = [encode(self.encoder, group) for group in list(batch.groups.values())[1:]]
-        features = torch.cat([student.pool(tokens).unflatten(0, (-1, 2)), *small], 1)
-        taught = self.teacher.head(teacher.pool(teachers_tokens).unflatten(0, (-1, 2)))
-        projections = self.head.project(features)
+    def all_heads(
+        self, whole: Sequence[Tensor], parts: Sequence[Tensor], used: Tensor, computed: Tensor,
+        epoch: Tensor,
+    ) -> Outputs:  # fmt: skip
+        """`whole` has the student's and the teacher's features, and `parts` their patches.
+
+        The patches' logits are large, so only each image's sums leave this function.
+        """
+        student, teacher, dtype = self.head, self.teacher.head, self.centre.dtype
+        vectors, teachers_vectors = student.vectors().T, teacher.vectors().T
+
+        def sum_by_image(rows: Tensor) -> Tensor:
+            in_slots = rows.new_zeros(used.numel(), rows.shape[1]).index_copy(0, computed, rows)
+            return (in_slots.unflatten(0, used.shape) * used[..., None]).sum(1)
+
+        # The temperatures and the centre go into the products, which spares passes over them.
+        taught_patches, sharpness = teacher.project(parts[1]), 1 / self.teacher_temperature(epoch)
+        centred = torch.addmm(
+            -sharpness * self.patch_centre, sharpness * taught_patches, teachers_vectors
+        )
+        logits = (student.project(parts[0]) / self.recipe.train.temperature) @ vectors
+        losses = cross_entropy(logits, centred.softmax(1, dtype=dtype))
+
+        projections, taught = (
+            student.project(whole[0]),
+            teacher.project(whole[1]) @ teachers_vectors,
+        )
         return {
-            "features": features,
             "projections": projections,
-            "logits": self.head.logits(projections),
-            "targets": self.targets(taught, self.centre, batch.epoch),
+            "logits": projections @ vectors,
+            "targets": self.targets(taught, self.centre, epoch),
             "taught": taught,
-            "patch_losses": (losses * used).sum(1) / used.sum(1),
-            "patches_taught": (patches_taught * used[..., None]).sum(1, dtype=self.centre.dtype),
-            "patches_masked": used.sum(1).to(self.centre.dtype),
+            "patch_losses": sum_by_image(losses[:, None])[:, 0] / used.sum(1),
+            "patches_taught": sum_by_image(taught_patches.to(dtype)) @ teachers_vectors,
+            "patches_masked": used.sum(1).to(dtype),
         }
 
-    def choose_masks(self, batch: Batch, patches: int) -> tuple[Tensor, Tensor]:
+    def choose_masks(self, batch: Batch, patches: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return for each image some patches, numbered through both views, and which are masked.
+        The third result numbers those that the heads must compute, through all images.
 
         A few rectangles grow from random points until they cover the wanted share of a view.
         """
         side, (least, most) = math.isqrt(patches), self.config.mask_ratio
-        rows, columns = grid(side, batch.epoch.device)
+        device, slots = batch.epoch.device, math.ceil(most * patches)
+        rows, columns = grid(side, device)
         row, column, shape = batch.uniforms(3, BLOCKS, 1).unbind(1)
         stretch = 3 ** (shape - 0.5)
         down, across = rows + 0.5 - side * row, columns + 0.5 - side * column
         reach = torch.maximum(down.abs() * stretch, across.abs() / stretch).amin(1)
-        nearest = reach.argsort(dim=1, stable=True)[:, : math.ceil(most * patches)]
         view, ratio = batch.uniforms(2, 1).unbind(1)
-        wanted = patches * (least + (most - least) * ratio)
-        used = torch.arange(nearest.shape[1], device=nearest.device) < wanted
-        return nearest + patches * (view < 0.5), used
+        nearest = reach.argsort(dim=1, stable=True)[:, :slots] + patches * (view < 0.5)
+        if self.recipe.train.edition == 1:
+            used = torch.arange(slots, device=device) < patches * (least + (most - least) * ratio)
+            return nearest, used, torch.arange(used.numel(), device=device)
+        spaced = (np.array(batch.places or range(len(view)))[:, None] * GOLDEN + 0.5) % 1
+        wanted = np.arange(slots) < patches * (least + (most - least) * spaced)
+        return nearest, from_host(wanted, device), from_host(np.flatnonzero(wanted), device)
 
     def loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
         metrics = super().loss(outputs, labels, step)

@@ -44,6 +44,9 @@ class Batch:
     epoch: Tensor
     """How many epochs are done. It is a tensor, so that a compiled model is not compiled again."""
 
+    places: range = range(0)
+    """The images' positions in the global batch. A chunk holds every few."""
+
     @property
     def views(self) -> Tensor:
         """The main group."""
@@ -126,6 +129,9 @@ class Method(nn.Module, ABC):
 
     starts_as: ClassVar[Start] = "usual"
     """Whose way of drawing the encoder's first weights it takes."""
+
+    fused: ClassVar[tuple[str, ...]] = ()
+    """The names of its functions to compile, where the model is compiled block by block."""
 
     against_collapse: ClassVar[str] = "Lower optim.lr."
     """What to advise if the features collapse."""

@@ -144,7 +144,7 @@ def test_dinov2_and_its_centres():
     words = "views.groups.local.size=28", "views.size=28", "method.koleo_images=4"
     method, batch = made("dinov2", *words)
     side = 28 // method.recipe.model.patch_size
-    slots, used = method.choose_masks(batch_for(method), side**2)
+    slots, used, _ = method.choose_masks(batch_for(method), side**2)
     mask = torch.zeros(IMAGES, 2 * side**2, dtype=torch.bool)
     for image in range(IMAGES):
         mask[image, slots[image][used[image]]] = True
@@ -183,7 +183,7 @@ def test_dinov2_and_its_centres():
 def test_dinov2_masks_blocks_of_either_view_within_the_ratios():
     method, _ = made("dinov2")
     (dice := Dice()).start(torch.arange(500))
-    slots, used = method.choose_masks(Batch({}, dice.uniforms, torch.tensor(0)), 196)
+    slots, used, _ = method.choose_masks(Batch({}, dice.uniforms, torch.tensor(0)), 196)
     masks = torch.zeros(500, 392).scatter(1, slots, used.double()).view(500, 2, 14, 14)
     shares = masks.mean((2, 3))
     assert not shares.amin(1).any()
