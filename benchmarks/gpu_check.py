@@ -25,18 +25,22 @@ PACKED = [
     "submitit>=1.5.4,<1.6",
 ]  # fmt: skip
 
+COMPILED = ["pydantic", "cykooz-resizer>=4; platform_machine != 'aarch64'"]
 PYDANTIC = PACK / "with-pydantic"
-"""It comes before the machine's packages, whose typing_extensions may be too old for pydantic."""
+"""It has the compiled packages, and comes before the machine's, whose typing_extensions may be too
+old for pydantic."""
 
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
-"""pydantic's core is compiled for one Python, and the other machine may have any of these."""
+"""A wheel is compiled for one Python, and the other machine may have any of these."""
 
 PARTS = {
     1: ["main_job"],
     2: [
         "speed ours compiled bf16",
         "speed plain compiled bf16",
+        "vit_large compiled",
         "speed ours eager bf16",
+        "vit_large eager",
         "speed ours eager fp16",
         "speed ours compiled fp16",
         "speed plain eager fp16",
@@ -81,7 +85,7 @@ def pack() -> int:
     pip = [sys.executable, "-m", "pip", "install", "--no-compile"]
     for version in PYTHONS:
         with tempfile.TemporaryDirectory() as folder:
-            wheels = [f"--python-version={version}", "--only-binary=:all:", "pydantic"]
+            wheels = [f"--python-version={version}", "--only-binary=:all:", *COMPILED]
             if status := subprocess.run([*pip, f"--target={folder}", *wheels]).returncode:
                 return status
             # Each Python's compiled file has its own name, so one folder holds them all.

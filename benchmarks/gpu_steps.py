@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from benchmarks import images, machine, rivals
 from benchmarks.measuring import per_second
 from hpc.errors import STOPPED
+from hpc.scheduler import gpu_types
 from hpc.settings import recipe
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
@@ -27,10 +28,16 @@ from tests.driver import ROOT, command, losses, metrics
 from train.data.sets import Data
 from train.distributed import collectives, world
 from train.learning.learner import Learner
+from train.planning import in_the_job, plan
+from train.planning.choosing import Ranks
+from train.settings.recipe import TrainingRecipe
 
 REHEARSAL = ["model.backbone=resnet18", "model.head_width=64", "views.size=32"]
 REHEARSAL += ["train.batch_size=8", "train.compile=true", "cluster.tasks_per_node=1"]
 """On a CPU, these make every step small enough. The model is still compiled."""
+
+TINY_VIT = ["model.backbone=vit", "model.vit_width=48", "model.vit_depth=2", "method.prototypes=64"]
+TINY_VIT += ["views.groups.local.size=16"]
 
 TOP_KERNELS = 8
 
@@ -92,12 +99,26 @@ def speed(given: Given, who: str, mode: str, precision: str) -> list[str]:
         return ["It is left out, because lightly is not installed."]
     name, *words = given.imagenet("train.batch_size=256")
     words += [f"train.compile={mode == 'compiled'}", f"train.precision={precision}"]
-    settings, began = recipe.load(name, words), time.monotonic()
+    return _speed_of(recipe.load(name, words), given, who)
+
+
+def vit_large(given: Given, mode: str) -> list[str]:
+    """Time ViT-L under DINOv2, with its authors' 64 images on a GPU."""
+    if given.device == "cpu":
+        given = replace(given, overrides=[*TINY_VIT, *given.overrides])
+    _, *words = given.imagenet("train.batch_size=64")
+    words += [f"train.compile={mode == 'compiled'}"]
+    return _speed_of(recipe.load("dinov2-imagenet.yaml", words), given, "ours")
+
+
+def _speed_of(settings: TrainingRecipe, given: Given, who: str) -> list[str]:
     place, bound = world.take_place(settings)
     with world.join(settings, place, bound, same={}) as ranks:
         data = Data.open(settings, scoring=False, device=bound.device)
+        settled, _ = in_the_job.settled(data.recipe, data.outputs, ranks)
+        began = time.monotonic()
         if who == "ours":
-            step, batches = _ours(data, ranks)
+            step, batches = _ours(settled, data, ranks)
         else:
             step, batches = rivals.trainer(who, data, ranks), rivals.batches(who, data, ranks)
         ready = next(batches)
@@ -115,17 +136,41 @@ def speed(given: Given, who: str, mode: str, precision: str) -> list[str]:
             f"views by {data.backend if who == 'ours' else 'a DataLoader'}",
             f"the first step ends after {start_s:.0f} s"
             + (f", and the GPU's memory peaks at {peak:.1f} GB" if peak else ""),
+            *(_beside_the_plan(settled, ranks, alone / size) if who == "ours" else ()),
             *_top_kernels(lambda: step(ready), given.device),
         ]
 
 
-def _ours(data: Data, ranks: world.World) -> tuple[Callable[[Any], object], Iterator[Any]]:
+def _beside_the_plan(settings: TrainingRecipe, ranks: world.World, steps_per_s: float) -> list[str]:
+    on_gpu = ranks.device.type == "cuda"
+    unscored = replace(settings, eval=replace(settings.eval, enabled=False))
+    found = plan.make(unscored, (), Ranks(1, 1), on_gpu=on_gpu, room=sys.maxsize)
+    ((way, need),) = found.needs.items()
+    rate, peak = found.flop * steps_per_s / 1e12, gpu_types.peak_tflop_per_s(ranks.bound.name)
+    lines = [
+        f"the model alone reaches {rate:,.1f} TFLOP/s"
+        + (f", {rate / peak:.0%} of the peak" if peak else ""),
+        f"the plan for {way} has {need.tensors / 1e9:.1f} GB of tensors, "
+        f"and {need.on_a_gpu / 1e9:.1f} GB in all",
+    ]
+    if on_gpu:
+        free, total = torch.cuda.mem_get_info()
+        lines.append(
+            f"that is {need.tensors / torch.cuda.max_memory_allocated():.2f} times "
+            f"max_memory_allocated, and the GPU has {(total - free) / 1e9:.1f} GB in use"
+        )
+    return lines
+
+
+def _ours(
+    settings: TrainingRecipe, data: Data, ranks: world.World
+) -> tuple[Callable[[Any], object], Iterator[Any]]:
     collectives.act_as_one_of_many()
-    learner = Learner(data.recipe, ranks, data.train.classes)
+    learner = Learner(settings, ranks, data.train.classes)
     loader = data.loader(data.train, ranks.device, ranks.threads)
 
     def step(batch: Any) -> None:
-        learner.learn(batch.views, data.labels(batch.indices), lr=0.01)
+        learner.learn(batch.views, data.labels(batch.indices), 0.01, batch.groups)
         ranks.any(False)  # This is the trainer's vote on whether to stop.
 
     return step, loader.training(data.plan(), itertools.count(), 0, 1)

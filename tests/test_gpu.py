@@ -53,6 +53,17 @@ def test_masks_drop_path_and_groups_of_views_give_the_losses_of_a_cpu(method):
     assert_same_losses("gpu", "cpu")
 
 
+def test_a_sharded_and_recomputed_run_resumes_with_the_losses_of_a_cpu():
+    words = ["train", "dinov2.yaml", *BARE, "train.steps=10", "train.batch_size=16"]
+    words += ["train.precision=fp64", "eval.bank_size=100", "data.backend=opencv"]
+    sharded = [*words, "train.shard=all", "train.recompute=true", "run.dir=gpu"]
+    output = forked.hpc(*sharded, ranks=UP_TO_TWO, prelude=STOP_AT_FOUR, expect=75)
+    assert "The run takes train.shard=all train.recompute=true." in output
+    forked.hpc(*sharded, ranks=UP_TO_TWO)
+    forked.hpc(*words, "train.device=cpu", "eval.enabled=false", "run.dir=cpu")
+    assert_same_losses("gpu", "cpu")
+
+
 def test_each_rank_binds_its_own_gpu_and_nccl_joins_them():
     needs_gpus(2)
     output = hpc("submit", *EXACT, *BARE, "cluster.launcher=local", "run.dir=run")
