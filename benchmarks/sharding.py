@@ -140,7 +140,7 @@ def exported(out: str) -> float:
     return Gauge().peak(lambda: cli.main(["export", "run", f"--out={out}"]))
 
 
-def main(words: list[str]) -> None:
+def compare_ways(words: list[str]) -> None:
     heading("way", "held", "of DDP's", "peak of a step", "plan", "plan's error")
     found = {}
     for name, keys in WAYS.items():
@@ -149,6 +149,8 @@ def main(words: list[str]) -> None:
         error = f"{estimate / peak - 1:+.1%}"
         row(name, f"{held:,.0f} MB", share, f"{peak:,.0f} MB", f"{estimate:,.0f} MB", error)
 
+
+def follow_a_run(words: list[str]) -> None:
     words = [*words, *WAYS["sharded"]]
     forked.hpc("train", RECIPE, *words, "run.dir=run", ranks=RANKS)
     heading("export", "peak", "the file")
@@ -164,4 +166,5 @@ def main(words: list[str]) -> None:
 if __name__ == "__main__":
     forked.LIMIT_S = 1800  # On a busy machine, four ranks wait long for each other.
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        main([*MODEL, *sys.argv[1:]])
+        compare_ways([*MODEL, *sys.argv[1:]])
+        follow_a_run([*MODEL, *sys.argv[1:]])

@@ -56,5 +56,7 @@ def _flop(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
     if operator in _ATTENTION:
         at, products = _ATTENTION[operator]
         return int(2 * products * args[at].numel() * args[at + 1].shape[-2])
+    if operator is _aten.convolution_backward and not args[7]:  # torch's formula misses groups.
+        return int(2 * args[0].numel() * args[2].shape[1:].numel() * sum(args[-1][:2]))
     formula = flop_counter.flop_registry.get(operator)
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
