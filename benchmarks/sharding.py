@@ -3,8 +3,8 @@
 python -m benchmarks.sharding [key=value ...]
 
 Every figure is the kernel's count of a process's private memory, on the rank that has the most. It
-is counted from just before the model is built, after a tiny model has loaded the libraries. This
-needs Linux, and 12 GB.
+is counted from just before the model is built. For the first table, a tiny model has loaded the
+libraries by then. This needs Linux, and 12 GB.
 """
 
 import contextlib
@@ -16,23 +16,25 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
+import safetensors.torch
 import torch
 
 from benchmarks.measuring import apart, heading, peak_growth_mb, row
 from hpc import cli
 from hpc.settings import recipe
-from hpc.storage.runfolder import RunFolder
+from hpc.storage import files
 from tests import forked
-from train.checkpoints.saving import Saver
+from train import methods
 from train.data.sets import Data
 from train.distributed import world
 from train.distributed.world import World
 from train.evaluation import features
-from train.learning import learner, start
 from train.learning.learner import Learner
+from train.loop import Training
 from train.network import Network
 from train.planning import plan
 from train.planning.choosing import Ranks
@@ -109,31 +111,36 @@ def planned(words: list[str]) -> float:
     return need.tensors / 1e6
 
 
-def stages(words: list[str]) -> dict[str, float]:
-    """Return the peak of each stage of a sharded run. The last two include what is held."""
-    with warmed_up(words) as (data, ranks):
-        settings, gauge = data.recipe, Gauge()
+def stages(words: list[str]) -> None:
+    """Run `hpc train`, and have rank 0 write the peak of each stage to peaks.json."""
+    peaks, build, train = {}, Network.__init__, Training.run
 
-        def build(first_weights: Callable[..., None]) -> None:
-            parallel = learner._parallel(settings.train, ranks)
-            Network(settings, ranks.bound, (), first_weights, parallel)
+    def built(network: Network, *arguments: Any) -> None:
+        nonlocal gauge
+        gauge = Gauge()
+        peaks["built, and loaded from the file"] = gauge.peak(partial(build, network, *arguments))
 
-        peaks = {
-            "built": gauge.peak(partial(build, lambda method: None)),
-            "built and loaded": gauge.peak(
-                partial(build, partial(start._load_first_weights, ranks))
-            ),
-        }
-        student, folder = Learner(settings, ranks), RunFolder(Path("saved").absolute())
-        folder.path.mkdir(exist_ok=True)
-        folder.metrics.touch()
-        network = student.network
-        saver = Saver(settings.checkpoint, folder, student, ranks, 1, part=network.parallel.part)
-        take_a_step(student, settings)
-        peaks["held between steps"] = gauge.now()
-        score = partial(features.compute, network, settings, data.train, np.arange(64), ranks)
-        peaks |= {"scored": gauge.peak(score), "saved": gauge.peak(saver.save_now)}
-        return {name: max(each[name] for each in ranks.from_all(peaks)) for name in peaks}
+    def trained(run: Training) -> int:
+        take_a_step(run.learner, run.recipe)
+        peaks["between steps"] = gauge.now()
+        network, images = run.learner.network, np.arange(32)
+        score = partial(features.compute, network, run.recipe, run.data.train, images, run.world)
+        peaks.update(scored=gauge.peak(score), saved=gauge.peak(run.saver.save_now))
+        everyones = run.world.from_all(peaks)
+        if run.world.rank == 0:
+            most = {name: max(each[name] for each in everyones) for name in peaks}
+            files.write_json(Path("peaks.json"), most)
+        return train(run)
+
+    gauge, Network.__init__, Training.run = Gauge(), built, trained
+    sys.exit(cli.main(["train", RECIPE, *words]))
+
+
+def write_first_weights(words: list[str]) -> float:
+    """Return the size of the whole model, with its teacher."""
+    model = methods.build(recipe.load(RECIPE, words))
+    safetensors.torch.save_file(model.encoder.state_dict(), "first.safetensors")
+    return sum(each.nbytes for each in model.parameters()) / 1e6
 
 
 def exported(out: str) -> float:
@@ -151,16 +158,15 @@ def compare_ways(words: list[str]) -> None:
 
 
 def follow_a_run(words: list[str]) -> None:
-    words = [*words, *WAYS["sharded"]]
-    forked.hpc("train", RECIPE, *words, "run.dir=run", ranks=RANKS)
-    heading("export", "peak", "the file")
+    heading("a sharded rank", "peak")
+    row("the whole model's weights, to compare", f"{apart(write_first_weights, words):,.0f} MB")
+    keys = [*WAYS["sharded"], "model.weights=first.safetensors", "run.dir=run"]
+    forked.call(stages, words + keys, ranks=RANKS)
+    for name, peak in files.read_json(Path("peaks.json")).items():
+        row(name, f"{peak:,.0f} MB")
+    heading("hpc export", "peak", "the file")
     for out in ("encoder.safetensors", "encoder.pt"):
         row(out, f"{apart(exported, out):,.0f} MB", f"{Path(out).stat().st_size / 1e6:,.0f} MB")
-    heading("a sharded rank", "peak")
-    for name, peak in apart(
-        stages, [*words, "model.weights=encoder.safetensors"], ranks=RANKS
-    ).items():
-        row(name, f"{peak:,.0f} MB")
 
 
 if __name__ == "__main__":

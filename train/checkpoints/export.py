@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,10 @@ def write(
     elif out.suffix.lower() == ".safetensors":
         import safetensors.torch
 
-        apart = {name: each.clone() for name, each in state.items()}  # Some weights may be tied.
+        uses = Counter(x.untyped_storage() for x in state.values())  # Some weights may be tied.
+        apart = {
+            name: x.clone() if uses[x.untyped_storage()] > 1 else x for name, x in state.items()
+        }
         with files.replacing(out) as file:
             file.write(safetensors.torch.save(apart, {"simclr-hpc": json.dumps(about)}))
     else:

@@ -14,6 +14,8 @@ from hpc import catalog
 from tests.driver import ROOT, command, hpc, is_alive, photo_folder, run, status, wait_until
 
 LOCAL = ["simclr.yaml", "cluster.launcher=local", "train.device=cpu", "run.dir=run"]
+NO_PLAN = "run.command=[hostname]"
+"""A dry run of the trainer would import torch for its plan, which takes seconds."""
 
 
 def program(source, *more):
@@ -45,7 +47,7 @@ def test_a_users_own_train_py_is_never_taken_for_ours():
         Path(f"{name}.py").write_text("raise SystemExit('the wrong one')")
     assert "#SBATCH" in run([sys.executable, "-m", "hpc.submit", "simclr.yaml", "--dry-run"])
     Path("secrets.py").unlink()
-    assert "#SBATCH" in hpc("submit", "simclr.yaml", "--dry-run", env={"PYTHONPATH": "."})
+    assert "#SBATCH" in hpc("submit", "simclr.yaml", "--dry-run", NO_PLAN, env={"PYTHONPATH": "."})
 
 
 def test_python_m_hpc_lists_every_command():
@@ -258,6 +260,6 @@ def test_a_users_program_can_be_debugged_at_a_terminal():
 def test_a_bundled_file_is_copied_out_and_none_is_overwritten():
     assert "example-efa.yaml" in hpc("copy")
     hpc("copy", "simclr-cifar10.yaml", "mine.yaml")
-    assert "temperature: 0.5" in hpc("submit", "mine.yaml", "--dry-run")
+    assert "temperature: 0.5" in hpc("submit", "mine.yaml", "--dry-run", NO_PLAN)
     assert "exists" in hpc("copy", "simclr.yaml", "mine.yaml", expect=2)
     assert "Did you mean simclr.def?" in hpc("copy", "simclr.df", expect=2)
