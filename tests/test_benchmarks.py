@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import rivals
+from benchmarks import arithmetic, rivals
 from hpc.settings import recipe
 from tests import forked
 from tests.driver import photo_folder
@@ -27,3 +27,8 @@ def peers_train_alike():
 def test_both_peers_learn_from_a_batch_with_the_same_losses(lightly):
     photo_folder("photos", 8)
     forked.call(peers_train_alike)
+
+
+def test_a_step_of_dinov2_on_vit_l_wastes_no_arithmetic(alone):
+    """Its blocks' 302 million weights meet 394 + 3 * 0.7 * 690 tokens, which is 1.11 TFLOP."""
+    assert 1.1 < arithmetic.tflop_an_image(64) <= 1.15

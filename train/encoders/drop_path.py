@@ -34,7 +34,7 @@ def skip_dropped_rows(model: nn.Module, dice: Dice) -> None:
     found = [(block, ends) for block in blocks_in(model) if (ends := _ends_of(block))]
     rates = {rate_of(layer) for _, ends in found for layer in ends.values()}
     for block, ends in found:
-        norms = [block.get_submodule(name) for name in ("norm1", "norm2")]
+        norms: list[Any] = [block.get_submodule(name) for name in ("norm1", "norm2")]
         for norm in norms:
             # The compiler would tell blocks apart by a hook or a `forward` of their norms' own.
             norm.__class__ = _taking_rows(type(norm))

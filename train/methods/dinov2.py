@@ -9,7 +9,7 @@ as the authors' shares are. So no tensor's shape depends on chance.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, cast
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from train.encoders.cross_entropy import cross_entropy
 from train.encoders.dropout import from_host
 from train.encoders.layers import flat
 from train.encoders.vit import grid
-from train.methods.dino import Dino
+from train.methods.dino import Dino, Head
 from train.methods.method import Batch, Metrics, Outputs, Step, token_parameter
 from train.settings.recipe import TrainingRecipe
 
@@ -101,11 +101,13 @@ class Dinov2(Dino):
 
         The patches' logits are large, so only each image's sums leave this function.
         """
-        student, teacher, dtype = self.head, self.teacher.head, self.centre.dtype
+        student, teacher, dtype = self.head, cast(Head, self.teacher.head), self.centre.dtype
         vectors, teachers_vectors = student.vectors().T, teacher.vectors().T
 
         def sum_by_image(rows: Tensor) -> Tensor:
-            in_slots = rows.new_zeros(used.numel(), rows.shape[1]).index_copy(0, computed, rows)
+            in_slots: Tensor = rows.new_zeros(used.numel(), rows.shape[1]).index_copy(
+                0, computed, rows
+            )
             return (in_slots.unflatten(0, used.shape) * used[..., None]).sum(1)
 
         # The temperatures and the centre go into the products, which spares passes over them.

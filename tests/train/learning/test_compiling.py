@@ -83,14 +83,29 @@ def _small_network():
 
 
 @pytest.mark.parametrize("backbone", ["resnet50", "vit_b_32"])
-def test_a_large_model_is_traced_once_and_whole(backbone):
+def test_a_convnet_is_traced_once_and_whole_and_so_is_one_block_of_a_vit(backbone):
     words = [f"model.backbone={backbone}", "views.size=32", "train.batch_size=5", "train.steps=1"]
     words += ["train.precision=fp32", "train.compile=true", "optim.name=sgd"]
     prelude = COUNT + TRACE_ONLY + FEWER_BLOCKS
-    for rank in counts(forked.hpc(*ON_CPUS, *words, ranks=2, prelude=prelude)):
-        # One graph is the model, and the other is the trial of the compiler.
+    output = forked.hpc(*ON_CPUS, *words, ranks=2, prelude=prelude)
+    assert ("as one graph" if backbone == "resnet50" else "block by block") in output
+    for rank in counts(output):
+        # The other graph is the trial of the compiler.
         assert (rank["graphs"], rank["later_graphs"], rank["breaks"]) == (2, 0, 0)
         assert rank["compiled"]
+
+
+def test_recomputed_blocks_share_their_compiled_code_though_their_rates_of_drop_path_rise():
+    words = ["train", "dinov2.yaml", "model={vit_depth: 8, drop_path: 0.5}", "train.device=cpu"]
+    words += ["train={batch_size: 12, steps: 2, precision: fp64}", "log.report=false"]
+    words += ["eval.enabled=false", "log.trackers=[]"]
+    more = ["train.compile=true", "train.recompute=true", "run.dir=run"]
+    for rank in counts(forked.hpc(*words, *more, ranks=2, prelude=COUNT + TRACE_ONLY)):
+        # After the trial come the teacher and the heads. The student's first block drops nothing,
+        # which makes two kinds for each size of view. Its last one has less to do for small views.
+        assert (rank["graphs"], rank["later_graphs"], rank["breaks"]) == (3 + 4 + 1, 0, 0)
+    forked.hpc(*words, "run.dir=eager")
+    assert losses("run") == pytest.approx(losses("eager"), rel=0, abs=1e-10)
 
 
 def test_uneven_chunks_scoring_and_the_last_step_compile_nothing_more():

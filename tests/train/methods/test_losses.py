@@ -183,7 +183,8 @@ def test_dinov2_and_its_centres():
 def test_dinov2_masks_blocks_of_either_view_within_the_ratios():
     method, _ = made("dinov2")
     (dice := Dice()).start(torch.arange(500))
-    slots, used, _ = method.choose_masks(Batch({}, dice.uniforms, torch.tensor(0)), 196)
+    slots, used, computed = method.choose_masks(Batch({}, dice.uniforms, torch.tensor(0)), 196)
+    assert computed.tolist() == used.flatten().nonzero()[:, 0].tolist()
     masks = torch.zeros(500, 392).scatter(1, slots, used.double()).view(500, 2, 14, 14)
     shares = masks.mean((2, 3))
     assert not shares.amin(1).any()
