@@ -24,7 +24,7 @@ from train.learning.learner import Learner
 
 PUBLISHED = ["data.path=demo", "train.device=cpu"]
 SMALL = ["model.backbone=dinov2-small", "train.batch_size=8", "method.frozen_epochs=0"]
-ROUNDS = 5
+ROUNDS = 3
 
 
 def tflop_an_image(images: int, *, skips: bool = True) -> float:
@@ -64,24 +64,23 @@ def steps(words: Sequence[str], ranks: world.World) -> dict[str, Callable[[], ob
 
 
 def seconds_a_step(words: Sequence[str]) -> dict[str, list[float]]:
-    """Return CPU times. The two take turns, after two steps each that are not counted."""
+    """Return CPU times. The two take turns, after a step each that is not counted."""
     settings = recipe.load("dinov2-imagenet.yaml", words)
     with world.join(settings, *world.take_place(settings), same={}) as ranks:
         contenders = steps(words, ranks)
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(2 + ROUNDS):
+        for _ in range(1 + ROUNDS):
             for name, step in contenders.items():
                 began = time.process_time()
                 step()
                 times[name].append(time.process_time() - began)
-    return {name: each[2:] for name, each in times.items()}
+    return {name: each[1:] for name, each in times.items()}
 
 
 def main(words: Sequence[str]) -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     heading("images on a GPU", "TFLOP an image", "with every row computed")
-    for images in (32, 64, 128):
-        row(images, *(f"{tflop_an_image(images, skips=each):.3f}" for each in (True, False)))
+    row(64, *(f"{tflop_an_image(64, skips=each):.3f}" for each in (True, False)))
     heading("drop-path", "ours, CPU seconds a step", "lightly", "times as fast")
     for rate in (0.3, 0.1):  # Those of our recipe and of lightly's example.
         all_words = [*PUBLISHED, *SMALL, f"model.drop_path={rate}", *words]

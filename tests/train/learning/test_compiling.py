@@ -82,16 +82,17 @@ def _small_network():
     )
 
 
-@pytest.mark.parametrize("backbone", ["resnet50", "vit_b_32"])
-def test_a_convnet_is_traced_once_and_whole_and_so_is_one_block_of_a_vit(backbone):
+@pytest.mark.parametrize(("backbone", "graphs"), [("resnet50", 1), ("vit_b_32", 2)])
+def test_a_convnet_is_traced_whole_and_a_vit_block_by_block(backbone, graphs):
+    """The input of torchvision's first block has other strides than those of the rest."""
     words = [f"model.backbone={backbone}", "views.size=32", "train.batch_size=5", "train.steps=1"]
     words += ["train.precision=fp32", "train.compile=true", "optim.name=sgd"]
     prelude = COUNT + TRACE_ONLY + FEWER_BLOCKS
     output = forked.hpc(*ON_CPUS, *words, ranks=2, prelude=prelude)
     assert ("as one graph" if backbone == "resnet50" else "block by block") in output
     for rank in counts(output):
-        # The other graph is the trial of the compiler.
-        assert (rank["graphs"], rank["later_graphs"], rank["breaks"]) == (2, 0, 0)
+        # One more graph is the trial of the compiler.
+        assert (rank["graphs"], rank["later_graphs"], rank["breaks"]) == (graphs + 1, 0, 0)
         assert rank["compiled"]
 
 
