@@ -23,6 +23,7 @@ WORDS += ["train.batch_size=40", "run.dir=run"]
 def advised(*words):
     output = forked.hpc(*WORDS, *words, expect=1)
     assert "Traceback" not in output
+    assert "First try train.recompute=true," in output  # One rank has nothing to shard over.
     return re.search(r"does not fit.*\n.*?(train.chunk_size=\d+|smaller model)", output)[1]
 
 
