@@ -3,6 +3,7 @@
 python -m benchmarks.arithmetic [KEY=VALUE ...]
 
 The keys change the small step. It has the model, the views and the heads of lightly's example.
+Its drop-path is our recipe's 0.3, and `model.drop_path=0.1` gives the example's.
 """
 
 import sys
@@ -11,16 +12,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.measuring import apart, heading, row, spread
+from benchmarks.measuring import heading, row, spread
 from hpc.settings import recipe
 from train import methods
 from train.distributed import world
 from train.encoders.drop_path import skip_dropped_rows
 from train.encoders.dropout import Dice
 from train.learning.learner import Learner
+from train.settings.recipe import TrainingRecipe
 
 PUBLISHED = ["data.path=demo", "train.device=cpu"]
 SMALL = ["model.backbone=dinov2-small", "train.batch_size=8", "method.frozen_epochs=0"]
@@ -46,11 +47,10 @@ def tflop_an_image(images: int, *, skips: bool = True) -> float:
     return counter.get_total_flops() / images / 1e12
 
 
-def steps(words: Sequence[str], ranks: world.World) -> dict[str, Callable[[], object]]:
+def steps(settings: TrainingRecipe, ranks: world.World) -> dict[str, Callable[[], object]]:
     """Both take the same views, which are ready in memory."""
     from benchmarks import lightly_dinov2
 
-    settings = recipe.load("dinov2-imagenet.yaml", words)
     learner, images = Learner(settings, ranks), settings.train.batch_size
     large, small = (
         torch.randn(images * each.per_image, *each.shape[::-1]).permute(0, 3, 1, 2)
@@ -63,30 +63,27 @@ def steps(words: Sequence[str], ranks: world.World) -> dict[str, Callable[[], ob
     }
 
 
-def seconds_a_step(words: Sequence[str]) -> dict[str, list[float]]:
-    """Return CPU times. The two take turns, after a step each that is not counted."""
-    settings = recipe.load("dinov2-imagenet.yaml", words)
-    with world.join(settings, *world.take_place(settings), same={}) as ranks:
-        contenders = steps(words, ranks)
-        times: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(1 + ROUNDS):
-            for name, step in contenders.items():
-                began = time.process_time()
-                step()
-                times[name].append(time.process_time() - began)
+def seconds_a_step(contenders: dict[str, Callable[[], object]]) -> dict[str, list[float]]:
+    """Return CPU times. The contenders take turns, after a step each that is not counted."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + ROUNDS):
+        for name, step in contenders.items():
+            began = time.process_time()
+            step()
+            times[name].append(time.process_time() - began)
     return {name: each[1:] for name, each in times.items()}
 
 
 def main(words: Sequence[str]) -> None:
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    heading("images on a GPU", "TFLOP an image", "with every row computed")
-    row(64, *(f"{tflop_an_image(64, skips=each):.3f}" for each in (True, False)))
-    heading("drop-path", "ours, CPU seconds a step", "lightly", "times as fast")
-    for rate in (0.3, 0.1):  # Those of our recipe and of lightly's example.
-        all_words = [*PUBLISHED, *SMALL, f"model.drop_path={rate}", *words]
-        ours, theirs = apart(seconds_a_step, all_words, OMP_NUM_THREADS="1").values()
+    settings = recipe.load("dinov2-imagenet.yaml", [*PUBLISHED, *SMALL, *words])
+    with world.join(settings, *world.take_place(settings), same={}) as ranks:
+        torch.set_num_threads(1)
+        heading("images on a GPU", "TFLOP an image", "with every row computed")
+        row(64, *(f"{tflop_an_image(64, skips=each):.3f}" for each in (True, False)))
+        heading("drop-path", "ours, CPU seconds a step", "lightly", "times as fast")
+        ours, theirs = seconds_a_step(steps(settings, ranks)).values()
         ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
-        row(rate, spread(ours), spread(theirs), spread(ratios))
+        row(settings.model.drop_path, spread(ours), spread(theirs), spread(ratios))
 
 
 if __name__ == "__main__":

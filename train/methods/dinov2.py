@@ -84,7 +84,8 @@ class Dinov2(Dino):
             features.append(student.features_alone(flat(group)).unflatten(0, group.shape[:2]))
         whole = torch.cat(features, 1), teacher.pool(teachers_tokens).unflatten(0, (-1, 2))
 
-        length, slot = tokens.shape[1], slots.flatten()[computed]
+        # These are the masked patches, numbered through the tokens of all views.
+        length, slot = tokens.shape[1], slots.flatten().index_select(0, computed)
         view = 2 * (computed // slots.shape[1]) + slot // patches
         chosen = (view + 1) * length - patches + slot % patches
         parts = [each.flatten(0, 1).index_select(0, chosen) for each in (tokens, teachers_tokens)]
@@ -105,9 +106,8 @@ class Dinov2(Dino):
         vectors, teachers_vectors = student.vectors().T, teacher.vectors().T
 
         def sum_by_image(rows: Tensor) -> Tensor:
-            in_slots: Tensor = rows.new_zeros(used.numel(), rows.shape[1]).index_copy(
-                0, computed, rows
-            )
+            in_slots: Tensor = rows.new_zeros(used.numel(), rows.shape[1])
+            in_slots.index_copy_(0, computed, rows)
             return (in_slots.unflatten(0, used.shape) * used[..., None]).sum(1)
 
         # The temperatures and the centre go into the products, which spares passes over them.
@@ -118,10 +118,8 @@ class Dinov2(Dino):
         logits = (student.project(parts[0]) / self.recipe.train.temperature) @ vectors
         losses = cross_entropy(logits, centred.softmax(1, dtype=dtype))
 
-        projections, taught = (
-            student.project(whole[0]),
-            teacher.project(whole[1]) @ teachers_vectors,
-        )
+        projections = student.project(whole[0])
+        taught = teacher.project(whole[1]) @ teachers_vectors
         return {
             "projections": projections,
             "logits": projections @ vectors,
