@@ -1,21 +1,23 @@
-"""Run us, lightly and a plain torchvision script in turn, and print the ratios of their speeds.
+"""Run us, albumentations, lightly and a plain torchvision script in turn, and compare the speeds.
 
-python -m benchmarks.peers [--photos FOLDER] [--rounds 3] [--ranks 1] [--backend auto]
+python -m benchmarks.peers [--photos FOLDER] [--rounds 3] [--ranks 1] [--backend auto] [--one-core]
 """
 
 import argparse
 import contextlib
-import importlib.util
 import itertools
 import os
 import statistics
 import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 
 from benchmarks import images, machine, rivals
-from benchmarks.measuring import apart, heading, row, spread, steady_rate
+from benchmarks.measuring import apart, heading, per_second, row, spread, steady_rate
 from hpc.settings import recipe
 from pipelines.rendering.backends import BACKENDS
 from tests import forked
@@ -23,55 +25,88 @@ from tests.driver import metrics
 from train.data.sets import Data
 from train.distributed import world
 
+NAMES = ["ours", *rivals.RIVALS]
 WARM_UP_STEPS = 20
 QUIET = ["eval.enabled=false", "log.report=false", "log.trackers=[]"]
 
 
+@contextlib.contextmanager
+def opened(words: list[str]) -> Iterator[tuple[Data, world.World]]:
+    settings = recipe.load(words[0], [*words[1:], *QUIET])
+    with world.join(settings, *world.take_place(settings), same={}) as ranks:
+        yield Data.open(settings, scoring=False, device=ranks.device), ranks
+
+
+def batches(who: str, data: Data, ranks: world.World, workers: int) -> Iterator[object]:
+    if who != "ours":
+        return rivals.loaded(who, data, ranks, workers)
+    loader = data.loader(data.train, ranks.device, workers)
+    return loader.training(data.plan(), itertools.count(), ranks.rank, ranks.size)
+
+
 def rate(who: str, words: list[str], training: bool) -> float:
     """Return images a second."""
-    settings = recipe.load(words[0], words[1:])
-    with world.join(settings, *world.take_place(settings), same={}) as ranks:
-        data = Data.open(settings, scoring=False, device=ranks.device)
-        if who == "ours":
-            loader = data.loader(data.train, ranks.device, ranks.threads)
-            work = loader.training(data.plan(), itertools.count(), ranks.rank, ranks.size)
-        else:
-            work = (rivals.steps if training else rivals.batches)(who, data, ranks)
-        warm_up = max(WARM_UP_STEPS if training else 8, 3 * ranks.threads)
+    with opened(words) as (data, ranks):
+        threads = ranks.threads
+        work = rivals.steps(who, data, ranks) if training else batches(who, data, ranks, threads)
+        warm_up = max(WARM_UP_STEPS if training else 8, 3 * threads)
         with contextlib.closing(work):
-            return settings.train.batch_size * steady_rate(work, ranks.threads, warm_up)
+            return data.recipe.train.batch_size * steady_rate(work, threads, warm_up)
+
+
+def rate_on_one_core(who: str, words: list[str], workers: int) -> float:
+    """Return a loader's images for each second of CPU time, with that of its workers."""
+
+    def spent_s() -> float:
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        return sum(sum(each.cpu_times()[:2]) for each in family)
+
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    with opened([*words, "train.device=cpu"]) as (data, ranks):
+        torch.set_num_threads(1)
+        with contextlib.closing(batches(who, data, ranks, workers)) as work:
+            per_second(work, 8, warm_up=0)
+            began_s, steps = spent_s(), 0
+            while (seconds := spent_s() - began_s) < 8:
+                per_second(work, 8, warm_up=0)
+                steps += 8
+        return data.recipe.train.batch_size * steps / seconds
 
 
 def our_training(words: list[str], steps: int, ranks: int) -> float:
     """The real trainer, with its logging and its checks, timed by its own metrics."""
     with tempfile.TemporaryDirectory() as folder:
         length = [f"train.steps={WARM_UP_STEPS + steps}", f"run.dir={folder}/run"]
-        forked.hpc("train", *words, *length, ranks=ranks)
+        forked.hpc("train", *words, *QUIET, *length, ranks=ranks)
         timed = [line for line in metrics(f"{folder}/run") if line["step"] > WARM_UP_STEPS]
     return statistics.harmonic_mean(line["images_per_s"] for line in timed)
 
 
-def compare(title: str, words: list[str], args: argparse.Namespace, steps: int = 0) -> None:
-    """Time the loaders alone, or with `steps` the whole training."""
-    training = steps > 0
-    words = [*words, *QUIET, f"data.backend={args.backend}"]
-    names = ["ours", "plain"] + ["lightly"] * bool(importlib.util.find_spec("lightly"))
-    rates: dict[str, list[float]] = {name: [] for name in names}
-    for number in range(args.rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
-            if training and name == "ours":
-                rates[name].append(our_training(words, steps, args.ranks))
-            else:
-                rates[name].append(apart(rate, name, words, training, ranks=args.ranks))
+def on_one_core(who: str, words: list[str]) -> float:
+    """A peer gets the better of one worker and none, which spares it passing the views on."""
+    counts = [1] if who == "ours" else [0, 1]
+    return max(apart(rate_on_one_core, who, words, workers) for workers in counts)
 
-    def beside(name: str) -> tuple[str, str]:
-        if name not in rates:
-            return "not installed", ""
-        ratios = [ours / theirs for ours, theirs in zip(rates["ours"], rates[name], strict=True)]
-        return f"{statistics.median(rates[name]):,.0f}", spread(ratios)
 
-    row(title, f"{statistics.median(rates['ours']):,.0f}", *beside("lightly"), *beside("plain"))
+def loading(who: str, words: list[str], ranks: int) -> float:
+    return apart(rate, who, words, False, ranks=ranks)
+
+
+def training(who: str, words: list[str], ranks: int, steps: int) -> float:
+    if who == "ours":
+        return our_training(words, steps, ranks)
+    return apart(rate, who, words, True, ranks=ranks)
+
+
+def compare(title: str, measure: Callable[[str], float], rounds: int) -> None:
+    """Measure all in turn, and print their median rates and ours over the fastest peer's."""
+    rates: dict[str, list[float]] = {name: [] for name in NAMES}
+    for number in range(rounds):
+        first = number % len(NAMES)
+        for name in NAMES[first:] + NAMES[:first]:
+            rates[name].append(measure(name))
+    ratios = [ours / max(theirs) for ours, *theirs in zip(*rates.values(), strict=True)]
+    row(title, *(f"{statistics.median(each):,.0f}" for each in rates.values()), spread(ratios))
 
 
 def main() -> None:
@@ -80,23 +115,40 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--backend", choices=("auto", *BACKENDS), default="auto")
     parser.add_argument("--photos", type=Path, help="JPEG files to use in place of made-up ones")
+    parser.add_argument("--one-core", action="store_true", help="print only the first table")
     args = parser.parse_args()
 
     # Spinning threads would take a quarter of the others' speed from their workers.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
     with tempfile.TemporaryDirectory() as scratch:
-        small = ["simclr-cifar10.yaml", f"data.path={images.cifar(Path(scratch, 'small'), 5000)}"]
-        photos = args.photos or images.jpegs(Path(scratch, "large"), 2000)
-        large = ["simclr-imagenet.yaml", f"data.path={photos.resolve()}"]
+        small = f"data.path={images.cifar(Path(scratch, 'small'), 5000)}"
+        photos = (
+            f"data.path={(args.photos or images.jpegs(Path(scratch, 'large'), 2000)).resolve()}"
+        )
+        backend = f"data.backend={args.backend}"
+        loaders = {
+            "loader, 32 px": ["simclr-cifar10.yaml", small, "train.batch_size=256"],
+            "loader, 224 px": ["simclr-imagenet.yaml", photos, "train.batch_size=32"],
+            "loader, DINOv2's crops": ["dinov2-imagenet.yaml", photos, "train.batch_size=32"],
+        }
         print(machine.describe())
-        heading("images a second", "ours", "lightly", "ratio", "plain", "ratio")
-        compare("loader, 32 px", [*small, "train.batch_size=256"], args)
-        compare("loader, 224 px", [*large, "train.batch_size=32"], args)
-        compare("training, the demo", ["simclr.yaml"], args, steps=120)
+        heading("images a CPU second, on one core", *NAMES, "ratio to the fastest peer")
+        for title, words in loaders.items():
+            compare(title, partial(on_one_core, words=[*words, backend]), args.rounds)
+        if args.one_core:
+            return
+
+        heading("images a second, on all cores", *NAMES, "ratio to the fastest peer")
+        for title, words in loaders.items():
+            compare(title, partial(loading, words=[*words, backend], ranks=args.ranks), args.rounds)
+        trainers = {"training, the demo": (["simclr.yaml"], 120)}
         if torch.cuda.is_available():
-            batch = f"train.batch_size={64 * args.ranks}"
-            compare("training, ResNet-50 at 224 px", [*large, batch], args, steps=100)
+            words = ["simclr-imagenet.yaml", photos, f"train.batch_size={64 * args.ranks}"]
+            trainers["training, ResNet-50 at 224 px"] = words, 100
+        for title, (words, steps) in trainers.items():
+            measure = partial(training, words=[*words, backend], ranks=args.ranks, steps=steps)
+            compare(title, measure, args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,27 @@
-"""SimCLR as its users would write it with lightly, and with plain torchvision and DDP.
+"""The peers, as their users would write them: albumentations, lightly, and plain torchvision.
 
-Both get our recipe's images, model, precision, optimiser and cores.
+All get our recipe's images, views, model, precision, optimiser and cores.
 """
 
 import os
+import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import cv2
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
-from PIL import Image
+from numpy.typing import NDArray
+from PIL import Image, ImageFilter
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms as T
 
 from pipelines.config import ViewsConfig
+from pipelines.rendering.views import BLUR_SIGMA
 from pipelines.stores.interface import Source
 from train.data.sets import Data
 from train.distributed.parallel import Replicated
@@ -23,66 +29,128 @@ from train.distributed.world import World
 from train.learning import optim
 from train.network import Network
 
-os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # Or it would ask its makers' server.
+# Without these, each would ask a server for its newest version.
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+View = Callable[[Any], torch.Tensor]
+"""A function that makes one random view of an image."""
 
 
-class Pairs(Dataset):
-    def __init__(self, source: Source, transform: Callable[[Image.Image], Any]) -> None:
-        self._source, self._transform = source, transform
+def _albumentations_view(config: ViewsConfig) -> View:
+    """It keeps its default resize, which is bilinear with no antialiasing, and its fastest."""
+    import albumentations as A
+
+    cv2.setNumThreads(0)  # Its guide asks for this beside a DataLoader's workers.
+    steps = [
+        A.RandomResizedCrop((config.size, config.size), config.crop_area),
+        A.HorizontalFlip(p=config.flip_probability),
+        A.ColorJitter(*_jitter(config), p=config.color_probability),
+        A.ToGray(p=config.gray_probability),
+        A.GaussianBlur(sigma_limit=BLUR_SIGMA, p=config.blur_probability),
+        A.Solarize(p=config.solarize_probability),
+        A.Normalize(),
+        A.ToTensorV2(),
+    ]
+    view = A.Compose([step for step in steps if step.p])
+    return lambda image: view(image=image)["image"]
+
+
+def _lightly_view(config: ViewsConfig) -> View:
+    """DINO's view can solarise. SimCLR's can't, but its bilinear resize is faster."""
+    from lightly.transforms.dino_transform import DINOViewTransform
+    from lightly.transforms.simclr_transform import SimCLRViewTransform
+
+    same = dict(zip(("cj_bright", "cj_contrast", "cj_sat", "cj_hue"), _jitter(config), strict=True))
+    same |= {"cj_strength": 1, "cj_prob": config.color_probability}
+    same |= {"hf_prob": config.flip_probability, "random_gray_scale": config.gray_probability}
+    same |= {"gaussian_blur": config.blur_probability}
+    if config.crop_area[1] == 1 and not config.solarize_probability:
+        return SimCLRViewTransform(config.size, min_scale=config.crop_area[0], **same)
+    return DINOViewTransform(
+        config.size, config.crop_area, solarization_prob=config.solarize_probability, **same
+    )
+
+
+def _plain_view(config: ViewsConfig) -> View:
+    def blur(image: Image.Image) -> Image.Image:  # Several times faster than torchvision's own.
+        return image.filter(ImageFilter.GaussianBlur(random.uniform(*BLUR_SIGMA)))
+
+    return T.Compose([
+        T.RandomResizedCrop(config.size, config.crop_area, interpolation=Image.Resampling.BICUBIC),
+        T.RandomHorizontalFlip(config.flip_probability),
+        T.RandomApply([T.ColorJitter(*_jitter(config))], config.color_probability),
+        T.RandomGrayscale(config.gray_probability),
+        T.RandomApply([blur], config.blur_probability),
+        *[T.RandomSolarize(128, config.solarize_probability)] * bool(config.solarize_probability),
+        T.ToTensor(),
+        T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ])  # fmt: skip
+
+
+def _jitter(config: ViewsConfig) -> list[float]:
+    return [config.color_strength * amount for amount in config.color_jitter]
+
+
+def _by_opencv(source: Source, index: int) -> NDArray[np.uint8]:
+    if source.encoded:
+        return cv2.imread(source.name(index), cv2.IMREAD_COLOR_RGB)
+    return np.ascontiguousarray(source.fetch([index])[0])
+
+
+def _by_pil(source: Source, index: int) -> Image.Image:
+    if source.encoded:
+        return Image.open(source.name(index)).convert("RGB")
+    return Image.fromarray(source.fetch([index])[0])
+
+
+RIVALS = {
+    "albumentations": (_by_opencv, _albumentations_view),
+    "lightly": (_by_pil, _lightly_view),
+    "plain": (_by_pil, _plain_view),
+}
+"""How each reads an image, and how it makes a view."""
+
+
+class Views(Dataset):
+    def __init__(self, rival: str, source: Source, config: ViewsConfig) -> None:
+        self._source, (self._read, view) = source, RIVALS[rival]
+        self._views = [view(own) for own in _each_view(config)]
 
     def __len__(self) -> int:
         return len(self._source)
 
-    def __getitem__(self, index: int) -> Any:
-        if self._source.encoded:
-            return self._transform(Image.open(self._source.name(index)).convert("RGB"))
-        return self._transform(Image.fromarray(self._source.fetch([index])[0]))
+    def __getitem__(self, index: int) -> list[torch.Tensor]:
+        image = self._read(self._source, index)
+        return [view(image) for view in self._views]
 
 
-def _lightly_views(config: ViewsConfig) -> Callable[[Image.Image], Any]:
-    from lightly.transforms import SimCLRTransform
+def _each_view(config: ViewsConfig) -> Iterator[ViewsConfig]:
+    """Yield the settings of each of an image's views, with one number for each probability."""
+    for group in config.by_group().values():
+        chances = group.blur_probability, group.solarize_probability
+        for blur, solarize, _ in np.broadcast(*chances, range(group.per_image)):
+            yield replace(group, blur_probability=float(blur), solarize_probability=float(solarize))
 
-    return SimCLRTransform(
-        input_size=config.size,
-        min_scale=config.crop_area[0],
-        cj_strength=config.color_strength,
-        gaussian_blur=config.blur_probability,
+
+def loaded(rival: str, data: Data, world: World, workers: int) -> Iterator[list[torch.Tensor]]:
+    """Yield this rank's share of each batch, as a tensor for each view."""
+    views = Views(rival, data.train, data.recipe.views)
+    loader = DataLoader(
+        views,
+        data.recipe.train.batch_size // world.size,
+        sampler=RandomSampler(views, num_samples=10**9),  # No epoch ends, so no worker restarts.
+        num_workers=workers,
+        pin_memory=world.device.type == "cuda",
+        multiprocessing_context="fork" if workers else None,
     )
-
-
-def _plain_views(config: ViewsConfig) -> Callable[[Image.Image], Any]:
-    from PIL import ImageFilter
-
-    def blur(image: Image.Image) -> Image.Image:  # Several times faster than torchvision's own.
-        return image.filter(ImageFilter.GaussianBlur(0.1 + 1.9 * float(torch.rand(()))))
-
-    amount = config.color_strength
-    view = T.Compose([
-        T.RandomResizedCrop(config.size, config.crop_area, interpolation=Image.Resampling.BICUBIC),
-        T.RandomHorizontalFlip(),
-        T.RandomApply([T.ColorJitter(*[0.8 * amount] * 3, 0.2 * amount)], config.color_probability),
-        T.RandomGrayscale(config.gray_probability),
-        T.RandomApply([blur], config.blur_probability),
-        T.ToTensor(),
-        T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    ])  # fmt: skip
-    return lambda image: (view(image), view(image))
+    for batch in loader:
+        yield [each.to(world.device, non_blocking=True) for each in batch]
 
 
 def batches(rival: str, data: Data, world: World) -> Iterator[torch.Tensor]:
     """Yield this rank's first views, followed by their partners."""
-    views = {"lightly": _lightly_views, "plain": _plain_views}[rival](data.recipe.views)
-    pairs = Pairs(data.train, views)
-    loader = DataLoader(
-        pairs,
-        data.recipe.train.batch_size // world.size,
-        sampler=RandomSampler(pairs, num_samples=10**9),  # No epoch ends, so no worker restarts.
-        num_workers=world.threads,
-        pin_memory=world.device.type == "cuda",
-        multiprocessing_context="fork",
-    )
-    for pair in loader:
-        yield torch.cat([each.to(world.device, non_blocking=True) for each in pair])
+    yield from map(torch.cat, loaded(rival, data, world, world.threads))
 
 
 def _plain_loss(first: torch.Tensor, second: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -94,7 +162,7 @@ def _plain_loss(first: torch.Tensor, second: torch.Tensor, temperature: float) -
 
 
 def trainer(rival: str, data: Data, world: World) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return a function that takes one step on a batch, and returns the loss. It is compiled
+    """Return a function that takes a SimCLR step on a batch, and returns the loss. It is compiled
     whenever ours would be."""
     recipe, on_gpu = data.recipe, world.device.type == "cuda"
     network = Network(recipe, world.bound)
