@@ -22,7 +22,7 @@ check: .venv/installed-dev
 quick-tests:
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=tests/cluster -m "not slow" $(ARGS)
 
-# Beside lightly and plain torchvision. On a GPU if there is one.
+# Beside albumentations, lightly and plain torchvision. On a GPU if there is one.
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 

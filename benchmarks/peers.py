@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -26,6 +27,9 @@ from train.data.sets import Data
 from train.distributed import world
 
 NAMES = ["ours", *rivals.RIVALS]
+NO_WORKER = "albumentations, no worker"
+"""It saves passing the views on, but can't load a batch while the model trains."""
+
 WARM_UP_STEPS = 20
 QUIET = ["eval.enabled=false", "log.report=false", "log.trackers=[]"]
 
@@ -83,9 +87,8 @@ def our_training(words: list[str], steps: int, ranks: int) -> float:
 
 
 def on_one_core(who: str, words: list[str]) -> float:
-    """A peer gets the better of one worker and none, which spares it passing the views on."""
-    counts = [1] if who == "ours" else [0, 1]
-    return max(apart(rate_on_one_core, who, words, workers) for workers in counts)
+    name, workers = ("albumentations", 0) if who == NO_WORKER else (who, 1)
+    return apart(rate_on_one_core, name, words, workers)
 
 
 def loading(who: str, words: list[str], ranks: int) -> float:
@@ -98,15 +101,16 @@ def training(who: str, words: list[str], ranks: int, steps: int) -> float:
     return apart(rate, who, words, True, ranks=ranks)
 
 
-def compare(title: str, measure: Callable[[str], float], rounds: int) -> None:
-    """Measure all in turn, and print their median rates and ours over the fastest peer's."""
-    rates: dict[str, list[float]] = {name: [] for name in NAMES}
+def compare(title: str, measure: Callable[[str], float], names: list[str], rounds: int) -> None:
+    """Measure all in turn. Print the median rates, and beside a peer's the ratio of ours to it."""
+    rates: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds):
-        first = number % len(NAMES)
-        for name in NAMES[first:] + NAMES[:first]:
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
             rates[name].append(measure(name))
-    ratios = [ours / max(theirs) for ours, *theirs in zip(*rates.values(), strict=True)]
-    row(title, *(f"{statistics.median(each):,.0f}" for each in rates.values()), spread(ratios))
+    ours, *peers = map(np.array, rates.values())
+    cells = (f"{np.median(peer):,.0f}: {spread(list(ours / peer))}" for peer in peers)
+    row(title, f"{np.median(ours):,.0f}", *cells)
 
 
 def main() -> None:
@@ -133,22 +137,24 @@ def main() -> None:
             "loader, DINOv2's crops": ["dinov2-imagenet.yaml", photos, "train.batch_size=32"],
         }
         print(machine.describe())
-        heading("images a CPU second, on one core", *NAMES, "ratio to the fastest peer")
+        print("After a peer's rate comes the ratio of ours to it.")
+        heading("images a CPU second, on one core", *(names := [*NAMES, NO_WORKER]))
         for title, words in loaders.items():
-            compare(title, partial(on_one_core, words=[*words, backend]), args.rounds)
+            compare(title, partial(on_one_core, words=[*words, backend]), names, args.rounds)
         if args.one_core:
             return
 
-        heading("images a second, on all cores", *NAMES, "ratio to the fastest peer")
+        heading("images a second, on all cores", *NAMES)
         for title, words in loaders.items():
-            compare(title, partial(loading, words=[*words, backend], ranks=args.ranks), args.rounds)
+            measure = partial(loading, words=[*words, backend], ranks=args.ranks)
+            compare(title, measure, NAMES, args.rounds)
         trainers = {"training, the demo": (["simclr.yaml"], 120)}
         if torch.cuda.is_available():
             words = ["simclr-imagenet.yaml", photos, f"train.batch_size={64 * args.ranks}"]
             trainers["training, ResNet-50 at 224 px"] = words, 100
         for title, (words, steps) in trainers.items():
             measure = partial(training, words=[*words, backend], ranks=args.ranks, steps=steps)
-            compare(title, measure, args.rounds)
+            compare(title, measure, NAMES, args.rounds)
 
 
 if __name__ == "__main__":

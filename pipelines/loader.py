@@ -54,6 +54,9 @@ class Loader:
     transform: finishing.Transform | None = None
     """The function that `views.transform` names."""
 
+    first_edition: bool = False
+    """Whether the run began with opencv's earlier resize, whose rounding it then keeps."""
+
     def training(
         self, plan: Plan, steps: Iterable[int], rank: int, world_size: int
     ) -> Iterator[Batch]:
@@ -101,7 +104,6 @@ class Loader:
             rendered = delivery.uploaded(rendered, destination)
         names = list(self.config.by_group())
         for picked, output in rendered:
-            output = delivery.normalized(output, shape) if output.dtype == torch.uint8 else output
             groups = [output] if are_rows else list(_groups_in(output, shape))
             if plan and any(map(finishing.changes_any, chooser.groups)):
                 groups = list(self._finished(groups, picked, plan))
@@ -130,7 +132,8 @@ class Loader:
 
     def _shape(self, chooser: Chooser, images: int) -> OrderShape:
         most = min(images, self.piece_size or images)
-        return chooser.shape(most, self.source.encoded, self.device, self.threads)
+        shape = chooser.shape(most, self.source.encoded, self.device, self.threads)
+        return replace(shape, first_edition=self.first_edition)
 
     def _finished(
         self, groups: list[torch.Tensor], picked: Picked, plan: Plan
@@ -147,10 +150,12 @@ def _as_they_are(orders: Iterator[Order[Any]], shape: OrderShape) -> Iterator[to
 
 
 def _groups_in(output: torch.Tensor, shape: OrderShape) -> Iterator[torch.Tensor]:
-    """Yield each group's views, laid out as `Batch.views`. A single group is not copied."""
+    """Yield each group's views, normalised and laid out as `Batch.views`."""
     pixels = output.flatten(1, -2).split([count * size**2 for count, size in shape.groups], dim=1)
     for own, (_, size) in zip(pixels, shape.groups, strict=True):
-        yield own.reshape(-1, size, size, own.shape[-1]).contiguous().permute(0, 3, 1, 2)
+        views = own.unflatten(1, (-1, size, size))
+        views = delivery.normalized(views, shape) if views.dtype == torch.uint8 else views
+        yield views.flatten(0, 1).contiguous().permute(0, 3, 1, 2)
 
 
 def _without_bad(batch: Batch) -> Batch:

@@ -1,9 +1,17 @@
 """The benchmarks are too slow for the tests, but the peers that they time must really train."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 from benchmarks import rivals
 from hpc.settings import recipe
+from pipelines.config import ViewGroup, ViewsConfig
+from pipelines.reading.sources import open_source
+from pipelines.rendering.views import MEAN, STD
 from tests import forked
 from tests.driver import photo_folder
 from train.data.sets import Data
@@ -27,3 +35,18 @@ def peers_train_alike():
 def test_both_peers_learn_from_a_batch_with_the_same_losses(lightly):
     photo_folder("photos", 8)
     forked.call(peers_train_alike)
+
+
+@pytest.mark.parametrize("rival", rivals.RIVALS)
+def test_each_peer_makes_every_view_with_its_own_settings(rival):
+    Path("photos").mkdir()
+    Image.new("RGB", (40, 30), (200, 100, 50)).save("photos/plain.png")
+    local = ViewGroup(count=1, size=8, crop_area=(0.1, 0.3), solarize_probability=0)
+    config = ViewsConfig(
+        size=16, color_probability=0, gray_probability=0, solarize_probability=(0, 1),
+        groups={"local": local},
+    )  # fmt: skip
+    views = rivals.Views(rival, open_source(Path("photos").absolute(), "train"), config)[0]
+    assert [view.shape for view in views] == [(3, 16, 16), (3, 16, 16), (3, 8, 8)]
+    colors = torch.stack([view.mean((1, 2)) for view in views]).numpy() * STD + MEAN
+    np.testing.assert_allclose(colors, [(200, 100, 50), (55, 100, 50), (200, 100, 50)], atol=1)

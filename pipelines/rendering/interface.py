@@ -58,6 +58,8 @@ class OrderShape:
     mean: tuple[float, ...] = MEAN
     std: tuple[float, ...] = STD
     pixels: Pixels = PHOTOS
+    first_edition: bool = False
+    """As in `Loader`."""
 
     @property
     def groups(self) -> tuple[tuple[int, int], ...]:

@@ -200,6 +200,7 @@ def loader_for(
         threads=recipe.data.threads or threads,
         destination=device,
         transform=transform_of(recipe),
+        first_edition=recipe.train.edition == 1,
     )
 
 

@@ -11,7 +11,7 @@ import torch
 
 from pipelines.decoding.images import BadImage, Sample
 from pipelines.rendering.interface import Matrices, Order, OrderShape, Warp
-from pipelines.rendering.opencv import any_bands, per_image, workers
+from pipelines.rendering.opencv import any_bands, per_image, resampling, workers
 from pipelines.rendering.opencv.resampling import Pixels
 
 ORDERS_AHEAD = 2
@@ -21,19 +21,21 @@ def render(orders: Iterator[Order[Any]], shape: OrderShape) -> Iterator[torch.Te
     """The views stay on the host, and those of photos are uint8."""
     pinned = shape.device.type == "cuda"
     run = partial(by_workers, row=shape.row, threads=shape.threads, pinned=pinned)
+    resize = resampling.choose(shape.first_edition)
     if shape.levels:  # The workers do both stages, since the fixations are known beforehand.
-        fixations = partial(per_image.fixations, sides=shape.levels)
+        fixations = partial(per_image.fixations, sides=shape.levels, resize=resize)
         return run(fixations, ([order.samples, order.views] for order in orders))
     columns = ([order.samples, *vars(order.views).values()] for order in orders)
     if shape.pixels.are_photos:
-        return run(partial(per_image.crops, sizes=shape.sizes), columns)
+        return run(partial(per_image.crops, sizes=shape.sizes, resize=resize), columns)
     crops = partial(any_bands.crops, sizes=shape.sizes, pixels=shape.pixels)
     return run(crops, columns, dtype=torch.float)
 
 
 def pyramids(orders: Iterator[Order[Any]], shape: OrderShape) -> Iterator[Warp]:
     sides, columns = shape.levels, ([order.samples] for order in orders)
-    pyramid, row = partial(per_image.pyramid, sides=sides), [3 * sum(n**2 for n in sides)]
+    resize, row = resampling.choose(shape.first_edition), [3 * sum(n**2 for n in sides)]
+    pyramid = partial(per_image.pyramid, sides=sides, resize=resize)
     for packed in by_workers(pyramid, columns, row, shape.threads, pinned=False):
         yield partial(_warp, [per_image.levels_in(each, sides) for each in packed.numpy()], shape)
 

@@ -4,6 +4,7 @@ Each function writes into `out`, in uint8. Views are normalised later, on the mo
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import cv2
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from pipelines.decoding import images
 from pipelines.decoding.images import BadImage, Sample
-from pipelines.rendering.opencv.resampling import BILINEAR, Pixels, resize
+from pipelines.rendering.opencv.resampling import BICUBIC, BILINEAR, Pixels, Resize
 
 Floats = NDArray[np.float32]
 
@@ -34,30 +35,31 @@ cv2.setNumThreads(0)  # There is a worker for each core already.
 def crops(
     sample: Sample, boxes: Floats, colors: Floats, lifts: Floats, sigmas: Floats,
     windows: NDArray[np.int32], flips: NDArray[np.int32], solarized: NDArray[np.int32], *,
-    sizes: Sequence[int], out: Pixels,
+    sizes: Sequence[int], resize: Resize, out: Pixels,
 ) -> None:  # fmt: skip
     """Render an image's views. The arguments are its rows of the arrays in `Views`."""
     crops, rest = list(zip(boxes.tolist(), sizes, strict=True)), out.reshape(-1)
     shrinking = min(min(box[2] - box[0], box[3] - box[1]) / size for box, size in crops)
     pixels, reduction = decode(sample, shrinking)
-    for n, (box, size) in enumerate(crops):
-        view = resize(pixels, [edge / reduction for edge in box], size)
+    crops = [([edge / reduction for edge in box], size) for box, size in crops]
+    view: NDArray[Any]  # OpenCV does not say that it keeps the type.
+    for n, view in enumerate(resize(pixels, crops, BICUBIC)):
         if (color := colors[n].tolist()) != _UNCHANGED_COLOR:
             offset = float(lifts[n] @ cv2.mean(view)[:3])
-            cv2.transform(view, np.array([[*row, offset] for row in color]), dst=view)
+            view = cv2.transform(view, np.array([[*row, offset] for row in color]))
         if windows[n] > 1:
             # GaussianBlur would round its kernel to 8 bits, and takes twice as long.
             kernel = cv2.getGaussianKernel(int(windows[n]), float(sigmas[n]), cv2.CV_32F)
-            cv2.sepFilter2D(view, -1, kernel, kernel, dst=view)
+            view = cv2.sepFilter2D(view, -1, kernel, kernel)
         if solarized[n]:
-            np.minimum(view, 255 - view, out=view)
+            view = np.minimum(view, 255 - view)
         rest[: view.size] = (cv2.flip(view, 1) if flips[n] else view).ravel()
         rest = rest[view.size :]
 
 
-def pyramid(sample: Sample, *, sides: Sequence[int], out: Pixels) -> None:
+def pyramid(sample: Sample, *, sides: Sequence[int], resize: Resize, out: Pixels) -> None:
     """Write the levels of foveation one after another, since they differ in size."""
-    np.concatenate([level.ravel() for level in _levels(sample, sides)], out=out)
+    np.concatenate([level.ravel() for level in _levels(sample, sides, resize)], out=out)
 
 
 def levels_in(packed: Pixels, sides: Sequence[int]) -> list[Pixels]:
@@ -67,9 +69,11 @@ def levels_in(packed: Pixels, sides: Sequence[int]) -> list[Pixels]:
     return [part.reshape(side, side, 3) for part, side in parts]
 
 
-def fixations(sample: Sample, matrices: Floats, *, sides: Sequence[int], out: Pixels) -> None:
+def fixations(
+    sample: Sample, matrices: Floats, *, sides: Sequence[int], resize: Resize, out: Pixels
+) -> None:
     """Do both stages of foveation. `matrices` is (fixation, level, 2, 3)."""
-    levels = _levels(sample, sides)
+    levels = _levels(sample, sides, resize)
     for own, view in zip(matrices, out, strict=True):
         cut_windows(levels, own, out=view)
 
@@ -84,10 +88,10 @@ def cut_windows(levels: Sequence[Pixels], matrices: Floats, *, out: Pixels) -> N
         out[..., 3 * n : 3 * n + 3] = cv2.warpAffine(level, matrix, out.shape[:2], flags=flags)
 
 
-def _levels(sample: Sample, sides: Sequence[int]) -> list[Pixels]:
+def _levels(sample: Sample, sides: Sequence[int], resize: Resize) -> list[Pixels]:
     pixels, reduction = decode(sample, shrinking=min(sample.height, sample.width) / max(sides))
     whole = (0, 0, sample.height / reduction, sample.width / reduction)
-    return [resize(pixels, whole, side, BILINEAR) for side in sides]
+    return list(resize(pixels, [(whole, side) for side in sides], BILINEAR))
 
 
 def decode(sample: Sample, shrinking: float = 1) -> tuple[Pixels, int]:

@@ -10,7 +10,7 @@ from hpc.errors import InputError
 from hpc.node import container, definition
 from hpc.settings import recipe
 from hpc.settings.config import ContainerConfig
-from tests.driver import ROOT, hpc
+from tests.driver import ROOT, hpc, run
 
 
 def test_a_symlinked_folder_is_shown_under_both_names(tmp_path):
@@ -67,5 +67,8 @@ def test_the_image_gets_every_dependency_and_every_extra_at_a_pinned_version():
     script = definition.Definition(ROOT / "containers/simclr.def", arguments).script
     hpc("copy", "simclr.def")
     for built in (script, Path("simclr.def").read_text()):
-        installed = re.search(r"pip install .*\$torch \$dali (.*)", built)[1].split()
-        assert {*installed} == wanted - {"torch", "torchvision", "nvidia-dali-cuda120"}
+        choice, words = re.search(r"(?s)(packages=.*?)/opt.*\$torch \$dali (\S*)", built).groups()
+        for machine, no_wheel in {"x86_64": [], "aarch64": ["cykooz-resizer"]}.items():
+            installed = run(["sh", "-c", f"uname() {{ echo {machine}; }}; {choice} echo {words}"])
+            elsewhere = {"torch", "torchvision", "nvidia-dali-cuda120", *no_wheel}
+            assert {*installed.split()} == wanted - elsewhere

@@ -1,6 +1,7 @@
 """What is particular to the opencv backend. test_loader.py compares all backends."""
 
 import io
+import platform
 import signal
 import sys
 from pathlib import Path
@@ -28,23 +29,40 @@ from tests.pipelines.test_loader import (
 
 
 @pytest.mark.parametrize("kernel", ["BICUBIC", "BILINEAR"])
-def test_resizing_is_pils_for_any_box(kernel):
-    random = np.random.default_rng(0)
-    for _ in range(60):
+@pytest.mark.parametrize("resize", [resampling.by_cykooz, resampling.by_products])
+def test_resizing_is_pils_for_any_box(resize, kernel):
+    random, differences = np.random.default_rng(0), []
+    for _ in range(30):
         height, width, size = random.integers(1, [300, 1500, 100]).tolist()
         pixels = random.integers(0, 256, (height, width, 3), np.uint8)
         top, left = random.uniform(0, [height - 1, width - 1]).astype(np.float32).tolist()
-        ends = random.uniform([top + 1, left + 1], [height, width])
-        bottom, right = ends.astype(np.float32).tolist()
-        ours = resampling.resize(
-            pixels, (top, left, bottom, right), size, getattr(resampling, kernel)
-        )
-        # In one call, PIL would take the height first for some shapes, and so round otherwise.
-        resample = Image.Resampling[kernel]
-        theirs = Image.fromarray(pixels).resize((size, height), resample, (left, 0, right, height))
-        theirs = theirs.resize((size, size), resample, (0, top, size, bottom))
-        difference = np.abs(ours - np.asarray(theirs, int))
-        assert (difference.max() <= 2, difference.mean() < 0.1) == (True, True)
+        ends = random.uniform([top + 1, left + 1], [height, width]).astype(np.float32).tolist()
+        boxes = [(top, left, *ends), (0, 0, height, width)]
+        views = resize(pixels, [(box, size) for box in boxes], getattr(resampling, kernel))
+        for ours, (top, left, bottom, right) in zip(views, boxes, strict=True):
+            # In one call, PIL would take the height first for some shapes, and so round otherwise.
+            image, resample = Image.fromarray(pixels), Image.Resampling[kernel]
+            theirs = image.resize((size, height), resample, (left, 0, right, height))
+            theirs = theirs.resize((size, size), resample, (0, top, size, bottom))
+            differences.append(np.abs(ours - np.asarray(theirs, int)).ravel())
+    differences = np.concatenate(differences)
+    assert differences.max() <= 2
+    assert (differences > 0).mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("machine", "first_edition", "expected"),
+    [
+        ("x86_64", False, "by_cykooz"),
+        ("x86_64", True, "by_products"),
+        ("aarch64", False, "by_products"),
+    ],
+)
+def test_a_new_run_gets_the_faster_resize_where_it_has_a_wheel(
+    machine, first_edition, expected, monkeypatch
+):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert resampling.choose(first_edition).__name__ == expected
 
 
 @pytest.mark.parametrize(("shrinking", "reduction"), [(7.9, 1), (8, 2), (16, 4), (99, 8)])
