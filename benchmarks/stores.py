@@ -18,7 +18,7 @@ import zarr
 
 from benchmarks.measuring import apart, heading, peak_growth_mb, row
 from hpc.settings import recipe
-from pipelines.reading.reader import Reader
+from pipelines.reading.reader import Piece, Reader
 from train.data.sets import Data
 
 SHAPE, CHUNK, BATCH = (64, 64, 12), 100, 256
@@ -92,7 +92,8 @@ def shuffled(path: Path) -> tuple[float, float, int, float]:
         plan, reader = data.plan(), Reader(data.train, pixels=data.recipe.views.pixels)
         lanes.append(plan.lanes)
         times.append(time.monotonic())
-        for _ in reader.ahead((step, plan.batch(step)) for step in range(plan.steps_per_epoch)):
+        steps = range(plan.steps_per_epoch)
+        for _ in reader.ahead((Piece(step, 0, True), plan.batch(step)) for step in steps):
             pass
         times.append(time.monotonic())
 

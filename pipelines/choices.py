@@ -6,6 +6,15 @@ from typing import Any, NamedTuple
 from pipelines.pixels import ChannelAxis
 
 
+class Tiling(NamedTuple):
+    """The keys of `data` that decide which tiles a file has."""
+
+    size: int
+    resolution: float | None
+    min_content: float
+    nodata: float | None
+
+
 class Choices(NamedTuple):
     """The keys of `data` that say what a path does not tell, and what follows from other keys."""
 
@@ -32,6 +41,18 @@ class Choices(NamedTuple):
 
     as_stored: bool = False
     """Whether the run began when an array's named axes and valid range were still ignored."""
+
+    tiling: Tiling | None = None
+
+    @property
+    def labels_by_masks(self) -> bool:
+        """Whether a tile takes its label from a mask, and not from its file."""
+        return bool(self.tiling) and self.masks not in ((), ("none",)) and not self.labels
+
+    @property
+    def names_an_array(self) -> bool:
+        """Whether `images` may be the array to tile in each file, and not how their names end."""
+        return bool(self.tiling and self.images) and not {*".*"} & {*str(self.images)}
 
     @property
     def is_users_own(self) -> bool:

@@ -12,7 +12,7 @@ from annotated_types import Interval
 from hpc.errors import InputError, SettingError
 from hpc.settings.schema import NOT_A_KEY, check_bounds
 from hpc.settings.values import Count, Positive, Shaped, Share, UsersOwn, Verbatim, Whole
-from pipelines.choices import READING_KEYS, Choices
+from pipelines.choices import READING_KEYS, Choices, Tiling
 from pipelines.pixels import PHOTOS, ChannelAxis, Pixels
 
 Location = Literal["demo", "cifar10", "cifar100", "mnist", "fashion-mnist"] | Path
@@ -92,6 +92,17 @@ class DataConfig:
     bands, `t` time, `z`, `y` and `x`. Each place along `n`, `t` and `z` is an image. Unset: as the
     file names them, or else as their only usual order."""
 
+    tile_size: Annotated[int, Interval(ge=8, le=4096)] | None = None
+    """The side of a [tile](../guides/tiles.md), in pixels. Each slide, scene or large array is then
+    many samples, which are cut as they are needed."""
+
+    tile_resolution: Positive | None = None
+    """The size of a tile's pixel: in microns for slides, and in the map's unit for scenes. Unset:
+    each file's finest pixels, whatever their size."""
+
+    tile_min_content: Share = 0.5
+    """The least share of a tile that is neither background nor no-data."""
+
     channels: tuple[Whole, ...] = ()
     """The bands to take, counted from 0. Unset: all."""
 
@@ -138,6 +149,12 @@ class DataConfig:
         for black, white in self.pairs:
             if black >= white:
                 raise SettingError("range", f"has [{black}, {white}], but black comes first.")
+        if self.tile_size and self.stage_dir:
+            raise SettingError("stage_dir", "is not for tiles, which are read where they lie.")
+        if self.tile_size and (self.choices.is_users_own or not isinstance(self.path, Path)):
+            raise SettingError(
+                "tile_size", "needs a data.path of files, with no format of your own."
+            )
         if self.val_fraction and self.val_path:
             raise SettingError("val_fraction", "and data.val_path are both set. Choose one.")
         if self.group_by and not (self.val_fraction or self.val_path):
@@ -153,7 +170,9 @@ class DataConfig:
         images = (self.images,) if isinstance(self.images, str) else self.images or ()
         choices = Choices(**{key: getattr(self, key) for key in (*READING_KEYS, "group_by")})
         by_axes: dict[str, ChannelAxis] = {"cyx": "first", "yxc": "last"}
+        tiling = (self.tile_resolution, self.tile_min_content, self.nodata)
         return choices._replace(
+            tiling=Tiling(self.tile_size, *tiling) if self.tile_size else None,
             format=self.format and str(self.format),
             images=images[0] if len(images) == 1 else None,
             bands=images if images[1:] else (),
@@ -224,6 +243,7 @@ class ViewGroup:
     gray_probability: float | None = None
     blur_probability: Chance | None = None
     solarize_probability: Chance | None = None
+    stain_jitter: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -269,6 +289,10 @@ class ViewsConfig:
 
     solarize_probability: Chance = 0.0
     """How often the values above half the range are inverted. It takes a list too."""
+
+    stain_jitter: Annotated[float, Interval(ge=0, le=0.5)] = 0.0
+    """How far the amounts of haematoxylin, eosin and DAB vary in a bright-field slide. Each is
+    multiplied by up to this much more or less than 1, and moves by up to a fifth of this."""
 
     groups: dict[str, ViewGroup] = field(default_factory=dict, hash=False)
     """Further groups of crops by name, such as `local: {count: 8, size: 96}`. A group can have its
@@ -366,7 +390,13 @@ class ViewsConfig:
             given = () if self.kind == "none" else getattr(self, key)
             if given != "auto" and max(given, default=0) > 1:
                 raise SettingError(key, "must be on a scale of 1. data.range takes raw values.")
-        for_crops = ("groups", "solarize_probability", "vertical_flip_probability", "quarter_turns")
+        for_crops = (
+            "groups",
+            "solarize_probability",
+            "vertical_flip_probability",
+            "quarter_turns",
+            "stain_jitter",
+        )
         for key in {"foveated": ("count", *for_crops), "none": for_crops}.get(self.kind, ()):
             if getattr(self, key):
                 raise SettingError(key, f"is not for views.kind={self.kind}.")

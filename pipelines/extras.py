@@ -11,6 +11,8 @@ PACKAGES = {
     "HEIC": "pillow-heif",
     "JPEG 2000": "imagecodecs",
     "Parquet": "pyarrow",
+    "scene": "rasterio",
+    "slide": "openslide-python openslide-bin",
     "TIFF": "tifffile imagecodecs",
     "Zarr": "zarr",
 }
@@ -21,7 +23,8 @@ READERS = {
     "zarr": ("zarr",),
     **dict.fromkeys((".heic", ".heif"), ("pillow_heif",)),
     ".jp2": ("imagecodecs",),
-    **dict.fromkeys((".tif", ".tiff"), ("tifffile", "imagecodecs")),
+    **dict.fromkeys((".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu"), ("openslide",)),
+    **dict.fromkeys((".tif", ".tiff", ".svs"), ("tifffile", "imagecodecs")),
 }
 """The modules that an image needs for each kind of store, and for each ending of a file's name."""
 

@@ -113,17 +113,20 @@ class Loader:
     ) -> tuple[Feed, Wanted, int]:
         """Return a rank's feed, the images that it wants, and how many of them a batch has."""
         mine = share(plan.batch_size, rank, world_size)
-        feed = self._feed(lambda step, at: plan.stand_ins(step, mine.start + at), plan.block_size)
+        feed = self._feed(lambda step, at: plan.stand_ins(step, mine.start + at), plan)
         return feed, ((step, plan.batch(step)[mine]) for step in steps), mine.stop - mine.start
 
     def _feed(
-        self, stand_ins: Callable[[int, int], Iterable[int]] | None = None, block_size: int = 1
+        self, stand_ins: Callable[[int, int], Iterable[int]] | None = None, plan: Plan | None = None
     ) -> Feed:
+        """Tiles gain from blocks by their file staying open, and are not read together."""
+        reads_blocks = plan and not (self.source.layout and self.source.layout.tiling)
         return Feed(
             self.source,
             lambda sample: backends.load(self.backend).decodes(sample, self.device),
             stand_ins=stand_ins,
-            block_size=block_size,
+            block_size=plan.block_size if plan and reads_blocks else 1,
+            plan=plan,
             piece_size=self.piece_size,
             pixels=self.config.pixels,
         )

@@ -1,24 +1,30 @@
 """Pictures for people: of a source's images, and of the views that a model sees."""
 
+import contextlib
 import math
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from pipelines.config import ViewsConfig
 from pipelines.decoding import conversion, images
+from pipelines.decoding.decoded import Decoded
 from pipelines.decoding.images import BadImage
 from pipelines.loader import Loader
 from pipelines.pixels import Pixels
 from pipelines.plan import Plan
 from pipelines.rendering import views
 from pipelines.stores.interface import Source
+from pipelines.stores.tiles.raster import Box
+from pipelines.stores.tiles.source import Tiles
 
 TILE, GAP, TILES_ACROSS = 112, 4, 12
-MOST_VIEWS = 2
+MOST_VIEWS, MOST_MAPS, LEAST_OUTLINED = 2, 4, 5
 MOST_TILES = 5
 """How many tiles one view may take. Each shows three channels, as red, green and blue."""
 
@@ -40,7 +46,8 @@ def sheet(loader: Loader, plan: Plan, count: int) -> Image.Image:
     """Show the first images of the first batch, each followed by views of each group."""
     batch = next(loader.training(plan, [0], 0, max(1, plan.batch_size // count)))
     shown, pixels = batch.indices[:count].tolist(), loader.config.pixels
-    groups = [[thumbnail(loader.source, index, TILE, pixels)] for index in shown]
+    source = loader.source.in_training(plan, 0)
+    groups = [[thumbnail(source, index, TILE, pixels)] for index in shown]
     for rows in (batch.views, *batch.groups.values()):
         of_images = rows.detach().cpu().unflatten(0, (len(batch.indices), -1))[:, :MOST_VIEWS]
         for tiles, own in zip(groups, of_images, strict=False):
@@ -54,6 +61,46 @@ def sheet(loader: Loader, plan: Plan, count: int) -> Image.Image:
         for place, tile in enumerate(group):
             page.paste(tile, (column * width + place * (TILE + GAP), row * height))
     return page
+
+
+def with_tile_maps(page: Image.Image, source: Tiles, pixels: Pixels) -> Image.Image:
+    """Draw a few of the files above a sheet, two in a row."""
+    width, maps = (page.width - GAP) // 2, []
+    for number in np.unique(np.linspace(0, len(source.chosen) - 1, MOST_MAPS, dtype=int)).tolist():
+        with contextlib.suppress(BadImage):
+            maps.append(_tile_map(source.in_full(slice(number, number + 1)), pixels, width))
+    height = max((each.height for each in maps), default=0) + GAP
+    whole = Image.new("RGB", (page.width, page.height + math.ceil(len(maps) / 2) * height), "white")
+    for number, each in enumerate(maps):
+        whole.paste(each, (number % 2 * (width + GAP), number // 2 * height))
+    whole.paste(page, (0, whole.height - page.height))
+    return whole
+
+
+def _tile_map(one: Tiles, pixels: Pixels, side: int) -> Image.Image:
+    """Draw one file, with its tiles outlined and all the rest dimmed."""
+    first = one.cell(0)
+    scene, grid = one.scene(first.file), first.grid
+    height, width = (max(1, round(side * n / max(grid[:2]))) for n in grid[:2])
+    small = scene.tried(partial(scene.values, first.plane, Box(0, 0, 1, 1), (height, width)))
+    values, _ = conversion.converted(Decoded(small), pixels)
+    scaled = values / 255 if pixels.are_photos else conversion.scaled(values, pixels)
+    picture = _pictures(scaled, pixels)[0]
+    drawn = Image.blend(picture, Image.new("RGB", picture.size, "gray"), 0.6)
+    pen = ImageDraw.Draw(drawn)
+    for cell in (x for x in map(one.cell, range(len(one))) if x.plane == first.plane):
+        top, left, bottom, right = grid.box(cell.row, cell.column)
+        edges = (
+            round(left * width),
+            round(top * height),
+            round(right * width),
+            round(bottom * height),
+        )
+        drawn.paste(picture.crop(edges), edges[:2])
+        if edges[2] - edges[0] >= LEAST_OUTLINED:
+            pen.rectangle(edges, outline="green")
+    pen.text((4, 2), Path(scene.paths[0]).name, "white", stroke_width=2, stroke_fill="black")
+    return drawn
 
 
 def legend(pixels: Pixels) -> str:

@@ -19,7 +19,8 @@ BLOCK_SIZE = 16
 
 STAND_INS = 100
 
-_ORDER, _VIEWS, _WITHIN_BLOCKS, _STAND_INS, _MODEL, _LAST = range(6)  # streams of random numbers
+_ORDER, _VIEWS, _WITHIN_BLOCKS, _STAND_INS, _MODEL, _LAST, _TILES = range(7)
+"""The streams of random numbers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,12 @@ class Plan:
     ) -> NDArray[np.float64]:
         """Return other such numbers, for the changes that follow rendering."""
         return self._uniforms(_LAST, step, indices, views, draws)
+
+    def tile_uniforms(
+        self, step: int, indices: NDArray[np.int64], draws: int
+    ) -> NDArray[np.float64]:
+        """Return others, shaped (images, draws), which say where each tile lies."""
+        return self._uniforms(_TILES, step, indices, 1, draws)[:, 0]
 
     def _uniforms(
         self, stream: int, step: int, indices: NDArray[np.int64], views: int, draws: int

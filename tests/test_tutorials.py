@@ -5,12 +5,15 @@ import re
 import shlex
 from pathlib import Path
 
+import h5py
 import numpy as np
 import onnxruntime
 import pytest
 
+from hpc import load_encoder
 from tests import forked
 from tests.driver import blocks, clothes_folder, hpc
+from tests.pipelines.stores.large_images import on_glass, slide
 from tests.train.encoders.test_released import fetched
 
 QUICK = ["train.device=cpu", "train.batch_size=8", "train.steps=2", "log.trackers=[]"]
@@ -49,6 +52,33 @@ def test_adapting_a_released_model():
     np.testing.assert_allclose(
         *(np.load(f"{n}.npz")["features"] for n in ("features", "of-run")), atol=1e-5
     )
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_slides_to_an_adapted_model_and_their_features():
+    fetched("hf/facebook/dinov2-small")
+    pixels = on_glass(0)
+    slide("slides/ant/coarse.svs", pixels)
+    slide("slides/bee/fine.svs", pixels.repeat(2, 0).repeat(2, 1), microns=0.25)
+    small = ["data.tile_size=32", "views.size=28", "views.eval_size=28"]
+    added = {"preview": small, "submit": [*small, *QUICK, *HERE]}
+    said = follow("tutorials/slides.md", added)
+    assert "has 72 tiles in 2 files" in said["submit"]
+    exec(blocks("tutorials/slides.md", "python")[0], {})
+    with h5py.File("features/coarse.h5") as coarse, h5py.File("features/fine.h5") as fine:
+        np.testing.assert_array_equal(fine["coords"], 2 * coarse["coords"][:])
+        np.testing.assert_allclose(fine["features"], coarse["features"], atol=1e-3)
+        assert fine["coords"].attrs["patch_size_level0"] == 64
+        (x, y), features = coarse["coords"][9], coarse["features"][9]
+    encoder, preprocess = load_encoder("adapted")
+    expected = encoder(preprocess(pixels[y : y + 32, x : x + 32])[None])[0].detach()
+    np.testing.assert_allclose(features, expected, atol=0.05)
+    forked.hpc("embed", "adapted", "slides", "--out=all.npz", ranks=2)
+    whole = np.load("all.npz")
+    assert (Path(whole["files"][9]).name, whole["coords"][9].tolist()) == ("coarse.svs", [x, y])
+    Path("features/fine.h5").write_text("mine")
+    assert "fine.h5 exists" in forked.hpc("embed", "adapted", "slides", "--out=features", expect=2)
 
 
 @pytest.mark.slow

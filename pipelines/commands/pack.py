@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 READING_KEYS = (
     *(f"data.{key}" for key in DATA_KEYS),
-    "data.val_fraction", "data.group_by", "data.channel_axis", "data.nodata", "views.kind",
-    "run.code",
+    "data.val_fraction", "data.group_by", "data.channel_axis", "data.nodata", "data.tile_",
+    "views.kind", "run.code",
 )  # fmt: skip
 JOB_KEYS = ("run.", "cluster.", "container.", "nccl.", "watchdog.", "train.device")
 

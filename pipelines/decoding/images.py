@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 MAX_PIXELS = 100_000_000
 """A larger image counts as bad, and is never decoded."""
 
+_TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. data.tile_size reads a larger TIFF in tiles"
+
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 _PNG_START, _JPEG_START, _JPEG_END = b"\x89PNG\r\n\x1a\n", b"\xff\xd8", b"\xff\xd9"
@@ -165,7 +167,7 @@ def opened(content: bytes) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         raise BadImage("it is not an image") from None
     except Image.DecompressionBombError:
-        raise BadImage(f"it has over {MAX_PIXELS:,} pixels") from None
+        raise BadImage(_TOO_LARGE) from None
     except (BadImage, MemoryError):
         raise
     except Exception as error:  # PIL's decoders raise all kinds.
@@ -174,7 +176,7 @@ def opened(content: bytes) -> Iterator[Image.Image]:
 
 def check_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise BadImage(f"it has over {MAX_PIXELS:,} pixels")
+        raise BadImage(_TOO_LARGE)
     if not height * width:
         raise BadImage("it has no pixels")
 

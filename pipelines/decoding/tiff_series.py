@@ -135,8 +135,8 @@ def series_of(file: Any) -> tuple[list[Series], int]:
         raise BadImage("it is a TIFF with no image")
     # tifffile takes any page of half the size for a pyramid's level, even if nothing says so.
     tops = [each for each in every if each in file.series or _may_be_a_picture(each)]
-    images = [each for each in tops if not _is_a_preview(each)] or every[:1]
-    found = [_described(each) for each in images if not _is_plain(each)]
+    images = [each for each in tops if not is_a_preview(each)] or every[:1]
+    found = [described(each) for each in images if not _is_plain(each)]
     alike: dict[object, list[Any]] = {}
     for page in (page.aspage() for each in images if _is_plain(each) for page in each):
         alike.setdefault((page.shaped, page.dtype, page.photometric), []).append(page)
@@ -191,7 +191,7 @@ def _letters(own: str) -> str:
     return letters if letters.count("y") == letters.count("x") == 1 else "?" * len(own)
 
 
-def _described(series: Any) -> Series:
+def described(series: Any) -> Series:
     page, start = series.keyframe, None if series.is_multifile else series.dataoffset
     pages = list(series) if start is None else [page] * (math.prod(series.shape) // page.size)
     return Series(
@@ -226,6 +226,6 @@ def _may_be_a_picture(level: Any) -> bool:
     return level.kind == "generic" and not (level.keyframe.is_tiled or level.keyframe.is_subifd)
 
 
-def _is_a_preview(series: Any) -> bool:
+def is_a_preview(series: Any) -> bool:
     page = series.keyframe
     return bool(page.is_mask or page.is_reduced or series.name.lower() in _PREVIEWS)

@@ -17,6 +17,7 @@ Arrays and Parquet hold the images themselves. Their table is `stores.KINDS`.
 import importlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 
@@ -28,7 +29,7 @@ from pipelines.formats import patterns, published, shards, stores
 from pipelines.formats.conventions import splits
 from pipelines.formats.layout import Layout
 from pipelines.formats.listing import Entry, Listing
-from pipelines.formats.names import EXTENSIONS, Split, base
+from pipelines.formats.names import EXTENSIONS, SLIDES, Split, base, holds_arrays, is_image
 
 __all__ = ["Entry", "Layout", "Split", "entries", "folders", "format_of", "resolve"]
 
@@ -45,8 +46,10 @@ def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -
         return USERS_OWN
     if not isinstance(location, Path):
         return PUBLISHED
-    if choices.format:
+    if choices.format and not (choices.tiling and choices.format in stores.KINDS):
         return _as_told(location, choices.format)
+    if choices.tiling:
+        return _of_tiles(location)
     if published.find(location, split):
         return PUBLISHED
     found = next((name for name in FORMATS if _module(name).recognises(location)), None)
@@ -71,6 +74,9 @@ def resolve(location: Location, split: Split, choices: Choices = NO_CHOICES) -> 
     keys = {"channel_axis", *keys_of(format_)} & {each.name for each in fields(Layout)}
     given = {key: getattr(choices, key) for key in keys - {"format"}}
     layout = Layout(format=format_, bands=choices.bands * ("images" in keys), **given)
+    if choices.tiling:
+        told = {key: getattr(choices, key) for key in ("images", "masks", "labels", "tiling")}
+        return replace(layout, **told)
     if choices.labels == ("none",):
         layout = replace(layout, labels=choices.labels)
     if format_ == "shards" and choices.channel_axis == "auto":
@@ -106,8 +112,13 @@ def entries(path: Path, format_: str, split: Split, listing: Listing) -> Iterato
     if first is None:
         lines = [f"{path} holds no images ({', '.join(EXTENSIONS)}).", *listing.remarks.sentences()]
         raise InputError("\n".join(lines[:3]))
-    yield first
-    yield from found
+    for entry in chain([first], found):
+        if entry.name.lower().endswith(SLIDES) and not listing.choices.tiling:
+            raise InputError(
+                f"{entry.name} is a slide, which is read in tiles.\n"
+                "Set data.tile_size, such as to 256, and data.tile_resolution, such as to 0.5."
+            )
+        yield entry
 
 
 def folders(
@@ -127,6 +138,21 @@ def folders(
         if not location.exists():
             return root
     return [base(location), *root]
+
+
+def _of_tiles(path: Path) -> str:
+    """Every file is then one large image, whatever else it could hold."""
+    if patterns.is_pattern(path) or (path.is_dir() and not holds_arrays(path.name)):
+        return "folder"
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if _module("filelist").recognises(path):
+        return "filelist"
+    if is_image(path.name) or holds_arrays(path.name):
+        return "image"
+    raise InputError(
+        f"data.tile_size takes a large image, or a folder or list of them: not {path}."
+    )
 
 
 def _as_told(path: Path, format_: str) -> str:

@@ -18,6 +18,7 @@ from pipelines.formats.names import (
     SCIENTIFIC,
     Split,
     base,
+    holds_arrays,
     is_image,
     is_litter,
     is_mask,
@@ -56,11 +57,13 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     found = masks.without_masks(map(Entry, names), path, listing)
     if choices.held_out:
         found = (each for each in found if not listing.holds_out(f"{top}/{each.name}"))
-    if choices.bands or choices.images not in (None, PICTURES):
+    is_inside = choices.names_an_array and all(map(holds_arrays, survey))
+    if choices.bands or (choices.images not in (None, PICTURES) and not is_inside):
         endings = choices.bands or (str(choices.images),)
         survey = [name for name in survey if bands.band_of(name, endings)]
     else:
-        endings, (survey, found) = (), _of_one_kind(path, survey, found, listing)
+        endings = ()
+        survey, found = (survey, found) if is_inside else _of_one_kind(path, survey, found, listing)
     masks.refuse_masks(survey, path, listing)
     if not (choices.bands or choices.images):
         bands.refuse_band_files(survey, path)
@@ -152,7 +155,7 @@ def _names(path: Path, listing: Listing) -> tuple[list[str], Iterable[str]]:
     for folder in sorted({top, *(each for file in files for each in file.parents)}):
         if folder.is_relative_to(top):
             listing(folder)
-    names = [str(file.relative_to(top)) for file in files if is_image(file.name)]
+    names = [str(file.relative_to(top)) for file in files if listing.takes(file.name)]
     return names[:: 1 + len(names) // (100 * SURVEYED)], names
 
 
@@ -167,7 +170,7 @@ class _Tree:
         files = (child for child in children if child[-1])
         runs = [[*islice(run, count)] for _, run in groupby(files, _beginning)]
         for child in (each for run in runs for each in run[: max(8, count // len(runs))]):
-            if is_image(name := os.fsdecode(child)) and not is_litter(name):
+            if self._listing.takes(name := os.fsdecode(child)) and not is_litter(name):
                 yield prefix + name
         inside = [os.fsdecode(child[:-1]) for child in children if not child[-1]][:SURVEYED]
         inside = [name for name in inside if not is_litter(name)]
@@ -191,7 +194,7 @@ class _Tree:
                 remarks.leave_out("hidden files and folders", prefix + name)
             elif is_folder:
                 yield from self.images_in(folder / name, f"{prefix}{name}/", parents | {real})
-            elif is_image(name):
+            elif self._listing.takes(name):
                 yield prefix + name
             else:
                 _leave_out(prefix + name, self._listing)
@@ -199,7 +202,10 @@ class _Tree:
     def _children(self, folder: Path) -> list[bytes]:
         self._listing(folder)
         try:
-            return sorted(_scanned(folder))
+            found = sorted(_scanned(folder))
+            if self._listing.choices.tiling:  # A Zarr store is then one image.
+                return [x.rstrip(b"\0") if x.lower().endswith(b".zarr\0") else x for x in found]
+            return found
         except OSError as error:
             raise InputError(f"{folder} can't be listed: {error.strerror}.") from None
 

@@ -15,7 +15,7 @@ from pipelines.formats import published, stores
 from pipelines.formats.listing import Entry, Listing, Remarks
 from pipelines.formats.names import Split, base, kind_of
 
-SEARCHED_FOR_KINDS, SEARCHED_FOR_LABELS = 1000, 20_000
+SEARCHED_FOR_KINDS, SEARCHED_FOR_LABELS, OPENED_FOR_TILES = 1000, 20_000, 100
 _MAY_BE_STACKS = (".npy", ".tif", ".tiff")
 
 
@@ -51,6 +51,8 @@ def quick_check(
         if format_ in stores.KINDS:
             return _of_store(location, split, count, choices)
         listing, files_each = Listing(choices), max(1, len(choices.bands))
+        if choices.tiling:
+            return _of_tiles(location, format_, split, count, listing)
         entries = islice(formats.entries(location, format_, split, listing), 0, None, files_each)
         first = list(islice(entries, count))
         labels = _up_to_two_labels(chain(first, entries))
@@ -70,6 +72,8 @@ def refuse_idle_keys(paths: Mapping[Split, Location | None], choices: Choices) -
     except InputError:  # `quick_check` says which key it is about.
         return
     for key, value in choices.given.items():
+        if choices.tiling and key in ("images", "masks"):  # They may name a file's arrays.
+            continue
         if value not in ("none", ("none",)) and not any(key in formats.keys_of(x) for x in used):
             raise InputError(f"data.{key} is set, but has no effect on {paths['train']}.")
 
@@ -116,6 +120,16 @@ def _up_to_two_labels(entries: Iterator[Entry]) -> list[str] | None:
         if len(labels) == 2:
             return list(labels)
     return None if next(entries, None) else list(labels)
+
+
+def _of_tiles(path: Path, format_: str, split: Split, count: int, listing: Listing) -> QuickCheck:
+    """Only the job counts the tiles."""
+    entries = list(formats.entries(path, format_, split, listing))
+    tiling, bands = listing.choices.tiling, max(1, len(listing.choices.bands))
+    opened = entries[: bands * (OPENED_FOR_TILES if tiling and tiling.resolution else 1)]
+    catalog.load("pipelines.stores.tiles.listed:check")(str(base(path)), opened, listing)
+    labels = None if listing.choices.labels_by_masks else _up_to_two_labels(iter(entries))
+    return _checked(count, os.path.normpath(base(path) / entries[0].name), labels, listing.remarks)
 
 
 def _of_store(path: Path, split: Split, count: int, choices: Choices) -> QuickCheck:

@@ -42,8 +42,11 @@ class Layout:
     as_stored: bool = False
     """Whether `_Unsigned` and valid ranges are ignored, as they were when an older run began."""
 
-    image_per: Literal["row", "plane", "array", "file"] = "row"
+    image_per: Literal["row", "plane", "array", "file", "tile"] = "row"
     """What one image is. `plane` is for OME-Zarr, and for image files that hold stacks."""
+
+    tiling: tuple[Any, ...] | None = None
+    """The fields of a `Tiling`, if each file is many tiles."""
 
     files: tuple[str, ...] = ()
     """A store's files, named from the path's folder. A path that is one store has none."""
@@ -56,7 +59,7 @@ class Layout:
 
     def as_keys(self, split: Split) -> list[str]:
         """Return the overrides that would give this layout."""
-        keys = {
+        keys: dict[str, object] = {
             "format": "list" if self.format == "filelist" else self.format,
             "root": self.root,
             "images": self.bands or self.images,
@@ -67,6 +70,9 @@ class Layout:
             "split": self.split,
             f"{split}_split": tuple(filter(None, self.splits)),
         }
+        keys |= zip(
+            ("tile_size", "tile_resolution", "tile_min_content"), self.tiling or (), strict=False
+        )
         given = {key: value for key, value in keys.items() if value not in (None, "", ())}
         return [f"data.{key}={as_typed(value)}" for key, value in given.items()]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hpc.errors import InputError
 from pipelines.choices import NO_CHOICES, Choices
-from pipelines.formats.names import is_mask
+from pipelines.formats.names import holds_arrays, is_image, is_mask
 
 MOST_REASONS = 20
 NAMES_SHOWN = 6
@@ -75,8 +75,15 @@ class Listing:
         self.settled: dict[str, Any] = {}
         """The fields of the Layout that the listing has decided."""
 
+        self.mask_of: dict[str, str] = {}
+        """Each image's mask, by their names, if tiles take their labels from masks."""
+
     def __call__(self, path: Path) -> None:
         self._watch(path)
+
+    def takes(self, name: str) -> bool:
+        """Whether a file, or a folder such as a Zarr store, is an image."""
+        return is_image(name) or bool(self.choices.tiling and holds_arrays(name))
 
     def is_held_out(self, file: object) -> bool:
         inner = self.choices.held_out

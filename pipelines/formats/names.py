@@ -11,10 +11,15 @@ from typing import Literal
 Split = Literal["train", "val"]
 """Which part to take, of a set that has both."""
 
-EXTENSIONS = (
+EXTENSIONS: tuple[str, ...] = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
     ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".jp2", ".avif", ".heic", ".heif", ".npy",
 )  # fmt: skip
+SLIDES = (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".qptiff", ".btf")
+EXTENSIONS += SLIDES
+ARRAY_FILES = (".zarr", ".h5", ".hdf5", ".he5", ".nc")
+"""Each of these is one large image, if tiles are asked for. Otherwise it is a store of images."""
+
 LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")
 
 IMAGE_NAMES = ("image", "images", "img", "imgs", "x", "data", "pixels", "pixel_values", "inputs")
@@ -28,7 +33,7 @@ MASK_NAMES = (
     "mask", "masks", "seg", "segs", "segmentation", "segmentations", "label", "labels", "gt",
     "truth", "groundtruth", "annotation", "annotations", "trimap", "trimaps", "manual",
 )  # fmt: skip
-SCIENTIFIC = (".npy", ".tif", ".tiff", ".jp2")
+SCIENTIFIC = (".npy", ".tif", ".tiff", ".jp2", *SLIDES)
 _PREVIEW = re.compile(r"(?i)preview|overview|quicklook|browse|thumb")
 
 
@@ -39,6 +44,10 @@ def base(path: Path) -> Path:
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
+
+
+def holds_arrays(name: str) -> bool:
+    return name.lower().endswith(ARRAY_FILES)
 
 
 def is_litter(name: str) -> bool:

@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from hpc.errors import Problem
 from pipelines.decoding import conversion, images
 from pipelines.decoding.images import BadImage, Sample
 from pipelines.pixels import PHOTOS, Pixels
-from pipelines.reading.reader import Found, Indices, Reader, in_background
+from pipelines.plan import Plan
+from pipelines.reading.reader import Found, Indices, Piece, Reader, in_background
 from pipelines.stores.interface import Source
 
 ORDERS_AHEAD = 2
@@ -19,16 +20,6 @@ LEFT_OUT = -1
 
 _Order = TypeVar("_Order")
 _Output = TypeVar("_Output")
-
-
-class Piece(NamedTuple):
-    """Consecutive images of a batch. Unless the images are large, a piece is the whole batch."""
-
-    key: int
-    first: int
-    """The position of its first image in the batch."""
-
-    is_last: bool
 
 
 @dataclass(frozen=True)
@@ -57,6 +48,7 @@ class Feed:
         block_size: int = 1,
         piece_size: int | None = None,
         pixels: Pixels = PHOTOS,
+        plan: Plan | None = None,
     ) -> None:
         """`decodes` says whether the backend can decode a file. `stand_ins` takes a batch's key and
         a position in that batch, and yields the images to try in place of a bad one.
@@ -68,7 +60,7 @@ class Feed:
         self._decodes = decodes
         self._stand_ins = stand_ins
         self._piece_size = piece_size
-        self._reader = Reader(source, 1 if piece_size else block_size, pixels)
+        self._reader = Reader(source, 1 if piece_size else block_size, pixels, plan)
         self._pixels = pixels
 
     def run(
@@ -126,13 +118,15 @@ class Feed:
 
     def _pick_again(self, picked: Picked) -> Picked:
         piece = Piece(picked.key, picked.first, picked.is_last)
-        return self._pick(piece, picked.planned, self._reader.now(picked.planned.tolist()))
+        return self._pick(
+            piece, picked.planned, self._reader.now(picked.planned.tolist(), picked.key)
+        )
 
     def _stand_in(self, key: int, place: int, bad: dict[str, str]) -> tuple[int, Sample]:
         if self._stand_ins is None:
             return LEFT_OUT, conversion.blank(self._pixels, encoded=self._source.encoded)
         for index in self._stand_ins(key, place):
-            (sample,) = self._reader.now([index])
+            (sample,) = self._reader.now([index], key)
             if not isinstance(sample, BadImage):
                 return index, sample
             bad[self._source.name(index)] = str(sample)

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ from pipelines.formats.names import base
 from pipelines.reading.sources import open_source
 from pipelines.stores.interface import Source
 from pipelines.stores.subset import Subset
+from pipelines.stores.tiles.source import Tiles
 
 FORMAT_VERSION = 1
 CHECKED_ROWS = 4
@@ -68,6 +69,9 @@ def divide(
 ) -> tuple[dict[Split, Source], Sides]:
     """Return both parts. The images of `earlier` stay on their sides, with their groups."""
     assert data.val_fraction
+    if isinstance(source, Tiles):  # The tiles of one file overlap in training, and are much alike.
+        parts, sides = divide(source.whole_files, data, choices, run, earlier)
+        return {side: source.of_files(cast(Subset, x)) for side, x in parts.items()}, sides
     name_of, keys = _namer(source, data.path, choices), {x: getattr(data, x) for x in _KEYS}
     own = _hashes(map(name_of, range(len(source))))
     if not (earlier and _applies(earlier, source, own, keys)):
@@ -132,7 +136,8 @@ def open_split(
 def groups_of(
     source: Source, path: Location, split: Split, choices: Choices, run: RunConfig
 ) -> list[str]:
-    """Return each image's group. A column of groups is read as one of labels would be."""
+    """Return each image's group, or for tiles each file's. A column is read as labels would be."""
+    source = source.whole_files if isinstance(source, Tiles) else source
     column, indices = choices.group_by, range(len(source))
     format_ = formats.format_of(path, split, choices)
     if column in ("folder", "file"):
@@ -153,6 +158,7 @@ def groups_of(
         )
     except InputError as error:
         raise InputError(str(error).replace("data.labels", "data.group_by")) from None
+    found = found.whole_files if isinstance(found, Tiles) else found
     groups = {found.name(at): label for at, label in enumerate(found.labels.tolist())}
     numbers = [groups.get(source.name(at), -1) for at in indices]
     if -1 in numbers:

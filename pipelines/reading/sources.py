@@ -18,6 +18,7 @@ from pipelines.stores.files import FileSource
 from pipelines.stores.interface import Source
 from pipelines.stores.published import open_published
 from pipelines.stores.subset import Subset
+from pipelines.stores.tiles.source import Tiles
 
 
 def open_source(
@@ -48,6 +49,8 @@ def open_source(
 def of_index(listed: index.Index) -> Source:
     """An image may be one of the listed files, a part of one, or several of them."""
     files, layout = FileSource(listed), listed.layout
+    if layout and layout.tiling:
+        return Tiles(files)
     if not layout or not (layout.bands or layout.image_per == "plane"):
         return files
 

@@ -8,16 +8,20 @@ from torch import Tensor
 
 from hpc.errors import InputError
 from pipelines.config import ViewsConfig
-from pipelines.rendering.views import Floats
+from pipelines.rendering.views import Floats, statistics
 
 Transform = Callable[[Tensor, Tensor], Tensor]
 
-USERS_DRAWS = 16
-DRAWS_PER_VIEW = 2 + USERS_DRAWS
+USERS_DRAWS, STAIN_DRAWS = 16, 6
+DRAWS_PER_VIEW = 2 + USERS_DRAWS + STAIN_DRAWS
+
+STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+"""How much red, green and blue haematoxylin, eosin and DAB absorb (Ruifrok and Johnston, 2001)."""
 
 
 def changes_any(config: ViewsConfig) -> bool:
-    return bool(config.vertical_flip_probability or config.quarter_turns or config.transform)
+    turns = config.vertical_flip_probability or config.quarter_turns
+    return bool(turns or config.stain_jitter or config.transform)
 
 
 def finished(
@@ -30,15 +34,15 @@ def finished(
     swapped = turns % 2 == 1
     upside_down = np.isin(turns, (1, 2)) ^ (flipped & ~swapped)
     mirrored = np.isin(turns, (2, 3)) ^ (flipped & swapped)
-    numbers = np.column_stack([swapped, upside_down, mirrored, uniforms[:, 2:]])
-    drawn = torch.tensor(numbers, dtype=torch.float32)
-    if views.is_cuda:  # From pinned memory, the copy does not wait for the GPU.
-        drawn = drawn.pin_memory().to(views.device, non_blocking=True)
+    numbers = np.column_stack([swapped, upside_down, mirrored, uniforms[:, 2:-STAIN_DRAWS]])
+    drawn = _beside(views, numbers)
 
     changes = (lambda x: x.mT, lambda x: x.flip(2), lambda x: x.flip(3))
     for column, change in enumerate(changes):
         if numbers[:, column].any():
             views = torch.where(drawn[:, column, None, None, None] == 0, views, change(views))
+    if config.stain_jitter:
+        views = _restained(views, config, uniforms[:, -STAIN_DRAWS:])
     if transform is None:
         return views
     result = transform(views, drawn[:, len(changes) :])
@@ -48,3 +52,22 @@ def finished(
             f"it was given, {tuple(views.shape)}."
         )
     return result
+
+
+def _restained(views: Tensor, config: ViewsConfig, uniforms: Floats) -> Tensor:
+    """Optical density is linear in the stains, so a matrix and an offset change their amounts."""
+    if views.shape[1] != 3:
+        raise InputError(f"views.stain_jitter needs three colours, and not {config.pixels}.")
+    gains, offsets = np.split(config.stain_jitter * (2 * uniforms[:, None] - 1), 2, axis=2)
+    matrices = _beside(views, np.linalg.inv(STAINS) * (1 + gains) @ STAINS)
+    mean, std = _beside(views, np.array(statistics(config)) / 255)
+    colours = views.permute(0, 2, 3, 1).flatten(1, 2) * std + mean
+    densities = -colours.clamp(1 / 255, 1).log() @ matrices + _beside(views, offsets / 5 @ STAINS)
+    restained = ((-densities).exp().clamp(max=1) - mean) / std
+    return restained.mT.reshape(views.shape).contiguous(memory_format=torch.channels_last)
+
+
+def _beside(views: Tensor, numbers: Floats) -> Tensor:
+    """From pinned memory, the copy does not wait for the GPU."""
+    own = torch.tensor(numbers, dtype=torch.float32)
+    return own.pin_memory().to(views.device, non_blocking=True) if views.is_cuda else own

@@ -34,17 +34,19 @@ from pipelines.formats.listing import Entry, Listing, Remarks
 from pipelines.formats.names import base
 from pipelines.stores import stacks
 from pipelines.stores.labels import in_order
+from pipelines.stores.tiles import listed, survey
+from pipelines.stores.tiles.scene import Scene
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
 """Version 2 adds the choices, the remarks and the absent folders to the header. Version 3 adds the
-layout, by which several files may be one image, or one file several."""
+layout, by which several files may be one image, or one file several, and the surveys of tiles."""
 
 RULES_VERSION = 3
 """Raise this when a format lists the same path differently, so that cached indexes are not used."""
 
-MOST_FOLDERS, SEARCHED_FOR_STACKS = 50_000, 256
+MOST_FOLDERS, SEARCHED_FOR_STACKS, FIRST_SURVEYED = 50_000, 256, 4
 OLD_KEPT_S = 14 * 86400
 _LENGTH = struct.Struct("<Q")
 
@@ -79,9 +81,9 @@ class Index:
         self.shards: list[tuple[str, int]] = header["shards"]
         """The name and size of each."""
 
-        self.labels = self._column("labels")
-        self.shard, self.offset, self.size = map(self._column, ("shard", "offset", "size"))
-        self._starts = self._column("starts")
+        self.labels = self.column("labels")
+        self.shard, self.offset, self.size = map(self.column, ("shard", "offset", "size"))
+        self._starts = self.column("starts")
 
     @classmethod
     def read(cls, path: Path) -> "Index":
@@ -135,14 +137,14 @@ class Index:
             file.write(self._map)
 
     def is_fresh(self) -> bool:
-        for line in self._column("watched").tobytes().split(b"\0"):
+        for line in self.column("watched").tobytes().split(b"\0"):
             stamp, _, name = os.fsdecode(line).partition(" ")
             heartbeat.beat(f"{heartbeat.STARTING}: looking for new images", alone=True)
             if _stamp(Path(name)) != stamp:
                 return False
         return True
 
-    def _column(self, name: str) -> NDArray[Any]:
+    def column(self, name: str) -> NDArray[Any]:
         dtype, start, count = self._columns[name]
         return np.frombuffer(self._map, dtype, count, start)
 
@@ -166,6 +168,8 @@ def cached(path: Path, layout: Layout, split: Split, choices: Choices) -> Index:
         return Index.read(file)
 
     try:
+        if choices.tiling and not find():
+            survey.share_the_work(_scenes(path, layout, split, Listing(choices))[1])
         return find_or_make(file, find, make)
     except OSError as error:
         if error.filename and not Path(error.filename).is_relative_to(cache.folder()):
@@ -187,11 +191,28 @@ def uncached(
         return Index(output, path)
 
 
+def _scenes(
+    path: Path, layout: Layout, split: Split, listing: Listing
+) -> tuple[list[Entry], list[Scene]]:
+    """A large image is watched itself, since its survey depends on its content."""
+    entries = list(formats.entries(path, layout.format, split, listing))
+    scenes = listed.scenes_of(str(base(path)), entries, listing)
+    for file in (each for scene in scenes for each in (*scene.paths, scene.mask) if each):
+        listing(Path(file))
+    return entries, scenes
+
+
 def _as_json(choices: Choices) -> list[Any]:
     """Version 2 has only the first four."""
     given = choices.given
-    first = [choices.format, choices.root and str(choices.root), choices.images, [*choices.labels]]
+    first: list[Any] = [
+        choices.format,
+        choices.root and str(choices.root),
+        choices.images,
+        [*choices.labels],
+    ]
     later = (key for key in given if key not in ("format", "root", "labels", "first_label"))
+    first += [list(choices.tiling)] if choices.tiling else []
     return first + [f"{key}={given[key]}" for key in later if given[key] != choices.images]
 
 
@@ -223,9 +244,14 @@ def _write(
     digest, position = hashlib.sha256(), 0
     parents: set[str] = set()
     listing = Listing(choices, lambda each: watched.append(_watch(each)))
-    most = most and most * max(1, len(layout.bands))
+    entries, of_tiles = formats.entries(path, layout.format, split, listing), {}
+    if choices.tiling:
+        whole, scenes = _scenes(path, layout, split, listing)
+        most = most and FIRST_SURVEYED
+        entries, of_tiles = iter(whole), listed.columns(scenes[:most], listing)
+        digest.update(of_tiles["tiles"].data)
     spread = _Spread()
-    for entry in islice(formats.entries(path, layout.format, split, listing), most):
+    for entry in islice(entries, most and most * max(1, len(layout.bands))):
         spread.add(entry)
         name = os.fsencode(entry.name)
         digest.update(b"\0" + name if position else name)
@@ -243,15 +269,16 @@ def _write(
             heartbeat.beat(f"{heartbeat.STARTING}: listing the images", alone=True)
     digest.update(columns["size"])
 
-    arrays = {name: np.asarray(column) for name, column in columns.items()}
+    arrays = {name: np.asarray(column) for name, column in columns.items()} | of_tiles
     classes, renumbered = in_order(labels)
     arrays["labels"] = renumbered[arrays["labels"]]
     arrays["watched"] = np.frombuffer(b"\0".join(watched), np.uint8)
     top = base(path)
     sample = [stack_file(str(top), entry) for entry in spread.entries]
-    may_have_stacks = not (choices.as_rows or choices.as_stored)
+    may_have_stacks = not (choices.as_rows or choices.as_stored or choices.tiling)
     has_stacks = may_have_stacks and stacks.holds_stacks(sample, choices.axes, layout.channel_axis)
     layout = replace(layout, **listing.settled, image_per="plane" if has_stacks else "row")
+    layout = replace(layout, image_per="tile") if choices.tiling else layout
     header: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "location": str(path),

@@ -12,6 +12,7 @@ from pipelines.decoding.images import BadImage, Sample
 from pipelines.formats import Layout
 from pipelines.formats.listing import Remarks
 from pipelines.pixels import PHOTOS, Pixels
+from pipelines.plan import Plan
 
 if TYPE_CHECKING:
     from pipelines.stores.files import FileSource
@@ -69,6 +70,10 @@ class Source(ABC):
     def fetch_original(self, index: int) -> Content | None:
         """If this source is a staged copy, return the original's current content."""
         return None
+
+    def in_training(self, plan: Plan, step: int) -> "Source":
+        """Return the source from which a step reads. Only tiles differ from step to step."""
+        return self
 
     def read(self, index: int, pixels: Pixels = PHOTOS) -> Sample:
         sample = sample_of(self.fetch([index])[0], pixels=pixels, encoded=self.encoded)

@@ -1,5 +1,6 @@
 """Some of another source's images."""
 
+import copy
 import hashlib
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipelines.decoding.conversion import Content
+from pipelines.plan import Plan
 from pipelines.stores.interface import Source
 
 
@@ -38,6 +40,11 @@ class Subset(Source):
 
     def fetch(self, indices: Sequence[int]) -> list[Content]:
         return self.whole.fetch(self.chosen[list(indices)].tolist())
+
+    def in_training(self, plan: Plan, step: int) -> Source:
+        drawn = copy.copy(self)
+        drawn.whole = self.whole.in_training(plan, step)
+        return drawn
 
     def fetch_original(self, index: int) -> Content | None:
         return self.whole.fetch_original(int(self.chosen[index]))

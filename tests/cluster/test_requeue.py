@@ -24,6 +24,7 @@ from tests.driver import (
     wait_for_step,
     wait_until,
 )
+from tests.pipelines.stores.large_images import on_glass, slide
 
 pytestmark = pytest.mark.cluster
 TWO_NODES = [*TINY, "cluster.nodes=2", "cluster.gpus_per_node=1", "run.dir=run"]
@@ -105,7 +106,7 @@ def test_where_signals_reach_the_images_mount_too_no_run_is_lost(
     assert_same_run("run", unbroken_run)
 
 
-def test_sharded_dinov2_is_preempted_goes_on_with_other_ranks_and_matches_an_unbroken_run(
+def test_sharded_dinov2_on_tiles_is_preempted_and_goes_on_with_other_ranks_as_an_unbroken_run(
     cluster, image, start
 ):
     words = ["dinov2.yaml", "train.steps=24", "train.batch_size=22", "train.precision=fp64"]
@@ -115,6 +116,8 @@ def test_sharded_dinov2_is_preempted_goes_on_with_other_ranks_and_matches_an_unb
         f"container.image={image}",
         "model={vit_depth: 2, drop_path: 0.3}",
     ]
+    slide("slides/a.svs", on_glass(0)), slide("slides/b.svs", on_glass(1), microns=0.4)
+    words += ["data={path: slides, tile_size: 32, tile_resolution: 0.5}", "views.stain_jitter=0.1"]
     hpc("submit", *words, "run.dir=unbroken", "--wait")
     brake, ranks = Brake(), ["cluster.nodes=1-2", "cluster.gpus_per_node=2", "train.shard=node"]
     waiting = start(command("submit", *words, *ranks, "run.dir=run", "--wait"), brake.env)

@@ -300,7 +300,7 @@ def test_a_large_batch_is_read_within_a_small_limit_of_open_files():
         "from pathlib import Path; from pipelines.reading.sources import open_source\n"
         "from pipelines.reading.reader import *\n"
         "reader = Reader(open_source(Path('photos').absolute(), 'train'))\n"
-        "batches = reader.ahead([(0, np.arange(300))] * 9)\n"
+        "batches = reader.ahead([(Piece(0, 0, True), np.arange(300))] * 9)\n"
         "print(sum(type(each) is Sample for *_, found in batches for each in found))"
     )
     assert run(["sh", "-c", 'ulimit -n 24; exec python -c "$0"', code]) == "2700\n"

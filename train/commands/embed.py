@@ -7,7 +7,6 @@ from pathlib import Path
 from hpc.commands import as_job
 from hpc.errors import DONE, InputError
 from hpc.settings import yaml_reader
-from hpc.storage import files
 from pipelines import formats
 from pipelines.choices import NO_CHOICES, READING_KEYS, Choices
 from pipelines.commands.arguments import add_source
@@ -26,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
     add_source(parser, "IMAGES")
     arguments.add_overrides(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="the result")
+    kinds = "an .npz file, or for tiles a folder, which gets an HDF5 file for each slide"
+    parser.add_argument("--out", type=Path, required=True, help=kinds)
     as_job.add_arguments(parser)
     arguments.add_rendezvous(parser)
 
@@ -37,7 +37,10 @@ def main(args: argparse.Namespace) -> int:
     path = [f"data.path={str(args.source).replace('$', '$$')}"] * is_recipe
     model = models.named(str(args.run), [*path, *args.overrides], args.step)
     settings = model.settings
-    outputs.check(args.out, outputs.is_features, ".npz")
+    if not (settings.data.tile_size and (args.out.is_dir() or not args.out.suffix)):
+        outputs.check(args.out, outputs.is_features, ".npz")
+    elif not args.out.absolute().parent.is_dir() or args.out.is_file():
+        raise InputError(f"{args.out} can't be made a folder.")
     choices = _choices(args, settings)
     if Path(args.source).suffix != ".npy":  # Such a file may be one image, which the job decides.
         split: formats.Split = "train" if _holds_out(args, settings) else args.split
@@ -89,21 +92,20 @@ def _is_one_array(path: object, pixels: Pixels) -> bool:
 
 
 def _embed(args: argparse.Namespace, model: Model) -> int:
-    import numpy as np
-
-    from pipelines.decoding.images import warn_of
     from pipelines.reading.holding_out import open_split
     from pipelines.reading.sources import open_source
+    from train.commands import feature_files
     from train.data.settling import measured, sides_of
     from train.distributed import world
-    from train.evaluation import features
     from train.monitoring import data_notes
 
     settings = model.settings
     with process.exit_on_failure():
         place, bound = world.take_place(settings)
         choices = _choices(args, settings)
-        if not choices.format and _is_one_array(args.source, settings.views.pixels):
+        if not (choices.format or choices.tiling) and _is_one_array(
+            args.source, settings.views.pixels
+        ):
             choices = choices._replace(format="image")
         if _holds_out(args, settings):
             sides = sides_of(settings)
@@ -120,30 +122,19 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
         with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
             settings = facts.attached(settings, ranks.from_rank_zero(settings.views.pixels))
             network, _ = models.network_of(model, settings, ranks, args.step)
-            found = features.compute(network, settings, source, np.arange(len(source)), ranks)
-    if place.rank != 0:
-        return DONE
-
-    warn_of(found.bad)
-    if not len(found.indices):
+            if place.rank == 0:
+                now = settings.views.pixels
+                if trained_on.asked and now != trained_on and not now.are_photos:
+                    log.info(
+                        "The settings differ from the run's, so these images were measured anew."
+                    )
+                data_notes.tell_of("IMAGES", source, settings.views, args.split)
+            count = feature_files.write(args.out, source, network, settings, ranks)
+    if place.rank == 0 and not count:
         raise InputError(f"no image of {args.source} can be embedded.")
-    if (
-        trained_on.asked
-        and settings.views.pixels != trained_on
-        and not settings.views.pixels.are_photos
-    ):
-        log.info("The settings differ from the run's, so these images were measured anew.")
-    data_notes.tell_of("IMAGES", source, settings.views, args.split)
-    with files.replacing(args.out) as file:
-        np.savez(
-            file,
-            features=found.rows.float().numpy(),
-            names=np.array([source.name(index) for index in found.indices.tolist()], str),
-            labels=source.labels[found.indices].astype(np.int64),
-            classes=np.array(source.classes, str),
-        )
+    width = settings.views.per_scored_image * network.model.width
     log.info(
-        f"Wrote {args.out}: {len(found.rows):,} images, {found.rows.shape[1]:,} features each, "
-        f"from {network.model.scored_in_words}."
+        f"Wrote {args.out}: {count:,} {'tiles' if choices.tiling else 'images'}, "
+        f"{width:,} features each, from {network.model.scored_in_words}."
     )
     return DONE

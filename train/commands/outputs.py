@@ -43,7 +43,8 @@ def is_scores(file: Path) -> bool:
 
 
 def is_features(file: Path) -> bool:
-    return _arrays_in(file) == {"features", "names", "labels", "classes"}
+    of_tiles = {"files", "coords", "planes"}
+    return _arrays_in(file) - of_tiles == {"features", "names", "labels", "classes"}
 
 
 def is_predictions(file: Path) -> bool:

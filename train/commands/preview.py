@@ -11,6 +11,7 @@ from hpc.errors import DONE, InputError
 from hpc.settings import recipe
 from pipelines import pictures
 from pipelines.plan import Plan
+from pipelines.stores.tiles.source import Tiles
 from train.commands import outputs
 from train.data import facts
 from train.data.sets import Data
@@ -42,8 +43,12 @@ def main(args: argparse.Namespace) -> int:
     data_notes.tell(data)
     loader = data.loader(data.train, torch.device("cpu"), torch.get_num_threads())
     (exif := Image.Exif())[ExifTags.Base.Software] = MAKER
-    pictures.sheet(loader, plan, args.images).save(args.out, exif=exif)
-    print(f"Wrote {args.out}: each image, and then its views.")
+    page, above = pictures.sheet(loader, plan, args.images), ""
+    if isinstance(data.train, Tiles):
+        page = pictures.with_tile_maps(page, data.train, data.recipe.views.pixels)
+        above = " Above them are a few files, dimmed where they give no tile."
+    page.save(args.out, exif=exif)
+    print(f"Wrote {args.out}: each image, and then its views.{above}")
     if legend := pictures.legend(data.recipe.views.pixels):
         print(legend)
     return DONE

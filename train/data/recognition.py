@@ -25,6 +25,7 @@ from pipelines.stores.files import FileSource
 from pipelines.stores.index import Index
 from pipelines.stores.interface import Source
 from pipelines.stores.subset import whole_of
+from pipelines.stores.tiles.source import Tiles
 from train.data.facts import read_facts
 from train.settings.recipe import TrainingRecipe
 
@@ -177,6 +178,7 @@ def _is_good(source: Source, index: int) -> bool:
 
 
 def _labelled_names(source: Source) -> set[tuple[str, str | None]]:
+    source = source.whole_files if isinstance(source, Tiles) else source
     classes = [*source.classes, None]
     return {
         (os.path.normpath(source.name(at)), classes[label])

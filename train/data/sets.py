@@ -25,6 +25,8 @@ from pipelines.rendering.finishing import Transform
 from pipelines.stores.index import Index
 from pipelines.stores.interface import Source
 from pipelines.stores.subset import Subset, whole_of
+from pipelines.stores.tiles.listed import UNREADABLE
+from pipelines.stores.tiles.source import Tiles
 from train.data import facts, recognition, settling, targets, view_backend
 from train.data.facts import RunFacts
 from train.distributed.world import World
@@ -56,6 +58,8 @@ class Data:
         def opened(location: Location, split: Split) -> Source:
             kept = recognition.as_begun(recipe, location, split) if as_begun else None
             source = kept or open_source(location, split, recipe.choices_for(split), recipe.run)
+            if isinstance(source, Tiles):
+                _check_readable(source, location, recipe)
             if source.files and not kept:
                 new_indexes[split] = source.files.index
             return source
@@ -157,6 +161,7 @@ class Data:
             )
         blocks = self.recipe.data.reads_blocks(sharded=self.train.sharded, images=images)
         plan = Plan(seed=self.recipe.run.seed, images=images, batch_size=batch_size)
+        blocks |= bool(self.recipe.data.tile_size) and self.recipe.data.shuffle == "auto"
         chunks, shuffle = self.train.chunks, self.recipe.data.shuffle
         if chunks and chunks.lanes and shuffle != "global":
             lanes = min(chunks.lanes, batch_size)
@@ -220,6 +225,16 @@ def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray
     place = {name: number for number, name in enumerate(classes)}
     numbers = np.array([*(place[name] for name in own), -1], np.int64)
     return classes, numbers[source.labels]
+
+
+def _check_readable(source: Tiles, location: Location, recipe: TrainingRecipe) -> None:
+    """A file that can't be opened has no tiles, and so would never count as bad later."""
+    if source.unreadable > recipe.data.max_bad_fraction:
+        example = source.remarks.left_out[UNREADABLE]["example"]
+        raise InputError(
+            f"{source.unreadable:.0%} of the files of {location} are bad, such as {example}.\n"
+            "Repair them, or raise data.max_bad_fraction."
+        )
 
 
 def _check_labelled(recipe: TrainingRecipe, train: Source, val: Source | None) -> None:

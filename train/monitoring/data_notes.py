@@ -7,6 +7,7 @@ from pipelines.config import ViewsConfig
 from pipelines.formats import Split
 from pipelines.reading import measuring
 from pipelines.stores.interface import Source
+from pipelines.stores.tiles.source import Tiles
 from train.data import targets
 from train.data.sets import Data
 
@@ -18,7 +19,8 @@ def tell(data: Data) -> None:
     tell_of("data.path", data.train, views)
     if data.sides:
         by = f", by {data.recipe.data.group_by}" * bool(data.recipe.data.group_by)
-        log.info(f"data.val_fraction holds out {len(data.sides.held_out):,} more images{by}.")
+        what = "files" if isinstance(data.train, Tiles) else "images"
+        log.info(f"data.val_fraction holds out {len(data.sides.held_out):,} more {what}{by}.")
     elif data.val is not None:
         tell_of("data.val_path", data.val, views, "val")
     if not pixels.are_photos:
@@ -44,6 +46,10 @@ def tell(data: Data) -> None:
 def tell_of(key: str, source: Source, views: ViewsConfig, split: Split = "train") -> None:
     if source.layout:
         log.info(f"{key} is read as {shlex.join(source.layout.as_keys(split))}")
+    if isinstance(source, Tiles):
+        some = f" An epoch takes {len(source):,} of them." * (len(source) < source.tiles)
+        files = f"{len(source.chosen):,} file{'s' * (len(source.chosen) > 1)}"
+        log.info(f"{key} has {source.tiles:,} tiles in {files}.{some}")
     for sentence in source.remarks.sentences():
         log.info(f"{key}: {sentence}")
     if not source.in_memory:

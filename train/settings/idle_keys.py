@@ -59,6 +59,12 @@ def _rules(settings: dict[str, Any]) -> Iterator[tuple[object, str, str, Idle]]:
     frozen = by_switch("train.freeze_encoder")
     yield settings["train.freeze_encoder"], "optim", "layer_decay", frozen
 
+    yield (
+        not settings["data.tile_size"],
+        "data",
+        "tile_resolution tile_min_content",
+        by("data.tile_size"),
+    )
     is_published = not settings["data.path"].startswith("/")
     has_val = settings["data.val_path"] or settings["data.val_fraction"] or is_published
     yield not has_val, "eval", "every_epochs", by("data.val_path")

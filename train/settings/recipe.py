@@ -32,7 +32,7 @@ _READING = tuple(
 _HOLDING_OUT = ("data.val_fraction", "data.group_by")
 _LEARNING = (
     "run.seed", "data.path", "data.shuffle", *_READING, *_HOLDING_OUT, "data.channel", "data.range",
-    "data.nodata", "views.", "model.", "train.", "method", "optim.",
+    "data.nodata", "data.tile_", "views.", "model.", "train.", "method", "optim.",
 )  # fmt: skip
 _FREE = (
     "train.device",
@@ -252,6 +252,8 @@ class TrainingRecipe(Recipe):
         data = self.data
         if self.has_checkpoint or not isinstance(data.path, Path):
             return False
+        if data.tile_size:  # Finding the tiles of all files is work for the job's ranks.
+            return False
         if self.train.supervised or data.group_by or data.val_fraction:
             return True
         is_scored = bool(data.val_path) and self.eval.enabled
@@ -260,8 +262,8 @@ class TrainingRecipe(Recipe):
     @cached_property
     def _has_more_than_photos(self) -> bool:
         """The axes and the range of other images show only once a few are read."""
-        if self.has_checkpoint:
-            return False
+        if self.has_checkpoint or self.data.tile_size:
+            return not self.has_checkpoint
         kinds = inputs.kinds_of_files(self.data.path, "train", self.choices_for("train"))
         return not kinds <= {".jpg", ".jpeg", ".png"}
 

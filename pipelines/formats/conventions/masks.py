@@ -3,15 +3,16 @@
 import os
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats.conventions import splits
+from pipelines.formats.conventions import bands, splits
 from pipelines.formats.layout import as_typed
-from pipelines.formats.listing import NAMES_SHOWN, Entry, Listing
+from pipelines.formats.listing import NAMES_SHOWN, Entry, Listing, in_words
 from pipelines.formats.names import IMAGE_NAMES, MASK_NAMES, base, is_mask, says, words_of
 
 _OF_A_CLASS = ("no", "not", "non", "without")
@@ -42,11 +43,48 @@ def _for_any_split(folder: str) -> str:
 
 
 def without_masks(entries: Iterable[Entry], path: Path, listing: Listing) -> Iterator[Entry]:
+    pairs, images, masks = listing.choices.labels_by_masks, [], []
     for entry in entries:
         if listing.choices.masks and is_named_mask(entry.name, path, listing):
             listing.remarks.leave_out("files, which are masks", entry.name)
+            masks += [entry.name] * pairs
         else:
+            images += [entry.name] * pairs
             yield entry
+    listing.mask_of |= _paired(images, masks, listing)
+
+
+def _paired(images: Sequence[str], masks: Sequence[str], listing: Listing) -> dict[str, str]:
+    """An image's mask has its name. If others have that too, it is in folders like its own."""
+    choices = listing.choices
+    endings = [each.lower() for each in (*choices.masks, *choices.bands)]
+    kinds = {*MASK_NAMES, *IMAGE_NAMES, *words_of(" ".join(endings))}
+
+    def stem(name: str) -> object:
+        whole = name.lower()
+        bare = whole.rpartition(".")[0].removesuffix(".ome")
+        cut = (x.removesuffix(end) for end in endings for x in (whole, bare) if x.endswith(end))
+        return _stem(f"{next(cut, bare)}.")
+
+    def place(name: str) -> object:
+        words = words_of(re.sub("(?i)annot(?=/)", "", name).rpartition("/")[0])
+        return stem(name), *(word for word in words if word not in kinds)
+
+    images = [x for x in images if not choices.bands or bands.band_of(x, choices.bands[:1])]
+    found: dict[str, str] = {}
+    for key in (stem, place):
+        counts, by_key = Counter(map(key, images)), dict[object, list[str]]()
+        for mask in masks:
+            by_key.setdefault(key(mask), []).append(mask)
+        for image in (each for each in images if each not in found and counts[key(each)] == 1):
+            if len(own := by_key.get(key(image), [])) == 1:
+                found[image] = own[0]
+            elif own and key is place:
+                raise InputError(
+                    f"{image} has several masks: {in_words(own)}.\n"
+                    "List each image with its mask in a table, and set data.masks to that column."
+                )
+    return found
 
 
 def refuse_masks(names: Sequence[str], path: Path, listing: Listing) -> None:

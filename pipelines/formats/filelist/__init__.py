@@ -18,7 +18,15 @@ from pipelines.formats.conventions import bands, masks, splits
 from pipelines.formats.filelist import label_columns
 from pipelines.formats.filelist.rows import lines_of, rows_of, trial_rows
 from pipelines.formats.listing import Entry, Listing, the_images
-from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, Split, is_image, is_mask, says
+from pipelines.formats.names import (
+    IMAGE_NAMES,
+    LABEL_NAMES,
+    Split,
+    holds_arrays,
+    is_image,
+    is_mask,
+    says,
+)
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", "")
 KEYS = ("root", "images", "labels", "masks", "axes", "split", "train_split", "val_split")
@@ -48,7 +56,8 @@ class _Names:
         return next(filter(self.exists, tried), tried[0]) if tried[1:] else tried[0]
 
     def exists(self, name: str) -> bool:
-        return os.path.isfile(self.root / name)  # noqa: PTH113 (takes any text)
+        is_there = os.path.exists if holds_arrays(name) else os.path.isfile  # These take any text.
+        return is_there(self.root / name)
 
     def are_in(self, row: list[str]) -> bool:
         """A missing file is listed too if its name shows that it is an image."""
@@ -88,12 +97,19 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     root = str(names.root.relative_to(path.parent) if inside else names.root)
     listing.settled["root"] = None if root == "." else names.root
 
+    def below_root(name: str) -> str:
+        return name if root == "." else os.path.join(root, name)  # noqa: PTH118
+
+    titles = [label_columns.title(heading, at) for at in range(len(heading))]
+    of_masks = [replace(names, column=titles.index(x)) for x in choices.masks if x in titles]
+
     def listed() -> Iterator[Entry]:
         for number, row in enumerate(rows_of(path, names.delimiter)):
             if number >= start and _is_entry(row, names, heading):
                 label, own = label_of(row), split_of(row)
-                for name in (band.of(row) for band in each_band):
-                    yield Entry(name if root == "." else os.path.join(root, name), label, split=own)  # noqa: PTH118
+                if choices.labels_by_masks and of_masks and (mask := of_masks[0].of(row)):
+                    listing.mask_of[below_root(names.of(row))] = below_root(mask)
+                yield from (Entry(below_root(x.of(row)), label, split=own) for x in each_band)
             elif row != heading:
                 listing.remarks.leave_out("rows that name no image", f'"{" ".join(row).strip()}"')
 

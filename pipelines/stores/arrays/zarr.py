@@ -30,10 +30,10 @@ class _Level(NamedTuple):
 
 
 def choose(path: Path, split: Split, listing: Listing, among: choosing.Among) -> Layout:
-    nodes, given = _nodes(path), listing.choices.images
+    nodes, given = nodes_of(path), listing.choices.images
     levels = dict(_ome_levels(nodes))
     if not (planes := _levels_to_read(levels, given)):
-        return choosing.layout_of(path, _arrays_among(nodes), split, listing, among)
+        return choosing.layout_of(path, arrays_among(nodes), split, listing, among)
     if rest := in_words(name for name in levels if name not in planes):
         taken = given or "the full resolution"
         listing.remarks.note(f"The images are from {taken}. data.images can choose {rest}.")
@@ -42,7 +42,7 @@ def choose(path: Path, split: Split, listing: Listing, among: choosing.Among) ->
 
 
 def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
-    nodes = _nodes(path)
+    nodes = nodes_of(path)
     if layout.image_per == "plane":
         levels = dict(_ome_levels(nodes))
         if not (planes := _levels_to_read(levels, layout.images)):
@@ -53,7 +53,7 @@ def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
             array = nodes[name]
             yield planes_of(str(path / name), array, axes.checked(letters, path, array.shape))
         return
-    part = named.part_of(path, _arrays_among(nodes), layout, remarks)
+    part = named.part_of(path, arrays_among(nodes), layout, remarks)
     if layout.image_per != "array":
         array = nodes[part.name.removeprefix(str(path)).lstrip("/")]
         _count_missing(array, remarks)
@@ -62,22 +62,22 @@ def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
 
 
 def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
-    return _arrays_among(_nodes(path))
+    return arrays_among(nodes_of(path))
 
 
-def _nodes(path: Path) -> dict[str, Any]:
+def nodes_of(path: Path) -> dict[str, Any]:
     """Return the store's groups and arrays, with its top under the name ""."""
     zarr = extras.need("zarr", "Zarr")
     top = zarr.open(zarr.storage.ZipStore(path) if path.is_file() else path, mode="r")
     members = [] if isinstance(top, zarr.Array) else sorted(top.members(max_depth=None))
     nodes = {"": top, **dict(members)}
-    for name, array in _arrays_among(nodes).items():
+    for name, array in arrays_among(nodes).items():
         if "'pickle'" in str(array.metadata.to_dict() | {"attributes": None}):
             raise InputError(f"{path / name} holds pickled objects, which are never loaded.")
     return nodes
 
 
-def _arrays_among(nodes: dict[str, Any]) -> named.Arrays:
+def arrays_among(nodes: dict[str, Any]) -> named.Arrays:
     return {name: node for name, node in nodes.items() if hasattr(node, "shape")}
 
 
@@ -118,15 +118,21 @@ def _with_absent_rows_as_bad(part: Part, array: Any, letters: str) -> Part:
     return replace(part, read=read)
 
 
-def _ome_levels(nodes: dict[str, Any]) -> Iterator[tuple[str, _Level]]:
+def ome_images(nodes: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Yield the group, the description and the axes of each OME image."""
     for name, node in nodes.items():
-        is_mask = "labels" in name.split("/")
         for image in node.attrs.get("ome", node.attrs).get("multiscales", [])[:1]:
             named_axes = image.get("axes", "tczyx")
             names = (each["name"] if isinstance(each, dict) else each for each in named_axes)
-            letters = "".join(
-                name if name in (*"tczyx",) else "n" for name in map(str.lower, names)
+            yield (
+                name,
+                image,
+                "".join(x if x in (*"tczyx",) else "n" for x in map(str.lower, names)),
             )
-            for number, level in enumerate(image["datasets"]):
-                own = _Level(letters, is_full=not (number or is_mask))
-                yield f"{name}/{level['path']}".lstrip("/"), own
+
+
+def _ome_levels(nodes: dict[str, Any]) -> Iterator[tuple[str, _Level]]:
+    for name, image, letters in ome_images(nodes):
+        for number, level in enumerate(image["datasets"]):
+            own = _Level(letters, is_full=not (number or "labels" in name.split("/")))
+            yield f"{name}/{level['path']}".lstrip("/"), own

@@ -111,9 +111,9 @@ def test_a_file_that_is_mended_after_staging_is_good():
     whole = file.read_bytes()
     file.write_bytes(whole[:900])
     reader = Reader(staging.Staged(open_source(file.parent, "train"), Path("local")))
-    assert isinstance(reader.now([1])[0], BadImage)
+    assert isinstance(reader.now([1], 0)[0], BadImage)
     file.write_bytes(whole)
-    assert reader.now([1])[0][1:] == Image.open(file).size[::-1]
+    assert reader.now([1], 0)[0][1:] == Image.open(file).size[::-1]
 
 
 def test_too_little_room_is_found_before_any_copying(monkeypatch):

@@ -23,7 +23,7 @@ from pipelines.choices import Choices
 from pipelines.decoding import decoders
 from pipelines.decoding.images import BadImage
 from pipelines.plan import Plan
-from pipelines.reading.reader import Reader
+from pipelines.reading.reader import Piece, Reader
 from pipelines.reading.sources import open_source
 from pipelines.reading.staging import staged
 from pipelines.stores.arrays import npy, source
@@ -184,7 +184,9 @@ def test_a_store_too_large_to_keep_is_mixed_and_read_about_once_an_epoch(monkeyp
     found._parts = [replace(part, read=counted)]
     starts, lanes = found.chunks
     plan = Plan(seed=0, images=4000, batch_size=32, lanes=lanes, chunk_starts=(*starts,))
-    for _, indices, _ in Reader(found).ahead((step, plan.batch(step)) for step in range(125)):
+    for _, indices, _ in Reader(found).ahead(
+        (Piece(n, 0, True), plan.batch(n)) for n in range(125)
+    ):
         assert len({*(indices // 40)}) >= 8
         assert len(found._kept) <= 16
     assert 100 <= reads.total() <= 125
