@@ -50,11 +50,6 @@ class Choices(NamedTuple):
         return bool(self.tiling) and self.masks not in ((), ("none",)) and not self.labels
 
     @property
-    def names_an_array(self) -> bool:
-        """Whether `images` may be the array to tile in each file, and not how their names end."""
-        return bool(self.tiling and self.images) and not {*".*"} & {*str(self.images)}
-
-    @property
     def is_users_own(self) -> bool:
         return ":" in (self.format or "")
 

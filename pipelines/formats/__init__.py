@@ -75,7 +75,7 @@ def resolve(location: Location, split: Split, choices: Choices = NO_CHOICES) -> 
     given = {key: getattr(choices, key) for key in keys - {"format"}}
     layout = Layout(format=format_, bands=choices.bands * ("images" in keys), **given)
     if choices.tiling:
-        told = {key: getattr(choices, key) for key in ("images", "masks", "labels", "tiling")}
+        told = {key: getattr(choices, key) for key in ("masks", "labels", "tiling")}
         return replace(layout, **told)
     if choices.labels == ("none",):
         layout = replace(layout, labels=choices.labels)

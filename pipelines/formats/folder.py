@@ -57,7 +57,14 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     found = masks.without_masks(map(Entry, names), path, listing)
     if choices.held_out:
         found = (each for each in found if not listing.holds_out(f"{top}/{each.name}"))
-    is_inside = choices.names_an_array and all(map(holds_arrays, survey))
+    # Among files of arrays, data.images names the array, unless it is an ending or a pattern.
+    is_inside = (
+        bool(survey)
+        and all(map(holds_arrays, survey))
+        and not {".", "*"} & {*(choices.images or "")}
+    )
+    if is_inside:
+        listing.settled["array"] = choices.images
     if choices.bands or (choices.images not in (None, PICTURES) and not is_inside):
         endings = choices.bands or (str(choices.images),)
         survey = [name for name in survey if bands.band_of(name, endings)]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipelines.formats.listing import Entry, Listing
-from pipelines.formats.names import Split, is_image
+from pipelines.formats.names import Split, holds_arrays, is_image
 
 KEYS = ("axes",)
 
@@ -19,4 +19,6 @@ def folders(path: Path) -> list[Path]:
 
 def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     listing(path)
-    yield Entry(path.name)
+    if holds_arrays(path.name):
+        listing.settled["array"] = listing.choices.images
+    yield Entry("." if path.is_dir() else path.name)  # A Zarr store is a folder.

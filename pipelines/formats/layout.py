@@ -48,6 +48,9 @@ class Layout:
     tiling: tuple[Any, ...] | None = None
     """The fields of a `Tiling`, if each file is many tiles."""
 
+    array: str | None = None
+    """The array that those are cut from, if a file holds several."""
+
     files: tuple[str, ...] = ()
     """A store's files, named from the path's folder. A path that is one store has none."""
 
@@ -62,7 +65,7 @@ class Layout:
         keys: dict[str, object] = {
             "format": "list" if self.format == "filelist" else self.format,
             "root": self.root,
-            "images": self.bands or self.images,
+            "images": self.bands or self.array or self.images,
             "axes": self.axes,
             "masks": self.masks,
             "labels": self.labels * (self.image_per != "array"),

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pipelines.choices import Choices, Tiling
 from pipelines.decoding.images import BadImage
+from pipelines.formats import Layout
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import holds_arrays
 from pipelines.stores.tiles import survey
@@ -24,22 +25,21 @@ UNREADABLE = "files, which are bad"
 
 
 def scenes_of(top: str, entries: Sequence[Entry], listing: Listing) -> list[Scene]:
-    choices, bands, scenes = listing.choices, max(1, len(listing.choices.bands)), []
+    given, bands, scenes = listing.choices, max(1, len(listing.choices.bands)), []
+    choices = _for_one_file(given, listing.settled.get("array"))
     for first in range(0, len(entries), bands):
-        names = [entry.name for entry in entries[first : first + bands]]
-        mask = listing.mask_of.get(names[0])
-        if not listing.mask_of and holds_arrays(names[0]) and choices.labels_by_masks:
-            mask = names[0]
-        paths = [_below(top, name) for name in names]
-        scenes.append(_scene(paths, choices, mask and _below(top, mask)))
+        paths = tuple(_below(top, entry.name) for entry in entries[first : first + bands])
+        mask = listing.mask_of.get(entries[first].name)
+        if not listing.mask_of and holds_arrays(paths[0]) and given.labels_by_masks:
+            mask = paths[0]
+        scenes.append(Scene(paths, choices, mask and _below(top, mask)))
     return scenes
 
 
-def _scene(paths: Sequence[str], choices: Choices, mask: str | None = None) -> Scene:
+def _for_one_file(told: Choices | Layout, array: str | None) -> Choices:
     """Only the choices that change how a file is read are kept, so that runs share its survey."""
-    array = choices.images if holds_arrays(paths[0]) and choices.names_an_array else None
-    own = Choices(images=array, masks=choices.masks, axes=choices.axes, tiling=choices.tiling)
-    return Scene(tuple(paths), own._replace(channel_axis=choices.channel_axis), mask)
+    kept = {key: getattr(told, key) for key in ("masks", "axes", "channel_axis")}
+    return Choices(images=array, tiling=Tiling(*told.tiling or ()), **kept)
 
 
 def _below(top: str, name: str) -> str:
@@ -93,15 +93,12 @@ class Listed:
         assert layout
         self.counts, self._starts = index.column("tiles"), index.column("survey_starts")
         self.bands = max(1, len(layout.bands))
-        self._choices = Choices(
-            images=layout.images, masks=layout.masks, axes=layout.axes, labels=layout.labels,
-            channel_axis=layout.channel_axis, tiling=Tiling(*layout.tiling or ()),
-        )  # fmt: skip
-        self.has_masks = self._choices.labels_by_masks
+        self._choices = _for_one_file(layout, layout.array)
+        self.has_masks = self._choices._replace(labels=layout.labels).labels_by_masks
 
     def scene(self, file: int) -> Scene:
         names = map(self._index.name, range(file * self.bands, (file + 1) * self.bands))
-        return _scene([_below(self._index.base, name) for name in names], self._choices)
+        return Scene(tuple(_below(self._index.base, name) for name in names), self._choices)
 
     def survey(self, file: int) -> Survey:
         start, end = self._starts[file : file + 2]

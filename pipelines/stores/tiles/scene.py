@@ -106,7 +106,7 @@ class Scene(NamedTuple):
         except Exception:
             for path in self.paths:
                 storage.retried(partial(_read_a_byte, path), path)
-            files.opened.cache_clear()
+            files.forget()
         try:
             return storage.retried(action, self.paths[0])
         except (BadImage, Problem, MemoryError):

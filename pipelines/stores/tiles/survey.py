@@ -21,7 +21,7 @@ from hpc.storage.single_writer import find_or_make
 from pipelines.decoding.decoded import Values
 from pipelines.decoding.images import BadImage
 from pipelines.stores.tiles import content
-from pipelines.stores.tiles.files import opened
+from pipelines.stores.tiles.files import forget, opened
 from pipelines.stores.tiles.raster import Raster
 from pipelines.stores.tiles.scene import Grid, Scene
 
@@ -73,6 +73,7 @@ def share_the_work(scenes: Sequence[Scene]) -> None:
 
 
 def of_all(scenes: Sequence[Scene]) -> Iterator[bytes]:
+    forget()
     pool = ThreadPoolExecutor(AT_ONCE)
     try:
         yield from pool.map(_cached, scenes)

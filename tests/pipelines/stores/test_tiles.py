@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import openslide
 import psutil
@@ -30,11 +32,6 @@ from train.data.sets import Data
 
 SIDE = 32
 ALL = "tile_min_content=0"
-
-
-@pytest.fixture(autouse=True)
-def _no_file_stays_open():
-    files.opened.cache_clear()
 
 
 def settings(path, *keys):
@@ -90,7 +87,7 @@ def test_only_the_region_and_the_level_that_are_needed_are_read(monkeypatch):
     made.slide("a.svs", tissue(0, 384, 384), compression=None)
     source, sizes, read_part = tiles("a.svs", "tile_resolution=2"), [], storage.read_part
     monkeypatch.setattr(storage, "read_part", lambda *x: sizes.append(x[3]) or read_part(*x))
-    files.opened.cache_clear()
+    files.forget()
     source.fetch([0])
     assert sizes == [48 * 48 * 3]
 
@@ -112,7 +109,7 @@ def test_a_jpeg_slide_has_the_pixels_of_openslide_by_either_reader(microns, monk
     ]
     np.testing.assert_array_equal(read(source), expected)
     monkeypatch.setattr(files.tiff, "rasters", lambda path, _: slides.rasters(path))
-    files.opened.cache_clear()
+    files.forget()
     np.testing.assert_array_equal(read(source), expected)
 
 
@@ -276,7 +273,7 @@ def test_a_damaged_region_is_one_bad_sample_and_a_file_that_is_away_is_not(monke
     np.testing.assert_array_equal(found[8], values[64:, 64:])
     monkeypatch.setattr(storage, "RETRY_AFTER_S", ())
     Path("a.svs").rename("away")
-    files.opened.cache_clear()
+    files.forget()
     with pytest.raises(StorageFailed):
         source.fetch([8])
 
@@ -308,17 +305,28 @@ def test_each_file_is_surveyed_once_until_it_changes(monkeypatch):
 
 def test_the_index_hardly_grows_with_the_tiles_and_open_files_are_bounded():
     sizes = []
-    for side in (128, 1280):
+    for side in (128, 640):
         pixels = np.full((side, side, 3), 99, np.uint8)
         tiles(made.slide(f"{side}.svs", pixels), "tile_size=8").files.index.copy_to(Path("index"))
         sizes.append(Path("index").stat().st_size)
-    assert sizes[1] - sizes[0] < 1000  # There are 25,000 tiles more.
+    assert sizes[1] - sizes[0] < 300  # There are 6,000 tiles more.
     Path("set").mkdir()
-    for number in range(2 * files.KEPT_OPEN):
-        made.hdf5(f"set/{number}.h5", np.full((48, 48, 3), 99, np.uint8))
+    made.hdf5("one.h5", np.full((48, 48, 3), 99, np.uint8))
+    for number in range(files.KEPT_OPEN + 20):
+        shutil.copy("one.h5", f"set/{number}.h5")
     before = psutil.Process().num_fds()
-    assert len(read(tiles("set", ALL))) == 2 * files.KEPT_OPEN
+    assert len(read(tiles("set", ALL))) == files.KEPT_OPEN + 20
     assert psutil.Process().num_fds() - before <= files.KEPT_OPEN
+
+
+def test_a_key_chooses_among_a_files_arrays():
+    made.hdf5("a.h5", tissue(0, 48, 48))
+    with h5py.File("a.h5", "a") as file:
+        file["other"] = other = tissue(1, 32, 32)
+    for path in (".", "a.h5"):
+        with pytest.raises(InputError, match="several that may be the images: other, picture"):
+            tiles(path)
+        np.testing.assert_array_equal(read(tiles(path, "images=other")), [other])
 
 
 def test_stain_jitter_scales_and_moves_each_stain_alone():

@@ -27,6 +27,12 @@ def opened(path: str, choices: Choices) -> list[Raster]:
     ]
 
 
+def forget() -> None:
+    """Have each file opened anew, since it may have been written, or its handle have gone bad."""
+    opened.cache_clear()
+    pictures.decoded.cache_clear()
+
+
 def _rasters(path: str, choices: Choices) -> list[Raster]:
     kind = kind_of(path)
     if kind in (*ARRAY_FILES, ".npy"):

@@ -17,18 +17,18 @@ _turns = threading.Semaphore(AT_ONCE)
 
 
 def rasters(path: str) -> list[Raster]:
-    found = _decoded(path)
+    found = decoded(path)
     height, width, _ = found.values.shape
     level = Level(height, width, partial(_read, path))
     return [Raster(levels=[level], has_alpha=found.has_alpha, nodata=found.nodata, remark=_SLOW)]
 
 
 def _read(path: str, rows: slice, columns: slice) -> Values:
-    return _decoded(path).values[rows, columns].copy()
+    return decoded(path).values[rows, columns].copy()
 
 
 @lru_cache(AT_ONCE)
-def _decoded(path: str) -> Decoded:
+def decoded(path: str) -> Decoded:
     with _turns:
         found = decoders.decode(storage.read_file(path, is_mounted=lambda: False))
         return found._replace(values=conversion.bands_last(found, Pixels(bands=0)))
