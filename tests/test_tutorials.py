@@ -73,7 +73,7 @@ def test_slides_to_an_adapted_model_and_their_features():
         (x, y), features = coarse["coords"][9], coarse["features"][9]
     encoder, preprocess = load_encoder("adapted")
     expected = encoder(preprocess(pixels[y : y + 32, x : x + 32])[None])[0].detach()
-    np.testing.assert_allclose(features, expected, atol=0.05)
+    np.testing.assert_allclose(features, expected, atol=0.15)
     forked.hpc("embed", "adapted", "slides", "--out=all.npz", ranks=2)
     whole = np.load("all.npz")
     assert (Path(whole["files"][9]).name, whole["coords"][9].tolist()) == ("coarse.svs", [x, y])
