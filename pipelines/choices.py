@@ -19,6 +19,7 @@ class Choices(NamedTuple):
 
     masks: tuple[str, ...] = ()
     axes: str | None = None
+    hdu: tuple[str, ...] = ()
     split: str | None = None
     train_split: tuple[str, ...] = ()
     val_split: str | None = None
@@ -47,6 +48,6 @@ class Choices(NamedTuple):
 
 READING_KEYS = (
     "format", "root", "images", "labels", "first_label", "masks", "axes", "split", "train_split",
-    "val_split",
+    "val_split", "hdu",
 )  # fmt: skip
 NO_CHOICES = Choices()

@@ -26,7 +26,10 @@ variables."""
 
 LARGE_SHARDED_SET = 100_000
 
-Format = Literal["folder", "list", "coco", "shards", "npy", "hdf5", "zarr", "parquet", "image"]
+Format = Literal[
+    "folder", "list", "coco", "shards", "zip", "npy", "hdf5", "zarr", "matlab", "parquet", "arrow",
+    "image",
+]  # fmt: skip
 Pair = tuple[float, float]
 
 
@@ -37,8 +40,8 @@ class Axes(Shaped):
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     path: Location = "demo"
-    """The images: a folder, a list of files, COCO, tar shards, arrays, Parquet, or a published set.
-    `demo` is the built-in sample of Fashion-MNIST."""
+    """The images: a folder, a list of files, COCO, tar shards, a zip file, arrays, Parquet, Arrow,
+    or a published set. `demo` is the built-in sample of Fashion-MNIST."""
 
     val_path: Location | None = None
     """Labelled images to score on. Unset: no scores, except for a set that is given by name."""
@@ -49,7 +52,8 @@ class DataConfig:
 
     group_by: str | None = None
     """A column, `folder` or `file`. A group, such as a patient or a scene, is never on both sides
-    of a split."""
+    of a split. With `none`, each image stands alone. Unset: a DICOM file's patient, or the volume
+    that a slice is from."""
 
     split: str | None = None
     """The column, array or JSON key that names each row's split. With `none`, a path is read whole,
@@ -70,9 +74,9 @@ class DataConfig:
 
     images: str | tuple[str, ...] | None = None
     """The column or array that holds the images, or how their files' names end, such as
-    `right.jpg`. `pictures` is every file but the arrays. A list has one for each band, such as
-    `[B02.tif, B03.tif]`. `red/` is a folder, and `"*B02*"` may stand anywhere in a name.
-    Unset: the only usual one."""
+    `right.jpg`. `pictures`, `dicom`, `nifti` and `fits` are all of a folder's files of that kind.
+    A list has one for each band, such as `[B02.tif, B03.tif]`. `red/` is a folder, and `"*B02*"`
+    may stand anywhere in a name. Unset: the only usual one."""
 
     masks: tuple[str, ...] = ()
     """The folder, column or array of the label masks, or how their names end, or a pattern such as
@@ -91,6 +95,10 @@ class DataConfig:
     """What the axes of an array or a TIFF's pages are, with a letter for each: `n` images, `c`
     bands, `t` time, `z`, `y` and `x`. Each place along `n`, `t` and `z` is an image. Unset: as the
     file names them, or else as their only usual order."""
+
+    hdu: tuple[str, ...] = ()
+    """The parts of each FITS file to read, by name, number or a pattern such as `CCD*`. Unset:
+    those that are called `SCI` or the like, or else all images if they have the same name."""
 
     channels: tuple[Whole, ...] = ()
     """The bands to take, counted from 0. Unset: all."""

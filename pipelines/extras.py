@@ -6,10 +6,16 @@ from typing import Any
 from hpc.errors import MissingPackage
 
 PACKAGES = {
+    "Arrow file": "pyarrow",
     "AVIF": "imagecodecs",
+    "compressed volume": "indexed-gzip",
+    "DICOM": "pydicom imagecodecs",
+    "FITS": "astropy indexed-gzip",
     "HDF5": "h5py hdf5plugin",
     "HEIC": "pillow-heif",
     "JPEG 2000": "imagecodecs",
+    "MATLAB file": "scipy h5py",
+    "NIfTI": "nibabel indexed-gzip",
     "Parquet": "pyarrow",
     "TIFF": "tifffile imagecodecs",
     "Zarr": "zarr",
@@ -17,11 +23,17 @@ PACKAGES = {
 
 READERS = {
     "hdf5": ("h5py",),
-    "parquet": ("pyarrow",),
+    "matlab": ("scipy", "h5py"),
+    **dict.fromkeys(("parquet", "arrow"), ("pyarrow",)),
     "zarr": ("zarr",),
     **dict.fromkeys((".heic", ".heif"), ("pillow_heif",)),
     ".jp2": ("imagecodecs",),
     **dict.fromkeys((".tif", ".tiff"), ("tifffile", "imagecodecs")),
+    **dict.fromkeys((".dcm", ".dicom", ".ima"), ("pydicom", "imagecodecs")),
+    ".nii": ("nibabel",),
+    ".nii.gz": ("nibabel", "indexed_gzip"),
+    **dict.fromkeys((".fits", ".fit", ".fts", ".fz", ".fits.fz"), ("astropy",)),
+    **dict.fromkeys((".fits.gz", ".fit.gz", ".fts.gz"), ("astropy", "indexed_gzip")),
 }
 """The modules that an image needs for each kind of store, and for each ending of a file's name."""
 

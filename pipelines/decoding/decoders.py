@@ -13,7 +13,7 @@ from PIL import Image, ImageFile
 
 from hpc.errors import MissingPackage
 from pipelines import extras
-from pipelines.decoding import images, jpeg2000, png, tiff
+from pipelines.decoding import images, jpeg2000, png, scans, tiff
 from pipelines.decoding.decoded import Decoded, Values, check_bytes, upright
 from pipelines.decoding.images import BadImage
 from pipelines.pixels import PHOTOS, Pixels
@@ -89,6 +89,8 @@ def _file(content: bytes, pixels: Pixels) -> Decoded:
         return Decoded(_array(content), is_array=True)
     if is_array_or_heic(content):
         return _heic(content, keeps_bits=keeps_bits, as_stored=pixels.as_stored)
+    if scans.is_a_scan(content) and not pixels.as_stored:  # PIL would ignore a FITS file's scale.
+        return scans.decode(content)
     if content.startswith(tiff.STARTS) and (found := tiff.decode(content, pixels)):
         return found
     if content.startswith(jpeg2000.STARTS) and (found := jpeg2000.decode(content)):

@@ -11,7 +11,7 @@ long as none of those has changed. `watch` is a `Listing`, which also holds the 
 counts what is left out. A module's `KEYS` are the choices that it heeds. If an image has a file for
 each band, those entries follow one another.
 
-Arrays and Parquet hold the images themselves. Their table is `stores.KINDS`.
+Arrays and tables hold the images themselves. Their table is `stores.KINDS`.
 """
 
 import importlib
@@ -32,7 +32,7 @@ from pipelines.formats.names import EXTENSIONS, Split, base
 
 __all__ = ["Entry", "Layout", "Split", "entries", "folders", "format_of", "resolve"]
 
-FORMATS = ("coco", "filelist", "folder", "shards", "image")
+FORMATS = ("coco", "filelist", "folder", "zip", "shards", "image")
 """The modules of this package. The first that recognises a path reads it."""
 
 USERS_OWN, PUBLISHED = "own", "published"
@@ -45,6 +45,8 @@ def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -
         return USERS_OWN
     if not isinstance(location, Path):
         return PUBLISHED
+    if (choices.format, location.suffix.lower()) == ("hdf5", ".mat") and not choices.as_stored:
+        return "matlab"  # As plain HDF5, its images would be transposed.
     if choices.format:
         return _as_told(location, choices.format)
     if published.find(location, split):
@@ -58,7 +60,8 @@ def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -
         raise InputError(f"{location} does not exist.")
     raise InputError(
         f"{location} is not a folder, a list (.txt, .csv), COCO annotations (.json), shards "
-        "(.tar), arrays (.npy, .npz, .h5, .zarr) or Parquet. If it is, set data.format."
+        "(.tar), a zip file, arrays (.npy, .npz, .h5, .zarr, .mat), Parquet or Arrow. If it is, "
+        "set data.format."
     )
 
 
@@ -73,6 +76,8 @@ def resolve(location: Location, split: Split, choices: Choices = NO_CHOICES) -> 
     layout = Layout(format=format_, bands=choices.bands * ("images" in keys), **given)
     if choices.labels == ("none",):
         layout = replace(layout, labels=choices.labels)
+    if choices.masks == ("none",):
+        layout = replace(layout, masks=choices.masks)
     if format_ == "shards" and choices.channel_axis == "auto":
         return replace(layout, channel_axis=shards.channel_axis(Path(location)))
     return layout
@@ -85,8 +90,8 @@ def keys_of(format_: str) -> Collection[str]:
     return {
         PUBLISHED: (),
         USERS_OWN: ("format", "images", "labels", "first_label", "masks", "axes"),
-        "parquet": READING_KEYS,
-    }.get(format_, {*READING_KEYS} - {"root"})
+        **dict.fromkeys(stores.TABLES, {*READING_KEYS} - {"hdu"}),
+    }.get(format_, {*READING_KEYS} - {"root", "hdu"})
 
 
 def lists_files(format_: str) -> bool:

@@ -5,40 +5,49 @@ An image's class is the top folder that it is in, apart from those that name a s
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 from hpc.errors import InputError
 from hpc.process import heartbeat
-from pipelines.formats import patterns
+from pipelines.formats import patterns, signatures
 from pipelines.formats.conventions import bands, masks, splits
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import (
+    SCANS,
     SCIENTIFIC,
     Split,
     base,
+    is_bare,
     is_image,
     is_litter,
     is_mask,
     is_preview,
     kind_of,
     nearly_all,
+    stem_of,
 )
 
-KEYS = ("images", "masks", "axes", "split", "train_split", "val_split")
+KEYS = ("images", "masks", "axes", "hdu", "split", "train_split", "val_split")
 PICTURES = "pictures"
-"""As `data.images`, this takes every image file that is not an array."""
+"""As `data.images`, this takes every image file that is neither an array nor one of `SCANS`."""
 
 SURVEYED, SURVEYED_FOLDERS = 1000, 16
 """About so many names from all over the tree tell how it is laid out."""
 
+_KINDS = {"arrays": (".npy",), **SCANS}
 _TABLES = (".csv", ".tsv", ".json", ".jsonl")
 _IMAGE_FOLDERS = ("images", "imgs", "img", "jpegimages")
 
 
 def recognises(path: Path) -> bool:
-    return path.is_dir() or (patterns.is_pattern(path) and is_image(path.name.rstrip("}")))
+    if not patterns.is_pattern(path):
+        return path.is_dir()
+    if is_image(path.name.rstrip("}")):
+        return True
+    return is_bare(path.name) and any(map(signatures.is_bare_dicom, patterns.expand(path)[:100]))
 
 
 def folders(path: Path) -> list[Path]:
@@ -46,7 +55,34 @@ def folders(path: Path) -> list[Path]:
 
 
 def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
-    survey, names = _names(path, listing)
+    yield from _entries(*_names(path, listing), path, split, listing)
+
+
+def entries_among(names: list[str], path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
+    """Treat the names of some images as those of a folder's files."""
+    return _entries(_some_of(names), names, path, split, listing)
+
+
+class Images:
+    """Tells which files to list. One with no extension is listed if it is DICOM.
+
+    After the first such file, no more are opened here. The index reads all their headers anyway.
+    """
+
+    def __init__(self, is_dicom: Callable[..., bool]) -> None:
+        """`is_dicom` takes the `place` that `include` is given."""
+        self._is_dicom, self._has_dicom = is_dicom, False
+
+    def include(self, name: str, *place: Any) -> bool:
+        if not is_bare(name):
+            return is_image(name)
+        self._has_dicom = self._has_dicom or self._is_dicom(*place)
+        return self._has_dicom
+
+
+def _entries(
+    survey: list[str], names: Iterable[str], path: Path, split: Split, listing: Listing
+) -> Iterator[Entry]:
     choices, top = listing.choices, base(path)
     survey = [
         name
@@ -56,7 +92,7 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     found = masks.without_masks(map(Entry, names), path, listing)
     if choices.held_out:
         found = (each for each in found if not listing.holds_out(f"{top}/{each.name}"))
-    if choices.bands or choices.images not in (None, PICTURES):
+    if choices.bands or choices.images not in (None, PICTURES, *SCANS):
         endings = choices.bands or (str(choices.images),)
         survey = [name for name in survey if bands.band_of(name, endings)]
     else:
@@ -67,7 +103,7 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
     namer = splits.namer_for(survey)
 
     def split_of(name: str) -> str:
-        return splits.of_path(name.rpartition(".")[0], namer)
+        return splits.of_path(stem_of(name), namer)
 
     if taken := splits.choose_among_folders([*map(split_of, survey)], path, split, listing):
         found = splits.only(taken, (x._replace(split=split_of(x.name)) for x in found), listing)
@@ -117,19 +153,22 @@ def _of_one_kind(
 ) -> tuple[list[str], Iterator[Entry]]:
     """Arrays among pictures may be masks, and pictures among arrays may be previews."""
     main = [name for name in survey if not is_preview(name)]
-    has_previews = bool(main) and all(name.lower().endswith(SCIENTIFIC) for name in main)
+    has_previews = bool(main) and all(x.lower().endswith(SCIENTIFIC) or is_bare(x) for x in main)
 
     def kind(name: str) -> str:
         if has_previews and is_preview(name):
             return "previews"
-        return "arrays" if name.lower().endswith(".npy") else PICTURES
+        lower = name.lower()
+        named = (own for own, endings in _KINDS.items() if lower.endswith(endings))
+        return "dicom" if is_bare(name) else next(named, PICTURES)
 
     examples = {kind(name): name for name in reversed(survey)}
     kinds = Counter(each for each in map(kind, survey) if each != "previews")
     if not (wanted := listing.choices.images or nearly_all(kinds or Counter([PICTURES]))):
+        one, other = sorted(dict(kinds.most_common(2)), reverse=True)
         raise InputError(
-            f"{path} has both pictures, such as {examples[PICTURES]}, and arrays, such as "
-            f"{examples['arrays']}.\nSet data.images to {PICTURES} or to .npy."
+            f"{path} has both {one}, such as {examples[one]}, and {other}, such as "
+            f"{examples[other]}.\nSet data.images to {one} or to {other.replace('arrays', '.npy')}."
         )
 
     def kept() -> Iterator[Entry]:
@@ -152,13 +191,19 @@ def _names(path: Path, listing: Listing) -> tuple[list[str], Iterable[str]]:
     for folder in sorted({top, *(each for file in files for each in file.parents)}):
         if folder.is_relative_to(top):
             listing(folder)
-    names = [str(file.relative_to(top)) for file in files if is_image(file.name)]
-    return names[:: 1 + len(names) // (100 * SURVEYED)], names
+    images = Images(signatures.is_bare_dicom)
+    names = [str(x.relative_to(top)) for x in files if images.include(x.name, x)]
+    return _some_of(names), names
+
+
+def _some_of(names: list[str]) -> list[str]:
+    return names[:: 1 + len(names) // (100 * SURVEYED)]
 
 
 class _Tree:
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
+        self._images = Images(lambda folder, name: signatures.is_bare_dicom(folder / name))
         self._surveyed: dict[Path, list[bytes]] = {}
 
     def survey(self, folder: Path, prefix: str, count: int) -> Iterator[str]:
@@ -167,7 +212,8 @@ class _Tree:
         files = (child for child in children if child[-1])
         runs = [[*islice(run, count)] for _, run in groupby(files, _beginning)]
         for child in (each for run in runs for each in run[: max(8, count // len(runs))]):
-            if is_image(name := os.fsdecode(child)) and not is_litter(name):
+            name = os.fsdecode(child)
+            if not is_litter(name) and self._images.include(name, folder, name):
                 yield prefix + name
         inside = [os.fsdecode(child[:-1]) for child in children if not child[-1]][:SURVEYED]
         inside = [name for name in inside if not is_litter(name)]
@@ -191,10 +237,10 @@ class _Tree:
                 remarks.leave_out("hidden files and folders", prefix + name)
             elif is_folder:
                 yield from self.images_in(folder / name, f"{prefix}{name}/", parents | {real})
-            elif is_image(name):
+            elif self._images.include(name, folder, name):
                 yield prefix + name
             else:
-                _leave_out(prefix + name, self._listing)
+                leave_out(prefix + name, self._listing)
 
     def _children(self, folder: Path) -> list[bytes]:
         self._listing(folder)
@@ -208,13 +254,15 @@ def _beginning(name: bytes) -> bytes:
     return name[:2].lstrip(b"0123456789")
 
 
-def _leave_out(name: str, listing: Listing) -> None:
+def leave_out(name: str, listing: Listing) -> None:
     kind = kind_of(name)
     listing.remarks.leave_out(f"{kind} files, which are not read as images", name)
     if kind in _TABLES and ("/" not in name or (name.count("/") == 1 and "/metadata." in name)):
         listing.remarks.note(f"If {name} holds the labels, name that file in place of the folder.")
     elif kind == ".tar" and "/" not in name:
         listing.remarks.note("data.format=shards would read the tar files instead.")
+    elif kind == ".zip" and "/" not in name:
+        listing.remarks.note("To read zip files, name one, or a pattern such as '*.zip'.")
 
 
 def _scanned(folder: Path) -> Iterator[bytes]:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from pipelines.formats.listing import Entry, Listing
 from pipelines.formats.names import Split, is_image
+from pipelines.formats.signatures import is_bare_dicom
 
-KEYS = ("axes",)
+KEYS = ("axes", "hdu")
 
 
 def recognises(path: Path) -> bool:
-    return is_image(path.name) and path.is_file()
+    return path.is_file() and (is_image(path.name) or is_bare_dicom(path))
 
 
 def folders(path: Path) -> list[Path]:

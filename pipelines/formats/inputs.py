@@ -13,7 +13,7 @@ from pipelines.choices import NO_CHOICES, Choices
 from pipelines.config import Location
 from pipelines.formats import published, stores
 from pipelines.formats.listing import Entry, Listing, Remarks
-from pipelines.formats.names import Split, base, kind_of
+from pipelines.formats.names import Split, base, is_bare, kind_of, may_be_a_scan
 
 SEARCHED_FOR_KINDS, SEARCHED_FOR_LABELS = 1000, 20_000
 _MAY_BE_STACKS = (".npy", ".tif", ".tiff")
@@ -54,7 +54,7 @@ def quick_check(
         entries = islice(formats.entries(location, format_, split, listing), 0, None, files_each)
         first = list(islice(entries, count))
         labels = _up_to_two_labels(chain(first, entries))
-        if len(first) < count and any(kind_of(entry.name) in _MAY_BE_STACKS for entry in first):
+        if len(first) < count and any(_may_hold_many(entry.name) for entry in first):
             return _of_store(location, split, count, choices)
     except (MissingPackage, ModuleNotFoundError) as error:
         return QuickCheck(count, unopened=str(error))
@@ -82,9 +82,14 @@ def kinds_of_files(location: Location | None, split: Split, choices: Choices) ->
         if not formats.lists_files(format_ := formats.format_of(location, split, choices)):
             return {format_} & {*stores.KINDS}
         entries = formats.entries(location, format_, split, Listing(choices))
-        return {kind_of(entry.name) for entry in islice(entries, SEARCHED_FOR_KINDS)}
+        names = (entry.name for entry in islice(entries, SEARCHED_FOR_KINDS))
+        return {".dcm" if is_bare(x) and format_ != "filelist" else kind_of(x) for x in names}
     except (InputError, ModuleNotFoundError):
         return set()
+
+
+def _may_hold_many(name: str) -> bool:
+    return kind_of(name) in _MAY_BE_STACKS or may_be_a_scan(name)
 
 
 def _of_named_set(name: str, split: Split) -> QuickCheck:

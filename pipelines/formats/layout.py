@@ -36,6 +36,7 @@ class Layout:
     axes: str | None = None
     """What the axes of the arrays mean. Without it, a store's rows lie along the first axis."""
 
+    hdu: tuple[str, ...] = ()
     channel_axis: ChannelAxis = "auto"
     """Where the source's images have their bands, if they are arrays."""
 
@@ -61,6 +62,7 @@ class Layout:
             "root": self.root,
             "images": self.bands or self.images,
             "axes": self.axes,
+            "hdu": self.hdu,
             "masks": self.masks,
             "labels": self.labels * (self.image_per != "array"),
             "first_label": self.first_label,

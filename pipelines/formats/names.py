@@ -1,6 +1,5 @@
 """What the names of files, folders, columns and arrays mean by convention."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -11,9 +10,16 @@ from typing import Literal
 Split = Literal["train", "val"]
 """Which part to take, of a set that has both."""
 
+SCANS = {
+    "dicom": (".dcm", ".dicom", ".ima"),
+    "nifti": (".nii", ".nii.gz"),
+    "fits": (".fits", ".fit", ".fts", ".fz", ".fits.gz", ".fit.gz", ".fts.gz"),
+}
+_OF_SCANS = tuple(ending for endings in SCANS.values() for ending in endings)
 EXTENSIONS = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
     ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".jp2", ".avif", ".heic", ".heif", ".npy",
+    *_OF_SCANS,
 )  # fmt: skip
 LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information")
 
@@ -28,7 +34,8 @@ MASK_NAMES = (
     "mask", "masks", "seg", "segs", "segmentation", "segmentations", "label", "labels", "gt",
     "truth", "groundtruth", "annotation", "annotations", "trimap", "trimaps", "manual",
 )  # fmt: skip
-SCIENTIFIC = (".npy", ".tif", ".tiff", ".jp2")
+SCIENTIFIC = (".npy", ".tif", ".tiff", ".jp2", *_OF_SCANS)
+_EXTENSION = re.compile(r"(?i)(\.(nii|fits?|fts)(?=\.(gz|fz)$))?\.(?!\d+$)[^./]*$")
 _PREVIEW = re.compile(r"(?i)preview|overview|quicklook|browse|thumb")
 
 
@@ -41,13 +48,28 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
 
 
+def is_bare(name: str) -> bool:
+    """Whether a name has no extension. A DICOM file's name may be a number with dots."""
+    _, dot, end = name.rpartition(".")
+    return not dot or "/" in end or end.isdecimal()
+
+
+def may_be_a_scan(name: str) -> bool:
+    return name.lower().endswith(_OF_SCANS) or is_bare(name)
+
+
+def stem_of(name: str) -> str:
+    """Return a path without its extension, which may be one such as .nii.gz."""
+    return _EXTENSION.sub("", name)
+
+
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name in LITTER
 
 
 def kind_of(name: str) -> str:
     """Name a file's kind, for a count of those that are left out."""
-    return os.path.splitext(name)[1].lower()[:12] or "extensionless"  # noqa: PTH122
+    return name[len(stem_of(name)) :].lower()[:12] or "extensionless"
 
 
 def words_of(name: str) -> list[str]:

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from hpc.errors import InputError
-from pipelines.formats import patterns
+from pipelines.formats import patterns, signatures
 from pipelines.formats.conventions import masks, splits
 from pipelines.formats.listing import Listing, in_words
 from pipelines.formats.names import (
@@ -28,7 +28,10 @@ KINDS = {
     "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".nc"),
     "zarr": (".zarr", ".zarr.zip"),
     "parquet": (".parquet", ".pq"),
+    "arrow": (".arrow",),
+    "matlab": (".mat",),
 }
+TABLES = ("parquet", "arrow")
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 _SAMPLED, _DEPTH = 1000, 3
 
@@ -49,7 +52,10 @@ def kind_of(path: Path) -> str | None:
     del kinds[""]
     if not kinds:
         return None
-    kinds += Counter(folder=pictures * (pictures > 1))  # One picture alone is no data set.
+    pictures += sum(map(signatures.is_bare_dicom, first))
+    if pictures > 1:  # One picture alone is no data set. MATLAB's files beside many describe them.
+        kinds["folder"], kinds["matlab"] = pictures, 0
+    kinds = +kinds
     if not (kind := nearly_all(kinds)):
         raise InputError(
             f"{path} holds several kinds of data. Set data.format to {' or '.join(sorted(kinds))}."
@@ -68,6 +74,8 @@ def files_of(path: Path, kind: str, split: Split, listing: Listing) -> list[Path
     for name in (str(x.relative_to(top)) for x in found if not listing.holds_out(str(x))):
         if path.is_dir() and _kind_of_one(top / name) != kind:
             listing.remarks.leave_out(f"files that are not {kind}", name)
+        elif path.is_dir() and kind == "arrow" and Path(name).name.startswith("cache-"):
+            listing.remarks.leave_out("files in which Hugging Face caches its results", name)
         elif masks.is_named_mask(name, path, listing):
             listing.remarks.leave_out("files, which are masks", name)
         else:
@@ -76,7 +84,8 @@ def files_of(path: Path, kind: str, split: Split, listing: Listing) -> list[Path
         raise InputError(f"{path} holds no {kind} files.")
     names = [str(file.relative_to(top)) for file in _without_labels([top / x for x in names])]
     masks.refuse_masks(names, path, listing)
-    split_of = {name: splits.named_in(name) for name in names}
+    is_declared = (top / "dataset_dict.json").exists()  # Each folder is then a split.
+    split_of = {x: os.path.dirname(x).lower() if is_declared else splits.named_in(x) for x in names}  # noqa: PTH120
     if taken := splits.choose({*split_of.values()}, path, split, listing):
         for name in (name for name in split_of if split_of[name] not in taken):
             listing.remarks.leave_out(splits.others(split_of[name], "files"), name)

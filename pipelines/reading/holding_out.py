@@ -26,11 +26,16 @@ from pipelines.formats import Split, stores
 from pipelines.formats.names import base
 from pipelines.reading.sources import open_source
 from pipelines.stores.interface import Source
+from pipelines.stores.scans.census import ALONE, NO_PATIENT
 from pipelines.stores.subset import Subset
 
 FORMAT_VERSION = 1
 CHECKED_ROWS = 4
 _KEYS = ("val_fraction", "group_by")
+_OTHER_GROUPS = (
+    "If the files don't tell the patients apart, set data.group_by to a column, to folder or to "
+    "file. With none, each image stands alone."
+)
 
 Hashes = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
@@ -74,14 +79,15 @@ def divide(
         earlier = Sides(keys, [], own[:0], {})
     is_held, is_trained = np.isin(own, _hashes(earlier.held_out)), np.isin(own, earlier.trained_on)
     if (is_new := ~(is_held | is_trained)).any():
-        groups = data.group_by and groups_of(source, data.path, "train", choices, run)
-        units = _hashes(groups) if groups else own
+        units = _units(source, own, data, choices, run)
         is_held |= is_new & _held_out(units, source.labels, data.val_fraction, is_held, is_trained)
     if is_held.all() or not is_held.any():
         what = f"groups of data.group_by={data.group_by}" if data.group_by else "images"
+        is_declared = source.groups is not None and not data.group_by
         raise InputError(
-            f"data.val_fraction is {data.val_fraction}, but each class has too few {what} to "
-            "hold out that share and train on the rest."
+            f"data.val_fraction is {data.val_fraction}, but each class has too few "
+            f"{'patients or volumes' if is_declared else what} to hold out that share and train "
+            "on the rest." + f"\n{_OTHER_GROUPS}" * is_declared
         )
     held_out = [*earlier.held_out, *map(name_of, np.flatnonzero(is_new & is_held).tolist())]
     is_a_store = source.layout and source.layout.format in stores.KINDS
@@ -90,6 +96,38 @@ def divide(
     train, val = (Subset(source, np.flatnonzero(side)) for side in (~is_held, is_held))
     sides = Sides(keys, held_out, np.union1d(earlier.trained_on, own[~is_held]), rows)
     return {"train": train, "val": val}, sides
+
+
+def _units(
+    source: Source, own: Hashes, data: DataConfig, choices: Choices, run: RunConfig
+) -> Hashes:
+    """Return the hash of each image's group: as the key says, or else as its file declares."""
+    if data.group_by not in (None, "none"):
+        return _hashes(groups_of(source, data.path, "train", choices, run))
+    if data.group_by or source.groups is None:
+        return own
+    if len(unknown := np.flatnonzero(source.groups == NO_PATIENT)):
+        raise InputError(
+            f"{source.name(int(unknown[0]))} has no patient id, so data.val_fraction can't keep "
+            f"each patient on one side.\n{_OTHER_GROUPS}"
+        )
+    return np.where(source.groups == ALONE, own, source.groups)
+
+
+def refuse_shared_patients(train: Source, val: Source) -> None:
+    """The message names a file, since no patient's id is kept."""
+    if train.groups is None or val.groups is None:
+        return
+    is_shared = np.isin(val.groups, train.groups) & (val.groups % 2 == 1)
+    if len(shared := np.unique(val.groups[is_shared])):
+        example = val.name(int(is_shared.argmax()))
+        problem = f"share {len(shared):,} of their patients, such as that of {example}"
+        if shared.tolist() == [NO_PATIENT]:
+            problem = f"may share patients, since files such as {example} have no patient id"
+        raise InputError(
+            f"data.path and data.val_path {problem}.\nDivide the patients between them. If the "
+            "ids were anonymised, set data.group_by to a column, to folder or to none."
+        )
 
 
 def _applies(earlier: Sides, source: Source, own: Hashes, keys: dict[str, Any]) -> bool:

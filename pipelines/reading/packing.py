@@ -59,6 +59,8 @@ def pack(
     labels = hashlib.sha256(source.labels.astype("<i8").data).hexdigest()[:8]
     manifest: dict[str, Any] = {"format_version": MANIFEST_VERSION, **asdict(options)}
     manifest |= {"source": f"{source.fingerprint()}-{labels}", "classes": list(source.classes)}
+    declared = {"has_groups": source.groups is not None, "is_medical": source.is_medical}
+    manifest |= {key: True for key in declared if declared[key]}
 
     def finished() -> bool | None:
         stored = files.read_json(dest / MANIFEST)
@@ -144,9 +146,9 @@ class _Packer:
                     self._note(name, str(bad))
                     continue
                 # A sample's key ends at the first dot.
-                key = (
-                    f"{place:09d}-" + re.sub(r"[^\w-]+", "_", Path(name).stem, flags=re.ASCII)[-70:]
-                )
+                stem = re.sub(r"[^\w-]+", "_", Path(name).stem, flags=re.ASCII)[-70:]
+                groups = self._source.groups
+                key = f"{place:09d}-{stem if groups is None else format(groups[index], '016x')}"
                 _add(tar, key + extension, content)
                 if label >= 0:
                     _add(tar, f"{key}.cls", str(label).encode())

@@ -17,6 +17,7 @@ from pipelines.stores.dataset import open_dataset
 from pipelines.stores.files import FileSource
 from pipelines.stores.interface import Source
 from pipelines.stores.published import open_published
+from pipelines.stores.scans.source import Scans
 from pipelines.stores.subset import Subset
 
 
@@ -48,14 +49,16 @@ def open_source(
 def of_index(listed: index.Index) -> Source:
     """An image may be one of the listed files, a part of one, or several of them."""
     files, layout = FileSource(listed), listed.layout
-    if not layout or not (layout.bands or layout.image_per == "plane"):
+    if not layout or not (layout.bands or layout.image_per == "plane" or len(listed.images)):
         return files
 
     def band(first: int) -> Source:
+        if len(listed.images):
+            return Scans(files, first)
         rows = np.arange(first, len(listed), max(1, len(layout.bands)))
         if layout.image_per != "plane":
             return Subset(files, rows)
-        own = [index.stack_file(listed.base, listed.entry(row)) for row in rows.tolist()]
+        own = [stacks.stack_file(listed.base, listed.entry(row)) for row in rows.tolist()]
         source = stacks.open_stacks(own, layout, listed.remarks)
         source.files = files
         return source

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from hpc.errors import Problem
-from pipelines.stores import storage
+from pipelines.stores import storage, zips
 from pipelines.stores.index import Index
 
 SHARD_CHECK_S = 30.0
@@ -40,6 +40,9 @@ class Changes:
 
     def _is_as_listed(self, number: int, path: str) -> bool:
         index = self._index
+        own = np.flatnonzero(index.shard == number).tolist()
+        if index.is_of_zips:
+            return {(index.offset[at], index.size[at]) for at in own} <= zips.places_in(path)
         try:
             with tarfile.open(path, "r:") as tar:
                 found = {(each.name, each.offset_data, each.size) for each in tar}
@@ -48,5 +51,5 @@ class Changes:
             return False
         return all(
             (index.name(at), index.offset[at], index.size[at]) in found or index.name(at) in links
-            for at in np.flatnonzero(index.shard == number).tolist()
+            for at in own
         )

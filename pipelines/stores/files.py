@@ -3,11 +3,12 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from pipelines.decoding.conversion import Content
 from pipelines.decoding.images import BadImage
-from pipelines.stores import storage
+from pipelines.stores import storage, zips
 from pipelines.stores.changes import Changes
 from pipelines.stores.index import Index
 from pipelines.stores.interface import Source
@@ -23,6 +24,7 @@ class FileSource(Source):
         self.classes, self.labels, self.sharded = index.classes, index.labels, bool(index.shards)
         self.layout, self.remarks, self.files = index.layout, index.remarks, self
         self.changes, self._outages = Changes(index), Outages(index, self.name)
+        self.groups, self.is_medical = index.groups if len(index.groups) else None, index.is_medical
 
     def name(self, index: int) -> str:
         folder = self._shard(index)[0] if self.sharded else self.index.base
@@ -44,6 +46,8 @@ class FileSource(Source):
     def fetch(self, indices: Sequence[int]) -> list[Content]:
         if not self.sharded:
             return [self._file(self.name(index)) for index in indices]
+        if self.index.is_of_zips:
+            return [self._member(index) for index in indices]
         contents: list[Content] = []
         offset, size = self.index.offset, self.index.size
         for span in self._spans(indices):
@@ -58,6 +62,21 @@ class FileSource(Source):
 
     def shard_of(self, index: int) -> str:
         return self._shard(index)[0]
+
+    def notice_changes(self, index: int, found: os.stat_result) -> None:
+        """Call this before reading a part of a listed file by other means."""
+        if self.sharded:
+            self.changes.check_shard(int(self.index.shard[index]), self.shard_of(index))
+        else:
+            self.changes.note(self.name(index), found)
+
+    def _member(self, index: int) -> Content:
+        self.changes.check_shard(int(self.index.shard[index]), self.shard_of(index))
+        read = partial(storage.read_part, *self._shard(index))
+        try:
+            return zips.content_of(read, int(self.index.offset[index]), int(self.index.size[index]))
+        except BadImage as bad:
+            return bad.with_traceback(None)
 
     def _spans(self, indices: Sequence[int]) -> Iterator[list[int]]:
         shard, offset, size = self.index.shard, self.index.offset, self.index.size

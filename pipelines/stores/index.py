@@ -30,18 +30,22 @@ from hpc.storage.single_writer import find_or_make
 from pipelines import formats
 from pipelines.choices import NO_CHOICES, Choices
 from pipelines.formats import Layout, Split
+from pipelines.formats.conventions.axes import PLAIN
 from pipelines.formats.listing import Entry, Listing, Remarks
 from pipelines.formats.names import base
 from pipelines.stores import stacks
 from pipelines.stores.labels import in_order
+from pipelines.stores.scans.census import Census
+from pipelines.stores.stacks import stack_file
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
 """Version 2 adds the choices, the remarks and the absent folders to the header. Version 3 adds the
-layout, by which several files may be one image, or one file several."""
+layout, by which several files may be one image, or one file several. A set of scans also has the
+columns `images` and `groups`."""
 
-RULES_VERSION = 3
+RULES_VERSION = 4
 """Raise this when a format lists the same path differently, so that cached indexes are not used."""
 
 MOST_FOLDERS, SEARCHED_FOR_STACKS = 50_000, 256
@@ -82,6 +86,11 @@ class Index:
         self.labels = self._column("labels")
         self.shard, self.offset, self.size = map(self._column, ("shard", "offset", "size"))
         self._starts = self._column("starts")
+        self.images, self.groups = self._column("images"), self._column("groups")
+        """How many images each scan has, and its patient or volume. Other sets have neither."""
+
+        self.is_medical: bool = header.get("is_medical", False)
+        self.is_of_zips = bool(self.layout and self.layout.format == "zip")
 
     @classmethod
     def read(cls, path: Path) -> "Index":
@@ -143,7 +152,7 @@ class Index:
         return True
 
     def _column(self, name: str) -> NDArray[Any]:
-        dtype, start, count = self._columns[name]
+        dtype, start, count = self._columns.get(name, ("u1", 0, 0))
         return np.frombuffer(self._map, dtype, count, start)
 
 
@@ -224,8 +233,8 @@ def _write(
     parents: set[str] = set()
     listing = Listing(choices, lambda each: watched.append(_watch(each)))
     most = most and most * max(1, len(layout.bands))
-    spread = _Spread()
-    for entry in islice(formats.entries(path, layout.format, split, listing), most):
+    spread, census = _Spread(), Census(path, layout, listing)
+    for entry in islice(census.of(formats.entries(path, layout.format, split, listing)), most):
         spread.add(entry)
         name = os.fsencode(entry.name)
         digest.update(b"\0" + name if position else name)
@@ -242,6 +251,7 @@ def _write(
         if len(columns["starts"]) % 1000 == 0:
             heartbeat.beat(f"{heartbeat.STARTING}: listing the images", alone=True)
     digest.update(columns["size"])
+    columns |= census.columns(len(columns["starts"]))
 
     arrays = {name: np.asarray(column) for name, column in columns.items()}
     classes, renumbered = in_order(labels)
@@ -249,7 +259,11 @@ def _write(
     arrays["watched"] = np.frombuffer(b"\0".join(watched), np.uint8)
     top = base(path)
     sample = [stack_file(str(top), entry) for entry in spread.entries]
-    may_have_stacks = not (choices.as_rows or choices.as_stored)
+    may_have_stacks = not (choices.as_rows or choices.as_stored or census.has_scans)
+    if layout.format == "zip" and may_have_stacks:
+        if choices.axes not in (None, *PLAIN):
+            raise InputError(f"stacks of images can't be read inside {path}. Unpack it.")
+        may_have_stacks = False
     has_stacks = may_have_stacks and stacks.holds_stacks(sample, choices.axes, layout.channel_axis)
     layout = replace(layout, **listing.settled, image_per="plane" if has_stacks else "row")
     header: dict[str, Any] = {
@@ -263,6 +277,7 @@ def _write(
         "fingerprint": digest.hexdigest()[:16],
         "edition": hashlib.sha256(arrays["watched"].data).hexdigest()[:16],
         "classes": classes,
+        "is_medical": census.is_medical,
         "shards": [(name, (top / name).stat().st_size) for name in shards],
         "columns": {},
     }
@@ -287,14 +302,6 @@ class _Spread:
         self._count += 1
         if len(self.entries) == SEARCHED_FOR_STACKS:
             self.entries, self._step = self.entries[::2], 2 * self._step
-
-
-def stack_file(top: str, entry: Entry) -> stacks.StackFile:
-    path = os.path.join(top, entry.shard or entry.name)  # noqa: PTH118
-    name = f"{path}/{entry.name}" if entry.shard else path
-    return stacks.StackFile(
-        name, path, entry.offset, entry.size if entry.shard else None, entry.label
-    )
 
 
 def _absent(top: Path, folders: Iterable[str]) -> list[str]:

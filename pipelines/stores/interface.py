@@ -44,6 +44,12 @@ class Source(ABC):
     labels: NDArray[Any]
     """Each image's index in `classes`, or -1 if it has no label."""
 
+    groups: NDArray[np.uint64] | None = None
+    """Each image's patient or volume, as `scans.census` numbers them, if the files declare any."""
+
+    is_medical = False
+    """Whether its names and pictures may tell who a patient is."""
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -81,3 +87,4 @@ class Source(ABC):
         self.encoded, self.in_memory, self.sharded = other.encoded, other.in_memory, other.sharded
         self.chunks, self.layout, self.remarks = other.chunks, other.layout, other.remarks
         self.classes, self.labels = other.classes, other.labels
+        self.groups, self.is_medical = other.groups, other.is_medical

@@ -25,7 +25,7 @@ from pipelines.decoding.images import BadImage, check_size
 from pipelines.decoding.tiff_series import Series
 from pipelines.formats import Layout
 from pipelines.formats.conventions.axes import UnknownAxes, checked, of_one_file, outer
-from pipelines.formats.listing import Remarks
+from pipelines.formats.listing import Entry, Remarks
 from pipelines.pixels import ChannelAxis
 from pipelines.stores import storage
 from pipelines.stores.arrays import npy
@@ -55,6 +55,12 @@ class StackFile(NamedTuple):
     """A member of an uncompressed tar has an offset and a size."""
 
     label: str | None = None
+
+
+def stack_file(top: str, entry: Entry) -> StackFile:
+    path = os.path.join(top, entry.shard or entry.name)  # noqa: PTH118
+    name = f"{path}/{entry.name}" if entry.shard else path
+    return StackFile(name, path, entry.offset, entry.size if entry.shard else None, entry.label)
 
 
 def holds_stacks(files: Sequence[StackFile], axes: str | None, channel_axis: ChannelAxis) -> bool:

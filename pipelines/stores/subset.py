@@ -20,6 +20,7 @@ class Subset(Source):
         self.whole: Source = whole
         self.chosen: NDArray[np.int64] = chosen
         self.files = whole.files
+        self.groups = None if whole.groups is None else whole.groups[chosen]
         present, places = np.unique(np.append(whole.labels[chosen], -1), return_inverse=True)
         self.classes = [whole.classes[label] for label in present[1:]]
         self.labels = (places[:-1] - 1).astype(whole.labels.dtype)

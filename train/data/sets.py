@@ -236,7 +236,9 @@ def _check_the_two_paths(recipe: TrainingRecipe, train: Source, val: Source) -> 
             "the labels of one path count from 1, and those of the other may count from 0.\n"
             "Set data.first_label to 1 or to 0."
         )
-    if data.group_by and data.val_path:
+    if not data.group_by:
+        holding_out.refuse_shared_patients(train, val)
+    elif data.group_by != "none" and data.val_path:
         trained, scored = (
             {*holding_out.groups_of(source, path, split, recipe.choices_for(split), recipe.run)}
             for split, source, path in zip(

@@ -93,6 +93,12 @@ def of_many_images(shape: Sequence[int], channel_axis: ChannelAxis = "auto") -> 
     return axes and f"n{axes}"
 
 
+def of_matlab(shape: Sequence[int], channel_axis: ChannelAxis = "auto") -> str | None:
+    """MATLAB's users put the height and the width first, and then the bands and the images."""
+    has_bands = shape[2] <= FEW_BANDS < min(shape[:2]) or (channel_axis, len(shape)) == ("last", 3)
+    return "yxcn"[: len(shape)] if has_bands and len(shape) <= 4 else None
+
+
 def outer(axes: str) -> list[int]:
     """Return the positions of the axes that count images."""
     return [at for at, letter in enumerate(axes) if letter not in "cyx"]

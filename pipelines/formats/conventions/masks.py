@@ -12,7 +12,7 @@ from hpc.errors import InputError
 from pipelines.formats.conventions import splits
 from pipelines.formats.layout import as_typed
 from pipelines.formats.listing import NAMES_SHOWN, Entry, Listing
-from pipelines.formats.names import IMAGE_NAMES, MASK_NAMES, base, is_mask, says, words_of
+from pipelines.formats.names import IMAGE_NAMES, MASK_NAMES, base, is_mask, says, stem_of, words_of
 
 _OF_A_CLASS = ("no", "not", "non", "without")
 """Beside no_mask/, the folder mask/ is a class too."""
@@ -31,7 +31,7 @@ def _is_of(given: str, name: str, path: Path) -> bool:
         return f"/{given.lstrip('/')}/" in f"{base(path)}/{name}".lower()
     *folders, file = name.lower().split("/")
     is_inside = _for_any_split(given) in map(_for_any_split, folders)
-    return is_inside or any(each.endswith(given) for each in (file, file.rpartition(".")[0]))
+    return is_inside or any(each.endswith(given) for each in (file, stem_of(file)))
 
 
 @lru_cache(4096)
@@ -100,7 +100,7 @@ def _kinds_of(masks: Sequence[str]) -> list[str]:
 
 def _stem(name: str) -> tuple[str, ...]:
     """Return the words of a file's name, up to those that say that it is an image or a mask."""
-    words = words_of(name.rpartition("/")[2].rpartition(".")[0])
+    words = words_of(stem_of(name.rpartition("/")[2]))
     is_kind = [word in (*MASK_NAMES, *IMAGE_NAMES) for word in words]
     start = is_kind.index(False) if False in is_kind else len(words)
     return tuple(words[start : [*is_kind, True].index(True, start)])

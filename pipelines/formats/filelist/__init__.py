@@ -19,9 +19,10 @@ from pipelines.formats.filelist import label_columns
 from pipelines.formats.filelist.rows import lines_of, rows_of, trial_rows
 from pipelines.formats.listing import Entry, Listing, the_images
 from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, Split, is_image, is_mask, says
+from pipelines.formats.signatures import is_bare_dicom
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", "")
-KEYS = ("root", "images", "labels", "masks", "axes", "split", "train_split", "val_split")
+KEYS = ("root", "images", "labels", "masks", "axes", "hdu", "split", "train_split", "val_split")
 
 _MOST_COLUMNS = 100
 _USUAL_TITLES = (*IMAGE_NAMES, "file", "filename", "path", "filepath")
@@ -57,7 +58,7 @@ class _Names:
 
 
 def recognises(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and path.is_file()
+    return path.suffix.lower() in SUFFIXES and path.is_file() and not is_bare_dicom(path)
 
 
 def folders(path: Path, split: Split, listing: Listing) -> list[Path]:

@@ -9,6 +9,7 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from hpc.errors import InputError
 from hpc.storage import files
@@ -23,7 +24,7 @@ MANIFEST = "pack.json"
 """`hpc pack` writes this file beside the shards. It names the classes and the axis of the bands."""
 
 MANIFEST_VERSION = 1
-KEYS = ("images", "labels", "masks", "axes", "split", "train_split", "val_split")
+KEYS = ("images", "labels", "masks", "axes", "hdu", "split", "train_split", "val_split")
 
 _TAR = re.compile(r"\.(tar|tar\.\w+|tgz)$", re.IGNORECASE)
 _SEARCHED_FOR_CLASSES = 100_000
@@ -37,9 +38,12 @@ def is_packed(path: Path) -> bool:
     return (path / MANIFEST).exists()
 
 
+def manifest_of(path: Path) -> dict[str, Any]:
+    return files.read_versioned(base(path) / MANIFEST, MANIFEST_VERSION)
+
+
 def channel_axis(path: Path) -> ChannelAxis:
-    manifest = files.read_versioned(base(path) / MANIFEST, MANIFEST_VERSION)
-    declared: ChannelAxis = manifest.get("channel_axis", "auto")
+    declared: ChannelAxis = manifest_of(path).get("channel_axis", "auto")
     return declared
 
 

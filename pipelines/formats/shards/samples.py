@@ -86,7 +86,7 @@ def _image_fields(sample: Sample, tar: tarfile.TarFile, listing: Listing) -> lis
         ending = [field for field in sample if sample[field].name.lower().endswith(given)]
         return [given] if given in sample else ending[:1]
     masks = {each.lower().lstrip(".") for each in choices.masks}
-    images = [field for field in sample if is_image(f".{field}")]
+    images = [field for field in sample if is_image(sample[field].name)]
     images = [x for x in images if not masks & {x, x.partition(".")[0]}] if images[1:] else images
     return [the_images(images, _is_usual, tar.name)] if images[1:] else images
 

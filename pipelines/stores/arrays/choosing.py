@@ -108,6 +108,9 @@ def _axes(name: Path, array: Any, listing: Listing, among: Among) -> str | None:
     )
     if among == "files" and usual == "cyx" and shape[0] > axes.FEW_BANDS:
         usual = usual if choices.channel_axis == "first" else None  # It may be a stack.
+    has_images_first = among == "labels" and shape[0] != shape[-1]  # Python has written it.
+    if hasattr(array, "is_matlab") and len(shape) > 2 and not has_images_first:
+        usual = axes.of_matlab(shape, choices.channel_axis)
     if choices.as_rows or choices.as_stored:
         is_one_image = among == "classes" or (among == "files" and shape[:1] == shape[1:2])
         return usual if is_one_image and usual in axes.PLAIN else None

@@ -26,12 +26,12 @@ def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
 def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
     """A file with only one array may have its labels in a file beside it."""
     h5py = extras.need("h5py", "HDF5")
-    found = _opened(h5py, path)
+    found = datasets(path)
     if len(found) == 1:
         for file in sorted(path.parent.glob(f"*{path.suffix}")):
             if file.name in labels or path.name.lower() in partners_of(file.name):
                 name = file.name if file.name in labels else "labels"
-                found.update((name, array) for array in _opened(h5py, file).values())
+                found.update((name, array) for array in datasets(file).values())
     for dataset in found.values():
         settings = dataset.id.get_create_plist()
         filters = (settings.get_filter(at)[0] for at in range(settings.get_nfilters()))
@@ -40,7 +40,8 @@ def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
     return found
 
 
-def _opened(h5py: Any, path: Path) -> dict[str, Any]:
+def datasets(path: Path) -> dict[str, Any]:
+    h5py = extras.need("h5py", "HDF5")
     with path.open("rb") as start:
         if start.read(3) == b"CDF":
             raise InputError(f"{path} is netCDF-3. Convert it, such as by `nccopy -k nc4`.")

@@ -79,7 +79,9 @@ def _without_first_label(path: Path, kind: str, split: Split, choices: Choices) 
         return replace(own, format=kind, **keys)
 
     first, exceptions = choose(files[0]), {}
-    is_one_image = first.image_per == "row" and kind != "parquet" and first.axes in axes.PLAIN
+    is_one_image = (
+        first.image_per == "row" and kind not in stores.TABLES and first.axes in axes.PLAIN
+    )
     if files[1:] and is_one_image:
         with _opening(files[0], kind) as module:
             has_choice = len(module.arrays(files[0], ())) > 1

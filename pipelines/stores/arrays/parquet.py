@@ -1,179 +1,45 @@
-"""Parquet files, as Hugging Face's datasets writes them: a column of files, or one of arrays."""
+"""Parquet files, which are read a group of rows at a time."""
 
-import json
 from collections.abc import Iterator
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
-from hpc.errors import InputError
 from pipelines import extras
-from pipelines.decoding.conversion import Content
-from pipelines.decoding.images import BadImage
 from pipelines.formats import Layout, Split
-from pipelines.formats.conventions import axes, splits
-from pipelines.formats.listing import Listing, Remarks, in_words, not_found, the_images
-from pipelines.formats.names import IMAGE_NAMES, LABEL_NAMES, is_image, usual_labels
-from pipelines.stores import storage
+from pipelines.formats.listing import Listing, Remarks
+from pipelines.stores.arrays import tables
 from pipelines.stores.arrays.part import Part
-from pipelines.stores.labels import Labels, labels_of_texts, labels_of_values, text_of
 
 ROWS_AT_A_TIME = 64
 
 
 def choose(path: Path, split: Split, listing: Listing, among: object) -> Layout:
-    choices = listing.choices
-    if (choices.axes or "yx").lstrip("n") not in axes.PLAIN:
-        raise InputError(f"each row of {path} is one image, so data.axes must be cyx or yxc.")
     with extras.need("pyarrow.parquet", "Parquet").ParquetFile(path) as file:
-        if not file.metadata.num_rows:
-            return Layout(format="")
-        images = choices.bands or (choices.images or _image_column(path, file, listing),)
-        labels = _label_columns(path, file, images[0], listing) if listing.wants_labels else []
-        return Layout(
-            format="",
-            images=images[0],
-            bands=choices.bands,
-            labels=tuple(labels),
-            split=splits.column_among(file.schema_arrow.names, listing),
-            axes=choices.axes,
-            channel_axis=choices.channel_axis,
-        )
+        return tables.layout_of(path, _table(file), listing)
 
 
 def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
-    parquet, column = extras.need("pyarrow.parquet", "Parquet"), layout.images
-    with parquet.ParquetFile(path) as file:
-        footer, schema = file.metadata, file.schema_arrow
-        if column is None or not footer.num_rows:
-            return
-        if column not in schema.names:
-            raise not_found("images", column, path, schema.names)
-        labels = _labels(path, file, layout, remarks) if layout.labels else None
-    groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
-    starts = [0, *accumulate(group.num_rows for group in groups)]
-    root = layout.root or path.parent
+    parquet = extras.need("pyarrow.parquet", "Parquet")
 
-    def read(start: int, end: int) -> list[Content]:
+    def cells(start: int, end: int) -> Iterator[Any]:
         group = int(np.searchsorted(starts, start, "right")) - 1
         with parquet.ParquetFile(path, metadata=footer, buffer_size=2**20, pre_buffer=False) as own:
             wanted = range(group, footer.num_row_groups)
-            batches = own.iter_batches(ROWS_AT_A_TIME, wanted, [column], use_threads=False)
-            cells = (cell for batch in batches for cell in batch.column(0))
-            first = start - starts[group]
-            return [_content(cell, root) for cell in islice(cells, first, first + end - start)]
+            batches = own.iter_batches(ROWS_AT_A_TIME, wanted, [layout.images], use_threads=False)
+            every = (cell for batch in batches for cell in batch.column(0))
+            yield from islice(every, start - starts[group], end - starts[group])
 
-    first_rows = [row for row in read(0, min(8, footer.num_rows)) if not isinstance(row, BadImage)]
-    sizes = [len(row) if isinstance(row, bytes) else row.nbytes for row in first_rows]
-    yield Part(
-        name=str(path),
-        rows=footer.num_rows,
-        row_bytes=sum(sizes) / max(1, len(sizes)),
-        read=read,
-        chunk_starts=sorted({*starts} - {footer.num_rows}),
-        encoded=not _is_list(_storage(schema.field(column).type)),
-        labels=labels,
+    with parquet.ParquetFile(path) as file:
+        footer = file.metadata
+        groups = map(footer.row_group, range(footer.num_row_groups))
+        starts = [0, *accumulate(group.num_rows for group in groups)]
+        yield from tables.parts_of(path, _table(file), layout, remarks, cells, starts)
+
+
+def _table(file: Any) -> tables.Table:
+    return tables.Table(
+        file.schema_arrow, file.metadata.num_rows, lambda names: file.iter_batches(columns=names)
     )
-
-
-def _image_column(path: Path, file: Any, listing: Listing) -> str:
-    kinds = {field.name: _storage(field.type) for field in file.schema_arrow}
-    kinds = {name: kind for name, kind in kinds.items() if name not in listing.choices.masks}
-    files = [name for name, kind in kinds.items() if "binary" in str(kind) and not _is_list(kind)]
-    arrays = [name for name, kind in kinds.items() if _is_list(kind) and name not in LABEL_NAMES]
-    texts = [name for name, kind in kinds.items() if str(kind).endswith("string")]
-    first = next(file.iter_batches(1, columns=texts)).to_pylist()[0] if texts and not files else {}
-    possible = files + [name for name in first if is_image(first[name] or "")] + arrays
-    if not possible:
-        raise InputError(f"{path} has no column of images. It has {in_words(kinds)}.")
-    # Beside a column of files, a column of lists holds boxes or embeddings.
-    usual = [name for name in possible if name.lower() in IMAGE_NAMES] or files
-    return the_images(possible, usual.__contains__, path)
-
-
-def _label_columns(path: Path, file: Any, images: str, listing: Listing) -> list[str]:
-    if listing.choices.labels:
-        return list(listing.choices.labels)
-    schema = file.schema_arrow
-    others = [
-        field.name for field in schema if field.name != images and "binary" not in str(field.type)
-    ]
-    declared = [name for name, feature in _features(schema).items() if "names" in feature]
-    in_path = [name for name in LABEL_NAMES if name in _partitions(path, schema)]
-    declared = [name for name in declared if name != splits.column_among(schema.names, listing)]
-    columns = usual_labels(others) or declared or in_path
-    columns = columns if len(columns) == 1 else []
-    listing.remarks.chose_labels(columns, others)
-    return columns
-
-
-def _labels(path: Path, file: Any, layout: Layout, remarks: Remarks) -> Labels:
-    schema, columns = file.schema_arrow, list(layout.labels)
-    if value := _partitions(path, schema).get(columns[0]):
-        return labels_of_texts([unquote(value)] * file.metadata.num_rows)
-    if missing := [name for name in columns if name not in schema.names]:
-        raise not_found("labels", missing[0], path, schema.names)
-    table, about = file.read(columns), _features(schema).get(columns[0], {})
-    cells = [table[name].to_pylist() for name in columns]
-    if cells[1:]:
-        rows = [None if None in row else list(row) for row in zip(*cells, strict=True)]
-        return labels_of_values(rows, remarks)
-    inner = about[0] if isinstance(about, list) else about.get("feature", {})
-    if tags := inner.get("names"):
-        named_tags = (None if own is None else [tags[n] for n in own] for own in cells[0])
-        return labels_of_texts([*map(text_of, named_tags)])
-    names = about["names"] if "names" in about else ()  # noqa: SIM401 (it may be a list)
-    return labels_of_values(cells[0], remarks, names)
-
-
-def _features(schema: Any) -> Any:
-    """Return what Hugging Face's datasets has declared about each column."""
-    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    return about.get("info", {}).get("features", {})
-
-
-def _partitions(path: Path, schema: Any) -> dict[str, str]:
-    """Hive's layout has a column's value in the name of a folder, such as label=cat."""
-    pairs = (part.split("=", 1) for part in path.parts[:-1] if "=" in part)
-    return {name: value for name, value in pairs if name not in schema.names}
-
-
-def _content(cell: Any, root: Path) -> Content:
-    if not cell.is_valid:
-        return BadImage("its cell is empty")
-    if hasattr(cell.type, "permutation"):  # Arrow's own type for tensors
-        return np.array(cell.to_numpy())
-    cell = cell.value if hasattr(cell.type, "storage_type") else cell
-    if _is_list(cell.type):
-        return _array(cell.values)
-    value = cell.as_py()
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path")
-    try:
-        return (
-            storage.read_file(str(root / value), root.is_dir) if isinstance(value, str) else value
-        )
-    except BadImage as bad:
-        return BadImage(f"{value}: {bad}")
-
-
-def _array(values: Any) -> Content:
-    shape = [len(values)]
-    while _is_list(values.type):
-        lengths = np.unique(values.value_lengths())
-        if len(lengths) != 1:
-            return BadImage("its lists differ in length")
-        shape.append(int(lengths[0]))
-        values = values.flatten()
-    return np.array(values.to_numpy(zero_copy_only=False)).reshape(shape)
-
-
-def _storage(kind: Any) -> Any:
-    return getattr(kind, "storage_type", kind)
-
-
-def _is_list(kind: Any) -> bool:
-    return hasattr(kind, "value_field")
