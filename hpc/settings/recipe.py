@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -113,9 +113,12 @@ def dump(recipe: Recipe) -> str:
     return _as_file(_escaped_values(recipe))
 
 
-def dump_to_share(recipe: Recipe) -> str:
-    """Return the recipe for a report or a tracker, without the keys that can hold a secret."""
-    return _as_file(private.shareable(_escaped_values(recipe)))
+def dump_to_share(recipe: Recipe, shown: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> str:
+    """Return the recipe for a report or a tracker, without the keys that can hold a secret.
+
+    `shown` takes the dotted keys, and may hide more.
+    """
+    return _as_file(shown(private.shareable(_escaped_values(recipe))))
 
 
 def store(recipe: Recipe, folder: RunFolder) -> None:

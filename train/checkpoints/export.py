@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from pipelines.config import ViewsConfig
 from pipelines.decoding import conversion
 from pipelines.rendering import views
 from train.checkpoints import onnx_file
+from train.data.privacy import Privacy
 from train.data.settling import description_of
 from train.methods import Method
 from train.settings.libraries import Release
@@ -61,7 +62,10 @@ def write(
     beside = description_of(out)
     if checkpoint:
         name = os.path.relpath(checkpoint.resolve(), beside.parent.resolve())
-        about["made_from"] = {"checkpoint": name, "times": _times(checkpoint, out)}
+        about["made_from"] = {
+            "checkpoint": Privacy.of(recipe.run.dir).name(name),
+            "times": _times(checkpoint, out),
+        }
     files.write_json(beside, about)
     return beside
 
@@ -92,7 +96,8 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 def _description(
     recipe: TrainingRecipe, model: Method, step: int, *, classifier: bool
 ) -> dict[str, Any]:
-    targets = recipe.train.targets
+    privacy, targets = Privacy.of(recipe.run.dir), recipe.train.targets
+    targets = replace(targets, names=tuple(privacy.classes(targets.names)))
     head: Any = model.get_submodule("head") if classifier else None
     return {
         "format_version": FORMAT_VERSION,
@@ -100,7 +105,7 @@ def _description(
         "step": step,
         "network": model.network,
         "features": model.width,
-        "classes": model.classes if classifier else None,
+        "classes": privacy.classes(model.classes) if classifier else None,
         "build": model.backbone.build_lines(head),
         "preprocessing": _preprocessing(recipe.views.scored),
         "recipe": _settings_of_the_encoder(recipe),

@@ -34,7 +34,7 @@ def main(args: argparse.Namespace) -> int:
         if status.state == "completed":
             if "mlflow" in recipe.log.trackers:
                 export.write(Path(scratch, "encoder.safetensors"), *trained.load(folder, None))
-            results = [*trackers.results_of(folder), *Path(scratch).iterdir()]
+            results = trackers.results_of(folder, Path(scratch))
         for name in dict.fromkeys(recipe.log.trackers):
             try:
                 trackers.feed(tracker := trackers.connect(name, recipe, folder), folder)

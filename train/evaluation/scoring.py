@@ -67,6 +67,8 @@ def score(
         "fingerprint": chosen.fingerprint,
         "view": _view_in_words(recipe.views.scored),
     }
+    if data.train.is_medical or data.val.is_medical:
+        scores.measured_on["kind"] = "medical"
     if network.model.teachers:
         scores.measured_on["network"] = network.model.network
     scores.bad = {"train": bank.bad, "val": queries.bad}

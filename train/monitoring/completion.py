@@ -49,4 +49,4 @@ def wrap_up(
                 export.write(out, *trained.load(folder, learner.step))
         except Exception as error:  # The training is safe, and must not count as failed.
             log.warning(f"the report could not be written: {error!r}\nTry `hpc report`.")
-        monitor.journal.trackers.close([*results_of(folder), *Path(scratch).iterdir()])
+        monitor.journal.trackers.close(results_of(folder, Path(scratch)))

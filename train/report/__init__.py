@@ -17,6 +17,7 @@ from hpc.storage.runfolder import RunFolder
 from pipelines import pictures
 from pipelines.stores.interface import Source
 from train.checkpoints import weights
+from train.data.privacy import Privacy
 from train.data.sets import Data
 from train.network import Network
 from train.report import charts, neighbours, page
@@ -28,7 +29,11 @@ def write(
     out: Path, folder: RunFolder, data: Data | None, network: Network | None, threads: int
 ) -> dict[str, str]:
     """Write the report, and return its charts as SVG, by name."""
-    lines, scores = history.sample(folder.metrics)[0], files.read_json(folder.scores) or {}
+    has_patients = data and any(each and each.is_medical for each in (data.train, data.val))
+    privacy = Privacy(True) if has_patients else Privacy.of(folder.path)
+    data = None if privacy.is_needed else data  # A name may be burnt into the pixels.
+    lines = history.sample(folder.metrics)[0]
+    scores = privacy.score(files.read_json(folder.scores) or {})
     details = scores.get("details", {})
     curves = charts.curves(lines)
     drawn = curves | ({"time": spent} if (spent := charts.time_spent(lines)) else {})
@@ -43,7 +48,8 @@ def write(
     page.write(
         out,
         "run.html",
-        title=folder.path.name,
+        title=privacy.name(folder.path.name),
+        has_patients=privacy.is_needed,
         status=folder.status(),
         figures=_figures(folder, lines, scores),
         curves=curves,
@@ -52,9 +58,9 @@ def write(
         scores=scores,
         details=details,
         best=best,
-        every_score=of_run(folder),
+        every_score=[*map(privacy.score, of_run(folder))],
         versions=_versions(folder),
-        recipe=recipe.dump_to_share(recipe.load(str(folder.as_trained().path))),
+        recipe=recipe.dump_to_share(recipe.load(str(folder.as_trained().path)), privacy.settings),
         headline_scores=headline_scores,
         measured=lambda each: basis_in_words(each) + left_out_in_words(each),
         **content,

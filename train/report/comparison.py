@@ -13,6 +13,7 @@ from hpc.state import live_status, overview, scores
 from hpc.state.overview import Row, as_text
 from hpc.storage import history
 from hpc.storage.runfolder import RunFolder
+from train.data.privacy import Privacy, is_of_patients
 from train.report import charts, page
 
 Group = tuple[str, str, int]
@@ -57,17 +58,28 @@ def write(out: Path, top: Path, folders: Sequence[RunFolder]) -> None:
 
 
 def _to_share(rows: Sequence[Row]) -> list[Row]:
-    """Of a key that may hold a secret, show only which runs have the same value."""
+    """Of a key that may hold a secret or name a patient, show only which runs share a value."""
+    is_needed = (
+        Privacy.of(row.folder.path).is_needed if row.folder else is_of_patients(row.score or {})
+        for row in rows
+    )
+    privacy = Privacy(any(is_needed))
     values: dict[str, list[Any]] = defaultdict(list)
 
     def shown(key: str, value: Any) -> Any:
-        if not key.startswith(private.UNSHARED):
-            return value
+        if not (key.startswith(private.UNSHARED) or privacy.hides(key)):
+            return privacy.settings({key: value})[key]
         values[key] += [value] * (value not in values[key])
         return f"#{values[key].index(value) + 1}"
 
     return [
-        replace(row, settings={k: shown(k, x) for k, x in row.settings.items()}) for row in rows
+        replace(
+            row,
+            name=privacy.name(row.name),
+            settings={key: shown(key, value) for key, value in row.settings.items()},
+            score=row.score and privacy.score(row.score),
+        )
+        for row in rows
     ]
 
 

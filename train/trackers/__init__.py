@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +21,7 @@ from hpc.errors import InputError
 from hpc.process import credentials, heartbeat
 from hpc.storage import files, history, tracking
 from hpc.storage.runfolder import RunFolder
+from train.data.privacy import Privacy
 from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,14 @@ class Run:
     folder: RunFolder
     id: str
     """The run's id in the tracker. It is the same in every attempt."""
+
+    @cached_property
+    def privacy(self) -> Privacy:
+        return Privacy.of(self.folder.path)
+
+    @property
+    def name(self) -> str:
+        return self.privacy.name(self.folder.path.name)
 
 
 class Tracker(Protocol):
@@ -145,7 +155,10 @@ def scalars(line: Line) -> dict[str, float]:
     }
 
 
-def results_of(folder: RunFolder) -> list[Path]:
-    """A report that names no generator is from a release that put secrets in it."""
+def results_of(folder: RunFolder, scratch: Path) -> list[Path]:
+    """Return the files to upload: the report, the scores, and all that is in `scratch`."""
+    if scores := files.read_json(folder.scores):
+        files.write_json(scratch / folder.scores.name, Privacy.of(folder.path).score(scores))
+    # A report that names no generator is from a release that put secrets in it.
     is_safe = '<meta name="generator"' in files.read_or_empty(folder.report)
-    return [folder.report] * is_safe + [folder.scores] * folder.scores.exists()
+    return [folder.report] * is_safe + sorted(scratch.iterdir())

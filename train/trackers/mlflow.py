@@ -23,11 +23,11 @@ LONGEST_NAME, LONGEST_VALUE = 240, 6000
 class Tracker:
     def __init__(self, run: Run) -> None:
         client = self._client = MlflowClient()
-        self._recipe = run.recipe
+        self._recipe, self._shown = run.recipe, run.privacy.settings
         experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._experiment()
         earlier = client.search_runs([experiment], f"tags.{ID_TAG} = '{run.id}'")
         found = earlier[0] if earlier else client.create_run(
-            experiment, tags={ID_TAG: run.id}, run_name=run.folder.path.name
+            experiment, tags={ID_TAG: run.id}, run_name=run.name
         )  # fmt: skip
         self._id = found.info.run_id
         client.update_run(self._id, status="RUNNING")
@@ -49,7 +49,9 @@ class Tracker:
     def close(self, results: Sequence[Path] | None) -> None:
         """Files come last, because they often go to another store, which a node may not reach."""
         self._client.set_terminated(self._id, "SCHEDULED" if results is None else "FINISHED")
-        self._client.log_text(self._id, recipe.dump_to_share(self._recipe), "config.yaml")
+        self._client.log_text(
+            self._id, recipe.dump_to_share(self._recipe, self._shown), "config.yaml"
+        )
         for file in results or ():
             self._client.log_artifact(self._id, str(file))
 
@@ -65,7 +67,9 @@ class Tracker:
 
     def _send_settings(self, had: dict[str, str], tags: dict[str, str]) -> None:
         """MLflow lets no parameter change, so a new value goes into the tag `now.KEY`."""
-        settings = self._recipe.learning_settings() | flatten(self._recipe.eval, "eval.")
+        settings = self._shown(
+            self._recipe.learning_settings() | flatten(self._recipe.eval, "eval.")
+        )
         texts = {_name(key): str(value)[:LONGEST_VALUE] for key, value in settings.items()}
         new = [Param(key, text) for key, text in texts.items() if key not in had]
         changed = [

@@ -77,9 +77,9 @@ class Tracker:
             id=self._ours.id,
             resume="allow",
             project=os.environ.get("WANDB_PROJECT", "simclr-hpc"),
-            name=self._ours.folder.path.name,
+            name=self._ours.name,
             dir=self._ours.folder.path,
-            config=self._ours.recipe.learning_settings(),
+            config=self._ours.privacy.settings(self._ours.recipe.learning_settings()),
             allow_val_change=True,
             settings=settings,
         )

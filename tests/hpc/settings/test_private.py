@@ -80,7 +80,8 @@ def test_a_staged_copy_is_closed_to_the_nodes_other_users():
 def test_no_tracker_gets_a_report_of_an_earlier_release():
     folder = RunFolder(stored("run").run.dir)
     folder.report.write_text("<!doctype html><pre>setup: [export KEY=hunter2]</pre>")
-    assert trackers.results_of(folder) == []
+    (scratch := Path("scratch")).mkdir()
+    assert trackers.results_of(folder, scratch) == []
     folder.report.unlink()
     cli.main(["report", "sweep/run", "data.path=gone"])
-    assert trackers.results_of(folder) == [folder.report]
+    assert trackers.results_of(folder, scratch) == [folder.report]
