@@ -17,7 +17,8 @@ def tell(data: Data) -> None:
     views, pixels = data.recipe.views, data.recipe.views.pixels
     tell_of("data.path", data.train, views)
     if data.sides:
-        by = f", by {data.recipe.data.group_by}" * bool(data.recipe.data.group_by)
+        groups = data.recipe.data.group_by or "patient or volume" * (data.train.groups is not None)
+        by = f", by {groups}" * (groups not in ("", "none"))
         log.info(f"data.val_fraction holds out {len(data.sides.held_out):,} more images{by}.")
     elif data.val is not None:
         tell_of("data.val_path", data.val, views, "val")

@@ -45,7 +45,7 @@ def scan_of(file: Any, layout: Layout) -> Scan:
             raise
         return _true(stored, chosen[at].header)
 
-    if not images and len(every) == 1 and every[0].header.get("EXTEND"):
+    if len(every) == 1 and not every[0].size:
         raise BadImage("it is cut short, or has nothing but a header")
     others = ["FITS extensions that data.hdu can choose"] * (len(images) - len(chosen))
     return Scan(starts[-1], read, others if images else ["FITS files that hold no image"])

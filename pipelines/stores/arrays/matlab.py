@@ -21,6 +21,9 @@ from pipelines.formats.listing import Listing, Remarks
 from pipelines.stores.arrays import choosing, hdf5, named
 from pipelines.stores.arrays.part import Part
 
+_VERSION_7_3 = (b"\0\2IM", b"\2\0MI")
+"""The text before these bytes may name another version."""
+
 _loading = threading.Lock()
 
 
@@ -34,7 +37,7 @@ def parts(path: Path, layout: Layout, remarks: Remarks) -> Iterator[Part]:
 
 def arrays(path: Path, labels: Sequence[str]) -> named.Arrays:
     with path.open("rb") as file:
-        is_hdf5 = file.read(10) == b"MATLAB 7.3"
+        is_hdf5 = file.read(128)[124:] in _VERSION_7_3
     if is_hdf5:
         found = {name: _of_hdf5(x) for name, x in hdf5.datasets(path).items() if name[0] != "#"}
         return {name: array for name, array in found.items() if array is not None}

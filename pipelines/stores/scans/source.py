@@ -29,7 +29,8 @@ class Scans(Source):
         self.take_after(files)
         self.files = self._files = files
         self.layout = self._layout = replace(files.layout, channel_axis="last")
-        self._band, self._bands, self.encoded = band, max(1, len(files.layout.bands)), False
+        self.encoded = self.sharded = False
+        self._band, self._bands = band, max(1, len(files.layout.bands))
         self._counts = files.index.images.reshape(-1, self._bands).max(1)
         self._starts = np.append(0, self._counts.cumsum(dtype=np.int64))
         self.labels = files.labels[band :: self._bands].repeat(self._counts)
@@ -41,9 +42,9 @@ class Scans(Source):
         return self._files.name(file) + f"/{number}" * (count > 1)
 
     def place(self, index: int) -> tuple[str, str]:
-        """A volume in an archive is still the file of its slices."""
+        """A scan in an archive is still a file of its own."""
         file, count, number = self._find(index)
-        return (self._files.name(file), str(number)) if count > 1 else self._files.place(file)
+        return self._files.name(file), str(number) * (count > 1)
 
     def fingerprint(self) -> str:
         how = f"{self._files.fingerprint()} {self._band} {self._layout.axes} {self._layout.hdu}"

@@ -56,7 +56,7 @@ def write_matlab(name, version, **variables):
             own = file.create_dataset(title, data=values.T, chunks=not is_cell or None)
             own.attrs["MATLAB_class"] = np.bytes_("cell" if is_cell else "double")
     with Path(name).open("r+b") as file:
-        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+        file.write(b"MATLAB 7.0 MAT-file".ljust(124) + b"\0\2IM")
     return name
 
 

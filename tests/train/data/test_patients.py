@@ -1,6 +1,7 @@
 """A patient is on one side of a split, and is named in nothing that leaves the cluster."""
 
 import base64
+import itertools
 import re
 import shutil
 import sys
@@ -61,10 +62,18 @@ def test_no_patient_or_volume_is_on_both_sides_by_default(way):
     assert patients_in(data.train) & patients_in(data.val)
 
 
+def test_a_folder_in_a_zip_file_groups_its_volumes():
+    for patient, visit in itertools.product(range(8), range(2)):
+        nifti(f"set/{'ab'[patient % 2]}/{patient}/{visit}.nii", image_of(patient, 2).T)
+    path = shutil.make_archive("set", "zip", "set")
+    data = opened(f"data.path={path}", "data.val_fraction=0.25", "data.group_by=folder")
+    assert len(patients_in(data.val) - patients_in(data.train)) == len(data.val) / 4 == 2
+
+
 def test_two_paths_that_share_a_patient_are_refused():
     write_patients("one", range(4))
     write_patients("two", range(3, 6))
-    with pytest.raises(InputError, match="share 1 of their patients, such as that of .*/3/0.dcm"):
+    with pytest.raises(InputError, match=r"share 1 of their patients, such as that of .*/3/0\.dcm"):
         opened("data.path=one", "data.val_path=two")
     shutil.rmtree("two/b/3")
     assert len(opened("data.path=one", "data.val_path=two").val) == 8
