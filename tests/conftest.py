@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from hpc.state import user_code
 from tests.driver import EXACT, TINY, as_user, hpc
 
 with contextlib.suppress(ImportError):  # The GPU tests run without it.
@@ -35,7 +36,14 @@ def _plain_environment(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
+    """The modules that a test has written are forgotten after it: the next has its own mine.py."""
     monkeypatch.chdir(tmp_path)
+    before = set(sys.modules)
+    yield
+    for name in sys.modules.keys() - before:
+        if str(getattr(sys.modules[name], "__file__", "")).startswith(str(tmp_path)):
+            del sys.modules[name]
+    user_code._imported.cache_clear()
 
 
 @pytest.fixture

@@ -158,12 +158,13 @@ class Brake:
             "braked",
             f"""
 from train.learning.learner import Learner
+BRAKE = {str(self._file)!r}
 def _update(self, lr, update=Learner.update):
     update(self, lr)
     if os.environ.get("RANK", "0") == "0":
         with open({str(self._journal)!r}, "a") as journal:
             print(self.step, file=journal)
-    if self.step > 5 and os.path.exists({str(self._file)!r}):
+    if self.step > 5 and os.path.exists(BRAKE):
         time.sleep(1 if self.step < 20 else 3)
 Learner.update = _update
 {addition}""",

@@ -11,7 +11,7 @@ long as none of those has changed. `watch` is a `Listing`, which also holds the 
 counts what is left out. A module's `KEYS` are the choices that it heeds. If an image has a file for
 each band, those entries follow one another.
 
-Arrays and Parquet hold the images themselves. Their table is `stores.KINDS`.
+Arrays and tables hold the images themselves. Their table is `stores.KINDS`.
 """
 
 import importlib
@@ -29,15 +29,20 @@ from pipelines.formats import patterns, published, shards, stores
 from pipelines.formats.conventions import splits
 from pipelines.formats.layout import Layout
 from pipelines.formats.listing import Entry, Listing
-from pipelines.formats.names import EXTENSIONS, SLIDES, Split, base, holds_arrays, is_image
+from pipelines.formats.names import EXTENSIONS, SLIDES, Split, base, holds_arrays
 
 __all__ = ["Entry", "Layout", "Split", "entries", "folders", "format_of", "resolve"]
 
-FORMATS = ("coco", "filelist", "folder", "shards", "image")
+FORMATS = ("coco", "filelist", "folder", "zip", "shards", "image")
 """The modules of this package. The first that recognises a path reads it."""
 
 USERS_OWN, PUBLISHED = "own", "published"
 """These two formats have no layout to decide."""
+
+A_SLIDE = (
+    "a slide, which is read in tiles.\n"
+    "Set data.tile_size, such as to 256, and data.tile_resolution, such as to 0.5."
+)
 
 
 def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -> str:
@@ -46,6 +51,8 @@ def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -
         return USERS_OWN
     if not isinstance(location, Path):
         return PUBLISHED
+    if (choices.format, location.suffix.lower()) == ("hdf5", ".mat") and not choices.as_stored:
+        return "matlab"  # As plain HDF5, its images would be transposed.
     if choices.format and not (choices.tiling and choices.format in stores.KINDS):
         return _as_told(location, choices.format)
     if choices.tiling:
@@ -61,7 +68,8 @@ def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -
         raise InputError(f"{location} does not exist.")
     raise InputError(
         f"{location} is not a folder, a list (.txt, .csv), COCO annotations (.json), shards "
-        "(.tar), arrays (.npy, .npz, .h5, .zarr) or Parquet. If it is, set data.format."
+        "(.tar), a zip file, arrays (.npy, .npz, .h5, .zarr, .mat), Parquet or Arrow. If it is, "
+        "set data.format."
     )
 
 
@@ -79,6 +87,8 @@ def resolve(location: Location, split: Split, choices: Choices = NO_CHOICES) -> 
         return replace(layout, **told)
     if choices.labels == ("none",):
         layout = replace(layout, labels=choices.labels)
+    if choices.masks == ("none",):
+        layout = replace(layout, masks=choices.masks)
     if format_ == "shards" and choices.channel_axis == "auto":
         return replace(layout, channel_axis=shards.channel_axis(Path(location)))
     return layout
@@ -91,8 +101,8 @@ def keys_of(format_: str) -> Collection[str]:
     return {
         PUBLISHED: (),
         USERS_OWN: ("format", "images", "labels", "first_label", "masks", "axes"),
-        "parquet": READING_KEYS,
-    }.get(format_, {*READING_KEYS} - {"root"})
+        **dict.fromkeys(stores.TABLES, {*READING_KEYS} - {"hdu"}),
+    }.get(format_, {*READING_KEYS} - {"root", "hdu"})
 
 
 def lists_files(format_: str) -> bool:
@@ -114,10 +124,7 @@ def entries(path: Path, format_: str, split: Split, listing: Listing) -> Iterato
         raise InputError("\n".join(lines[:3]))
     for entry in chain([first], found):
         if entry.name.lower().endswith(SLIDES) and not listing.choices.tiling:
-            raise InputError(
-                f"{entry.name} is a slide, which is read in tiles.\n"
-                "Set data.tile_size, such as to 256, and data.tile_resolution, such as to 0.5."
-            )
+            raise InputError(f"{entry.name} is {A_SLIDE}")
         yield entry
 
 
@@ -148,7 +155,7 @@ def _of_tiles(path: Path) -> str:
         raise InputError(f"{path} does not exist.")
     if _module("filelist").recognises(path):
         return "filelist"
-    if is_image(path.name) or holds_arrays(path.name):
+    if _module("image").recognises(path) or holds_arrays(path.name):
         return "image"
     raise InputError(
         f"data.tile_size takes a large image, or a folder or list of them: not {path}."

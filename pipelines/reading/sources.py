@@ -10,13 +10,14 @@ from pipelines import formats
 from pipelines.choices import NO_CHOICES, Choices
 from pipelines.config import Location
 from pipelines.formats import Layout, Split
-from pipelines.stores import index, stacks
+from pipelines.stores import index, indexing, stacks
 from pipelines.stores.arrays.opening import open_store
 from pipelines.stores.bands import Bands
 from pipelines.stores.dataset import open_dataset
 from pipelines.stores.files import FileSource
 from pipelines.stores.interface import Source
 from pipelines.stores.published import open_published
+from pipelines.stores.scans.source import Scans
 from pipelines.stores.subset import Subset
 from pipelines.stores.tiles.source import Tiles
 
@@ -42,8 +43,8 @@ def open_source(
     if not formats.lists_files(layout.format):
         return open_store(location, replace(layout, root=choices.root or layout.root))
     if most:
-        return of_index(index.uncached(location, layout, split, choices, most))
-    return of_index(index.cached(location, layout, split, choices))
+        return of_index(indexing.uncached(location, layout, split, choices, most))
+    return of_index(indexing.cached(location, layout, split, choices))
 
 
 def of_index(listed: index.Index) -> Source:
@@ -51,14 +52,16 @@ def of_index(listed: index.Index) -> Source:
     files, layout = FileSource(listed), listed.layout
     if layout and layout.tiling:
         return Tiles(files)
-    if not layout or not (layout.bands or layout.image_per == "plane"):
+    if not layout or not (layout.bands or layout.image_per == "plane" or len(listed.images)):
         return files
 
     def band(first: int) -> Source:
+        if len(listed.images):
+            return Scans(files, first)
         rows = np.arange(first, len(listed), max(1, len(layout.bands)))
         if layout.image_per != "plane":
             return Subset(files, rows)
-        own = [index.stack_file(listed.base, listed.entry(row)) for row in rows.tolist()]
+        own = [stacks.stack_file(listed.base, listed.entry(row)) for row in rows.tolist()]
         source = stacks.open_stacks(own, layout, listed.remarks)
         source.files = files
         return source

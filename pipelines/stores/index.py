@@ -4,19 +4,11 @@ The file holds the names with a NUL after each, then an array for each column, t
 and last the header's length in 8 bytes. Numbers are little-endian.
 """
 
-import contextlib
-import hashlib
 import json
-import logging
 import mmap
 import os
 import struct
-import tempfile
 import time
-from array import array
-from collections.abc import Iterable
-from dataclasses import asdict, replace
-from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,30 +17,18 @@ from numpy.typing import NDArray
 
 from hpc.errors import InputError
 from hpc.process import heartbeat
-from hpc.storage import cache, files
-from hpc.storage.single_writer import find_or_make
-from pipelines import formats
+from hpc.storage import files
 from pipelines.choices import NO_CHOICES, Choices
-from pipelines.formats import Layout, Split
-from pipelines.formats.listing import Entry, Listing, Remarks
+from pipelines.formats import Layout
+from pipelines.formats.listing import Entry, Remarks
 from pipelines.formats.names import base
-from pipelines.stores import stacks
-from pipelines.stores.labels import in_order
-from pipelines.stores.tiles import listed, survey
-from pipelines.stores.tiles.scene import Scene
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
 """Version 2 adds the choices, the remarks and the absent folders to the header. Version 3 adds the
-layout, by which several files may be one image, or one file several, and the surveys of tiles."""
+layout, by which several files may be one image, or one file several. It also has columns for the
+surveys of tiles, and for the images and the group of each scan."""
 
-RULES_VERSION = 3
-"""Raise this when a format lists the same path differently, so that cached indexes are not used."""
-
-MOST_FOLDERS, SEARCHED_FOR_STACKS, FIRST_SURVEYED = 50_000, 256, 4
-OLD_KEPT_S = 14 * 86400
-_LENGTH = struct.Struct("<Q")
+HEADER_LENGTH = struct.Struct("<Q")
 
 
 class Index:
@@ -56,14 +36,14 @@ class Index:
         """`path` is for messages."""
         try:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            (length,) = _LENGTH.unpack(self._map[-_LENGTH.size :])
-            header = json.loads(self._map[-_LENGTH.size - length : -_LENGTH.size])
+            (length,) = HEADER_LENGTH.unpack(self._map[-HEADER_LENGTH.size :])
+            header = json.loads(self._map[-HEADER_LENGTH.size - length : -HEADER_LENGTH.size])
         except (ValueError, struct.error):
             raise InputError(f"{path} is damaged. Remove it, to list the images again.") from None
         files.check_version(path, header.get("format_version"), FORMAT_VERSION)
         self._columns: dict[str, Any] = header["columns"]
         self.location: str = header["location"]
-        self._choices: list[Any] = header.get("choices", _as_json(NO_CHOICES))
+        self._choices: list[Any] = header.get("choices", choices_as_json(NO_CHOICES))
         self.layout = Layout.from_json(header["layout"]) if "layout" in header else None
         self.remarks = Remarks(**header.get("remarks", {}))
         self.listed_ns = time.time_ns()
@@ -84,6 +64,11 @@ class Index:
         self.labels = self.column("labels")
         self.shard, self.offset, self.size = map(self.column, ("shard", "offset", "size"))
         self._starts = self.column("starts")
+        self.images, self.groups = self.column("images"), self.column("groups")
+        """How many images each scan has, and its patient or volume. Other sets have neither."""
+
+        self.is_medical: bool = header.get("is_medical", False)
+        self.is_of_zips = bool(self.layout and self.layout.format == "zip")
 
     @classmethod
     def read(cls, path: Path) -> "Index":
@@ -109,7 +94,11 @@ class Index:
     def move_to(self, path: Path, choices: Choices) -> bool:
         """Take the names to lie under another path, if that is read under the same choices."""
         root = self._choices[1]
-        if _as_json(choices._replace(root=None)) != [self._choices[0], None, *self._choices[2:]]:
+        if choices_as_json(choices._replace(root=None)) != [
+            self._choices[0],
+            None,
+            *self._choices[2:],
+        ]:
             return False
         old, self.base = self.base, str(base(path))
         # A list's absolute names move with data.root, or else with the list.
@@ -123,7 +112,7 @@ class Index:
         return True
 
     def is_of(self, path: Path, choices: Choices) -> bool:
-        return (self.location, self._choices) == (str(path), _as_json(choices))
+        return (self.location, self._choices) == (str(path), choices_as_json(choices))
 
     def had_folder(self, folder: Path) -> bool | None:
         """Return whether an image's folder was there at the listing, or None if that is unknown."""
@@ -140,69 +129,16 @@ class Index:
         for line in self.column("watched").tobytes().split(b"\0"):
             stamp, _, name = os.fsdecode(line).partition(" ")
             heartbeat.beat(f"{heartbeat.STARTING}: looking for new images", alone=True)
-            if _stamp(Path(name)) != stamp:
+            if stamp_of(Path(name)) != stamp:
                 return False
         return True
 
     def column(self, name: str) -> NDArray[Any]:
-        dtype, start, count = self._columns[name]
+        dtype, start, count = self._columns.get(name, ("u1", 0, 0))
         return np.frombuffer(self._map, dtype, count, start)
 
 
-def cached(path: Path, layout: Layout, split: Split, choices: Choices) -> Index:
-    """Return the index of a path. Of all the processes that ask at once, one makes it."""
-    key = cache.key(FORMAT_VERSION, RULES_VERSION, path, layout.format, split, *choices)
-    file = cache.folder() / "indexes" / key
-
-    def find() -> Index | None:
-        try:
-            index = Index.read(file)
-        except (FileNotFoundError, NotADirectoryError, InputError):
-            return None
-        return index if index.is_fresh() else None
-
-    def make() -> Index:
-        with files.replacing(file) as output:
-            _write(output, path, layout, split, choices)
-            _keep_for_its_readers(file)
-        return Index.read(file)
-
-    try:
-        if choices.tiling and not find():
-            survey.share_the_work(_scenes(path, layout, split, Listing(choices))[1])
-        return find_or_make(file, find, make)
-    except OSError as error:
-        if error.filename and not Path(error.filename).is_relative_to(cache.folder()):
-            raise
-        log.warning(
-            f"the list of images can't be cached in {cache.folder()}: {error.strerror}.\n"
-            f"Each rank makes its own. Set {cache.VARIABLE} to a folder that the nodes share."
-        )
-    return uncached(path, layout, split, choices)
-
-
-def uncached(
-    path: Path, layout: Layout, split: Split, choices: Choices, most: int | None = None
-) -> Index:
-    """Return an index for this process alone, of all images or of the `most` first ones."""
-    with tempfile.TemporaryFile() as output:
-        _write(output, path, layout, split, choices, most)
-        output.flush()
-        return Index(output, path)
-
-
-def _scenes(
-    path: Path, layout: Layout, split: Split, listing: Listing
-) -> tuple[list[Entry], list[Scene]]:
-    """A large image is watched itself, since its survey depends on its content."""
-    entries = list(formats.entries(path, layout.format, split, listing))
-    scenes = listed.scenes_of(str(base(path)), entries, listing)
-    for file in (each for scene in scenes for each in (*scene.paths, scene.mask) if each):
-        listing(Path(file))
-    return entries, scenes
-
-
-def _as_json(choices: Choices) -> list[Any]:
+def choices_as_json(choices: Choices) -> list[Any]:
     """Version 2 has only the first four."""
     given = choices.given
     first: list[Any] = [
@@ -216,131 +152,7 @@ def _as_json(choices: Choices) -> list[Any]:
     return first + [f"{key}={given[key]}" for key in later if given[key] != choices.images]
 
 
-def _keep_for_its_readers(file: Path) -> None:
-    """Keep a hard link to an index that is about to be replaced.
-
-    On NFS, removing the last name of a mapped file crashes the jobs that map it on other machines.
-    """
-    with contextlib.suppress(OSError):
-        for older in file.parent.glob(f"{file.name}.old-*"):
-            if time.time() - older.stat().st_ctime > OLD_KEPT_S:
-                older.unlink()
-        file.with_name(f"{file.name}.old-{time.time_ns()}").hardlink_to(file)
-
-
-def _write(
-    file: IO[bytes],
-    path: Path,
-    layout: Layout,
-    split: Split,
-    choices: Choices,
-    most: int | None = None,
-) -> None:
-    watched: list[bytes] = []
-    columns = {"starts": array("q"), "labels": array("i")}
-    columns |= {"shard": array("i"), "offset": array("q"), "size": array("q")}
-    labels: dict[str, int] = {}
-    shards: dict[str, int] = {}
-    digest, position = hashlib.sha256(), 0
-    parents: set[str] = set()
-    listing = Listing(choices, lambda each: watched.append(_watch(each)))
-    entries, of_tiles = formats.entries(path, layout.format, split, listing), {}
-    if choices.tiling:
-        whole, scenes = _scenes(path, layout, split, listing)
-        most = most and FIRST_SURVEYED
-        entries, of_tiles = iter(whole), listed.columns(scenes[:most], listing)
-        digest.update(of_tiles["tiles"].data)
-    spread = _Spread()
-    for entry in islice(entries, most and most * max(1, len(layout.bands))):
-        spread.add(entry)
-        name = os.fsencode(entry.name)
-        digest.update(b"\0" + name if position else name)
-        columns["starts"].append(position)
-        position += file.write(name + b"\0")
-        label = -1 if entry.label is None else labels.setdefault(entry.label, len(labels))
-        columns["labels"].append(label)
-        if entry.shard is not None:
-            columns["shard"].append(shards.setdefault(entry.shard, len(shards)))
-            columns["offset"].append(entry.offset)
-            columns["size"].append(entry.size)
-        elif len(parents) <= MOST_FOLDERS:
-            parents.add(entry.name.rpartition("/")[0])
-        if len(columns["starts"]) % 1000 == 0:
-            heartbeat.beat(f"{heartbeat.STARTING}: listing the images", alone=True)
-    digest.update(columns["size"])
-
-    arrays = {name: np.asarray(column) for name, column in columns.items()} | of_tiles
-    classes, renumbered = in_order(labels)
-    arrays["labels"] = renumbered[arrays["labels"]]
-    arrays["watched"] = np.frombuffer(b"\0".join(watched), np.uint8)
-    top = base(path)
-    sample = [stack_file(str(top), entry) for entry in spread.entries]
-    may_have_stacks = not (choices.as_rows or choices.as_stored or choices.tiling)
-    has_stacks = may_have_stacks and stacks.holds_stacks(sample, choices.axes, layout.channel_axis)
-    layout = replace(layout, **listing.settled, image_per="plane" if has_stacks else "row")
-    layout = replace(layout, image_per="tile") if choices.tiling else layout
-    header: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "location": str(path),
-        "layout": layout.as_json(),
-        "choices": _as_json(choices),
-        "remarks": asdict(listing.remarks),
-        "absent": _absent(top, parents) if len(parents) <= MOST_FOLDERS else None,
-        "base": str(top),
-        "fingerprint": digest.hexdigest()[:16],
-        "edition": hashlib.sha256(arrays["watched"].data).hexdigest()[:16],
-        "classes": classes,
-        "shards": [(name, (top / name).stat().st_size) for name in shards],
-        "columns": {},
-    }
-    for title, values in arrays.items():
-        position += file.write(bytes(-position % 8))
-        header["columns"][title] = (values.dtype.str, position, len(values))
-        position += file.write(values.data)
-    text = json.dumps(header).encode()
-    file.write(text + _LENGTH.pack(len(text)))
-
-
-class _Spread:
-    """Keeps some of a stream's entries, evenly spaced however long it turns out to be."""
-
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self._count, self._step = 0, 1
-
-    def add(self, entry: Entry) -> None:
-        if self._count % self._step == 0:
-            self.entries.append(entry)
-        self._count += 1
-        if len(self.entries) == SEARCHED_FOR_STACKS:
-            self.entries, self._step = self.entries[::2], 2 * self._step
-
-
-def stack_file(top: str, entry: Entry) -> stacks.StackFile:
-    path = os.path.join(top, entry.shard or entry.name)  # noqa: PTH118
-    name = f"{path}/{entry.name}" if entry.shard else path
-    return stacks.StackFile(
-        name, path, entry.offset, entry.size if entry.shard else None, entry.label
-    )
-
-
-def _absent(top: Path, folders: Iterable[str]) -> list[str]:
-    """A list may name folders that never were. Any other that goes missing is only away."""
-    paths = (os.path.normpath(top / each) for each in folders)
-    return sorted(filterfalse(os.path.isdir, paths))
-
-
-def _watch(path: Path) -> bytes:
-    stamp = _stamp(path)
-    # A change within the same tick of the file system's clock would leave the stamp as it is.
-    changed_ns = int(stamp.partition("/")[0])
-    tick_s = 0.02 if changed_ns % 10**9 else 1.0
-    if 0 <= (age_s := time.time() - changed_ns / 1e9) < tick_s:
-        time.sleep(tick_s - age_s)
-    return os.fsencode(f"{stamp} {path}")
-
-
-def _stamp(path: Path) -> str:
+def stamp_of(path: Path) -> str:
     try:
         found = path.stat()
     except OSError:

@@ -102,7 +102,12 @@ def test_a_resume_restores_the_loss_scale_the_optimiser_and_the_online_probe(opt
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_debugger():
-    brake = Brake("Learner.update = lambda s, lr: (_update(s, lr), s.step == 8 and breakpoint())")
+    brake = Brake("""
+def update(s, lr):
+    while s.step == 7 and os.path.exists(BRAKE):
+        time.sleep(0.1)
+    _update(s, lr), s.step == 8 and breakpoint()
+Learner.update = update""")
     words = command("submit", *EXACT, *LOCAL, "cluster.tasks_per_node=1")
     terminal = pexpect.spawn(
         "env",
@@ -111,8 +116,8 @@ def test_a_terminal_gets_a_progress_bar_and_a_debugger():
         encoding="utf-8",
     )
     terminal.expect(r"running .*\u2501.* [1-7]/10.* loss \d")
-    terminal.expect_exact("(Pdb)")
     brake.release()
+    terminal.expect_exact("(Pdb)")
     terminal.sendline("p s.step * 1111")
     terminal.expect_exact("8888")
     terminal.sendline("continue")

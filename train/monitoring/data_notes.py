@@ -18,8 +18,10 @@ def tell(data: Data) -> None:
     views, pixels = data.recipe.views, data.recipe.views.pixels
     tell_of("data.path", data.train, views)
     if data.sides:
-        by = f", by {data.recipe.data.group_by}" * bool(data.recipe.data.group_by)
-        what = "files" if isinstance(data.train, Tiles) else "images"
+        whole = data.train.whole_files if isinstance(data.train, Tiles) else data.train
+        groups = data.recipe.data.group_by or "patient or volume" * (whole.groups is not None)
+        by = f", by {groups}" * (groups not in ("", "none"))
+        what = "images" if whole is data.train else "files"
         log.info(f"data.val_fraction holds out {len(data.sides.held_out):,} more {what}{by}.")
     elif data.val is not None:
         tell_of("data.val_path", data.val, views, "val")

@@ -27,9 +27,10 @@ from pipelines.formats.names import (
     is_mask,
     says,
 )
+from pipelines.formats.signatures import is_bare_dicom
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".lst", ".list", ".jsonl", "")
-KEYS = ("root", "images", "labels", "masks", "axes", "split", "train_split", "val_split")
+KEYS = ("root", "images", "labels", "masks", "axes", "hdu", "split", "train_split", "val_split")
 
 _MOST_COLUMNS = 100
 _USUAL_TITLES = (*IMAGE_NAMES, "file", "filename", "path", "filepath")
@@ -66,7 +67,7 @@ class _Names:
 
 
 def recognises(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and path.is_file()
+    return path.suffix.lower() in SUFFIXES and path.is_file() and not is_bare_dicom(path)
 
 
 def folders(path: Path, split: Split, listing: Listing) -> list[Path]:

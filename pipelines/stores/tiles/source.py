@@ -53,7 +53,7 @@ class Tiles(Source):
     ) -> None:
         """`chosen` has the numbers of the files to take, among all that are listed."""
         assert files.layout
-        self.files, self.remarks = files, files.remarks
+        self.files, self.remarks, self.is_medical = files, files.remarks, files.is_medical
         self.layout = replace(files.layout, channel_axis="last")
         self._listed = listed.Listed(files.index)
         counts = self._listed.counts
