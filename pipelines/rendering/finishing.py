@@ -63,7 +63,7 @@ def _restained(views: Tensor, config: ViewsConfig, uniforms: Floats) -> Tensor:
     mean, std = _beside(views, np.array(statistics(config)) / 255)
     colours = views.permute(0, 2, 3, 1).flatten(1, 2) * std + mean
     densities = -colours.clamp(1 / 255, 1).log() @ matrices + _beside(views, offsets / 5 @ STAINS)
-    restained = ((-densities).exp().clamp(max=1) - mean) / std
+    restained: Tensor = ((-densities).exp().clamp(max=1) - mean) / std
     return restained.mT.reshape(views.shape).contiguous(memory_format=torch.channels_last)
 
 

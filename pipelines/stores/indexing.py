@@ -127,10 +127,8 @@ def _write(
     entries = census.of(formats.entries(path, layout.format, split, listing))
     if choices.tiling:
         whole, most = list(entries), most and FIRST_SURVEYED
-        entries, of_tiles = (
-            iter(whole),
-            listed.columns(_scenes(path, whole, listing)[:most], listing),
-        )
+        of_tiles = listed.columns(_scenes(path, whole, listing)[:most], listing)
+        entries = iter(whole)
         digest.update(of_tiles["tiles"].data)
     for entry in islice(entries, most and most * max(1, len(layout.bands))):
         spread.add(entry)
@@ -156,12 +154,9 @@ def _write(
     arrays["labels"] = renumbered[arrays["labels"]]
     arrays["watched"] = np.frombuffer(b"\0".join(watched), np.uint8)
     top = base(path)
-    image_per = (
-        "row"
-        if census.has_scans or not _holds_stacks(path, spread.entries, layout, choices)
-        else "plane"
-    )
-    layout = replace(layout, **listing.settled, image_per="tile" if choices.tiling else image_per)
+    layout = replace(layout, **listing.settled, image_per="tile" if choices.tiling else "row")
+    if not census.has_scans and _holds_stacks(path, spread.entries, layout, choices):
+        layout = replace(layout, image_per="plane")
     header: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "location": str(path),

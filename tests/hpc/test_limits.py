@@ -73,7 +73,8 @@ def test_a_member_of_three_gigabytes_and_an_image_of_too_many_pixels_are_bad_unr
             tar.add("small.bmp")
     found = json.loads(capped("scan", "a.tar", "--json", expect=0))
     reasons = [each["reason"] for each in found["bad"]]
-    assert reasons == ["it has over 1,073,741,824 bytes", "it has over 100,000,000 pixels"]
+    assert reasons[0] == "it has over 1,073,741,824 bytes"
+    assert reasons[1].startswith("it has over 100,000,000 pixels. data.tile_size")
 
 
 def test_a_pipe_among_the_shards_and_a_looping_link_among_the_images_are_named():

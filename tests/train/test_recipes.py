@@ -51,7 +51,7 @@ def test_a_reference_recipe_warms_up_to_the_papers_rate_over_ten_epochs(name, pe
 @pytest.mark.parametrize("file", sorted(catalog.BUNDLED_RECIPES.iterdir()), ids=lambda f: f.name)
 def test_a_bundled_recipe_loads_and_leaves_the_sites_keys_alone(file):
     needed = re.findall(r"(?m)^  (\w+): \?\?\?", file.read_text())
-    needed += ["path"] * ("extends: simclr-imagenet" in file.read_text())
+    needed += ["path"] * bool(re.search("extends: (simclr-imagenet|adapt)", file.read_text()))
     given = [f"{'model' if key == 'weights' else 'data'}.{key}=x" for key in needed]
     loaded, default = recipe.load(file.name, given), TrainingRecipe()
     assert (loaded.cluster, loaded.container) == (default.cluster, default.container)

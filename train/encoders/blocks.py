@@ -14,12 +14,17 @@ def blocks_in(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(_blocks_below(model)))
 
 
+def class_of(module: nn.Module) -> type:
+    """Return a module's own class. Sharding gives each block a subclass of that."""
+    return next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
+
+
 def _blocks_below(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         inner = list(_blocks_below(child))
         is_listed = isinstance(module, nn.Sequential | nn.ModuleList)
         is_called = not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        is_repeated = len(inner) > 1 and len({type(each) for each in inner}) == 1
+        is_repeated = len(inner) > 1 and len({*map(class_of, inner)}) == 1
         if is_listed and is_called and not is_repeated and _layers_with_weights(child) > 1:
             yield child
         else:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
-from train.encoders.blocks import blocks_in
+from train.encoders.blocks import blocks_in, class_of
 from train.encoders.dropout import STEPS, Dice, from_host, rate_of
 
 RUN = 64
@@ -37,7 +37,7 @@ def skip_dropped_rows(model: nn.Module, dice: Dice) -> None:
         norms: list[Any] = [block.get_submodule(name) for name in ("norm1", "norm2")]
         for norm in norms:
             # The compiler would tell blocks apart by a hook or a `forward` of their norms' own.
-            norm.__class__ = _taking_rows(type(norm))
+            norm.__class__ = _taking_rows(class_of(norm))
         rows = KeptRows(next(iter(ends.values())), norms, dice, rate_varies=len(rates) > 1)
         for name in ends:
             block.set_submodule(name, rows)
@@ -130,7 +130,7 @@ def _row_numbers(places: range, views: int) -> NDArray[np.int64]:
 
 def _ends_of(block: nn.Module) -> dict[str, nn.Module]:
     """Return a block's drop-path layers by name, if it can leave out the rows that they drop."""
-    kind = type(block)
+    kind = class_of(block)
     if f"{kind.__module__.partition('.')[0]}.{kind.__name__}" not in _KNOWN:
         return {}
     ends = {name: x for name, x in block.named_children() if name.startswith("drop_path")}

@@ -82,8 +82,9 @@ class PerImage(nn.Module):
         super().__init__()
         self.layer, self.dice = layer, dice
         self.p = rate_of(layer)
-        self._traced_p = torch.tensor(self.p, dtype=torch.float64, device=device)
-        """As a tensor, the rate lets blocks with different rates share their compiled code."""
+        self._traced_p = torch.tensor([self.p], dtype=torch.float64, device=device)
+        """As a tensor, the rate lets blocks with different rates share their compiled code. With no
+        axis, the compiler would take it for a number, and trace the model twice."""
 
         self._rescales = getattr(layer, "scale_by_keep", True) and self.p < 1
         self.train(layer.training)
@@ -97,7 +98,7 @@ class PerImage(nn.Module):
             else 1 + isinstance(self.layer, _BY_CHANNEL)
         )
         shape = (*x.shape[:axes], *[1] * (x.ndim - axes))
-        p = self._traced_p if torch.compiler.is_compiling() else self.p
+        p = self._traced_p[0] if torch.compiler.is_compiling() else self.p
         kept = self.dice.uniforms(math.prod(shape) // len(self.dice.keys)).view(shape) >= p
         return x * kept / (1 - p) if self._rescales else x * kept
 

@@ -108,7 +108,7 @@ class Dinov2(Dino):
         def sum_by_image(rows: Tensor) -> Tensor:
             in_slots: Tensor = rows.new_zeros(used.numel(), rows.shape[1])
             in_slots.index_copy_(0, computed, rows)
-            return (in_slots.unflatten(0, used.shape) * used[..., None]).sum(1)
+            return torch.sum(in_slots.unflatten(0, used.shape) * used[..., None], 1)
 
         # The temperatures and the centre go into the products, which spares passes over them.
         taught_patches, sharpness = teacher.project(parts[1]), 1 / self.teacher_temperature(epoch)
