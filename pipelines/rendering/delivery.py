@@ -1,6 +1,7 @@
 """Bringing views that were rendered on the host to the model: sent first, and normalised there."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import TypeVar
@@ -10,6 +11,9 @@ import torch
 
 from pipelines.reading.reader import in_background
 from pipelines.rendering.interface import OrderShape
+
+VALUES_IN_A_CACHE = 2**18
+"""A CPU normalises about so many at a time, so that its three passes stay in its cache."""
 
 _T = TypeVar("_T")
 
@@ -51,10 +55,13 @@ def normalized(views: torch.Tensor, shape: OrderShape) -> torch.Tensor:
     rows = views.flatten(-2)
     mean, std = _statistics(shape.mean, shape.std, rows.shape[-1], views.device)
     if rows.is_cuda:
-        centered: torch.Tensor = rows - mean
-    else:  # NumPy asks the kernel for huge pages, which are four times as fast to fill.
-        centered = torch.from_numpy(np.empty(rows.shape, np.float32)).copy_(rows).sub_(mean)
-    return centered.div_(std).view(views.shape)
+        return torch.sub(rows, mean).div_(std).view(views.shape)
+    # NumPy asks the kernel for huge pages, which are four times as fast to fill.
+    out = torch.from_numpy(np.empty(rows.shape, np.float32))
+    images = max(1, VALUES_IN_A_CACHE // math.prod(rows.shape[1:]))
+    for part, given in zip(out.split(images), rows.split(images), strict=True):
+        part.copy_(given).sub_(mean).div_(std)
+    return out.view(views.shape)
 
 
 @cache
