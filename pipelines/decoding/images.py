@@ -26,6 +26,7 @@ _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. data.tile_size reads a larger 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 _PNG_START, _JPEG_START, _JPEG_END = b"\x89PNG\r\n\x1a\n", b"\xff\xd8", b"\xff\xd9"
+_PROGRESSIVE = 0xC2
 _TURNED = range(2, 9)
 """The EXIF orientations of an image that is not stored upright."""
 
@@ -111,12 +112,26 @@ def is_plain_jpeg(sample: Sample) -> bool:
 
 def jpeg_components(content: bytes) -> int | None:
     """Return the number of bands of an ordinary 8-bit JPEG, and None for any other file."""
+    return content[at + 9] if (at := _frame_of(content)) else None
+
+
+def first_rows_of(jpeg: bytes, rows: int) -> bytes | None:
+    """Return a sequential 8-bit JPEG with a lower height in its header, so that a decoder stops
+    soon after these rows. Two more are kept, since colours are interpolated between rows."""
+    if not (at := _frame_of(jpeg)) or jpeg[at + 1] == _PROGRESSIVE:
+        return None
+    height = min(int.from_bytes(jpeg[at + 5 : at + 7]), rows + 2)
+    return b"".join([jpeg[: at + 5], height.to_bytes(2), jpeg[at + 7 :]])
+
+
+def _frame_of(content: bytes) -> int | None:
+    """Return where the header of an ordinary 8-bit JPEG's frame begins."""
     at = 2
     with contextlib.suppress(struct.error):
         while content.startswith(_JPEG_START):
-            marker, length, bits, _, _, components = struct.unpack_from(">HHBHHB", content, at)
+            marker, length, bits, *_ = struct.unpack_from(">HHBHHB", content, at)
             if marker in (0xFFC0, 0xFFC1, 0xFFC2):
-                return int(components) if bits == 8 else None
+                return at if bits == 8 else None
             if marker < 0xFFC0 or marker == 0xFFDA:
                 break
             at += 2 + length

@@ -22,7 +22,7 @@ from pipelines.plan import share
 from pipelines.stores.files import FileSource
 from pipelines.stores.interface import Source
 from pipelines.stores.storage import READERS, in_parallel, read_part
-from pipelines.stores.subset import Subset
+from pipelines.stores.subset import Subset, whole_of
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,12 @@ def staged(source: Source, folder: Path, stamp: int | None = None) -> Source:
     return Staged(source, folder, stamp_of(source) if stamp is None else stamp)
 
 
+def original_of(source: Source) -> Source:
+    """Return the whole set that a source is a part or a copy of."""
+    whole = whole_of(source)
+    return whole.origin if isinstance(whole, Staged) else whole
+
+
 def stamp_of(source: Source, rank: int = 0, world_size: int = 1) -> int:
     """Return a number that changes when any loose file in this rank's share is written."""
     if (whole := source.files) is None or whole.sharded:
@@ -57,7 +63,7 @@ def stamp_of(source: Source, rank: int = 0, world_size: int = 1) -> int:
 
 class Staged(Source):
     def __init__(self, origin: Source, folder: Path, stamp: int = 0) -> None:
-        self._origin = origin
+        self.origin = origin
         self.take_after(origin)
         key = cache.key(os.getuid(), origin.edition(), origin.fingerprint())
         path = folder / f"simclr-hpc-{key}-{cache.key(stamp)[:8]}"
@@ -71,16 +77,16 @@ class Staged(Source):
         self._offsets = np.memmap(path, "<i8", "r", offset=table).view(np.ndarray)
 
     def name(self, index: int) -> str:
-        return self._origin.name(index)
+        return self.origin.name(index)
 
     def fingerprint(self) -> str:
-        return self._origin.fingerprint()
+        return self.origin.fingerprint()
 
     def fetch(self, indices: Sequence[int]) -> list[Content]:
         return [self._fetch(index) for index in indices]
 
     def fetch_original(self, index: int) -> Content:
-        return self._origin.fetch([index])[0]
+        return self.origin.fetch([index])[0]
 
     def _fetch(self, index: int) -> Content:
         start, end = self._offsets[index : index + 2].tolist()
@@ -105,12 +111,12 @@ def _copy(source: Source, path: Path) -> Path:
     with files.replacing(path, durable=False, private=True) as file:
         for count, content in enumerate(in_parallel(source.fetch, len(source), threads), 1):
             heartbeat.beat(_PHASE, alone=True)
-            offsets[count] = offsets[count - 1] + file.write(_as_bytes(content))
+            offsets[count] = offsets[count - 1] + file.write(as_staged(content))
         file.write(bytes(-file.tell() % 8) + offsets.tobytes())
     return path
 
 
-def _as_bytes(content: Content) -> bytes:
+def as_staged(content: Content) -> bytes:
     if isinstance(content, np.ndarray):
         return decoders.as_file(content)
     return content if isinstance(content, bytes) else b""
@@ -127,7 +133,7 @@ def _bytes_in(source: Source) -> int:
         each = source.index.size if source.sharded else in_parallel(sizes, len(source), READERS)
         return int(sum(each))
     first = source.fetch(range(min(16, len(source))))
-    return sum(map(len, map(_as_bytes, first))) * len(source) // len(first)
+    return sum(map(len, map(as_staged, first))) * len(source) // len(first)
 
 
 def _stat(name: str) -> os.stat_result | None:

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,11 @@ from pipelines.decoding.images import BadImage
 from pipelines.formats import Split
 from pipelines.pixels import Pixels
 from pipelines.reading.sources import of_index, open_source
+from pipelines.reading.staging import as_staged, original_of
 from pipelines.stores import storage
 from pipelines.stores.files import FileSource
 from pipelines.stores.index import Index
 from pipelines.stores.interface import Source
-from pipelines.stores.subset import whole_of
 from pipelines.stores.tiles.source import Tiles
 from train.data.facts import read_facts
 from train.settings.recipe import TrainingRecipe
@@ -58,12 +58,12 @@ def is_the_same(recipe: TrainingRecipe) -> bool:
     kept, file = as_begun(recipe, recipe.data.path, "train"), recipe.kept_index("train")
     if file and not (kept and _labelled_names(kept) <= _labelled_names(_as_it_is_now(recipe))):
         return False
-    found = whole_of(kept or _as_it_is_now(recipe))
+    found = original_of(kept or _as_it_is_now(recipe))
     recorded = _recorded(recipe)
     if "images" in recorded:
         return len(found) == recorded["count"] and not _rewritten(recipe, found)
     if "train" in recorded:
-        return bool(recorded["train"] == _one_hash(found))
+        return _has_the_hash(found, recorded["train"])
     if not file:
         return False
     # A run with no record is compared with its original images, or else by their names alone.
@@ -90,7 +90,7 @@ def check_unchanged(recipe: TrainingRecipe, source: Source | None = None) -> Non
     if "images" not in _recorded(recipe):
         _check_an_older_store(recipe, source)
         return
-    source = whole_of(
+    source = original_of(
         source or as_begun(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
     )
     if len(source) != (count := _recorded(recipe)["count"]):
@@ -125,7 +125,7 @@ def _is_the_older_store(recipe: TrainingRecipe, source: Source) -> bool:
     learned = files.read_json(RunFolder(recipe.run.dir).learning) or {}
     listed = learned.get("settings", {}).get("data.path's list of images", source.fingerprint())
     is_as_listed = recipe.train.supervised or source.fingerprint() in listed
-    return is_as_listed and _recorded(recipe).get("train") == _one_hash(whole_of(source))
+    return is_as_listed and _has_the_hash(original_of(source), _recorded(recipe)["train"])
 
 
 def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:
@@ -133,7 +133,7 @@ def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:
     is_files = isinstance(recipe.data.path, Path) and not recipe.data.choices.is_users_own
     if "images" in _recorded(recipe) or source.in_memory:
         return
-    source = whole_of(source)
+    source = original_of(source)
     if not is_files:
         content: dict[str, Any] = {"train": _one_hash(source)}
     else:
@@ -147,7 +147,7 @@ def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:
 def _rewritten(recipe: TrainingRecipe, source: Source) -> list[str]:
     """A file that was repaired does not count. Nor does one that is bad now: it is left out."""
     assert recipe.run.dir
-    source, recorded = whole_of(source), _recorded(recipe)
+    source, recorded = original_of(source), _recorded(recipe)
     now = _hashes(source, map(int, recorded["images"]))
     bad = {line["file"] for line in files.read_lines(RunFolder(recipe.run.dir).bad_files)}
     changed = (int(at) for at, found in now.items() if found != recorded["images"][at])
@@ -195,16 +195,21 @@ def _recorded(recipe: TrainingRecipe) -> dict[str, Any]:
     return files.read_versioned(RunFolder(folder).sample, FORMAT_VERSION) if folder else {}
 
 
-def _one_hash(source: Source) -> str:
-    chosen = _spread(source, 2 if source.chunks else 32)
-    contents = (_as_bytes(source.fetch([index])[0]) for index in chosen)
-    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
+def _has_the_hash(source: Source, recorded: str) -> bool:
+    """With `data.stage_dir`, version 1 has the hash of the copy, whose arrays are .npy files."""
+    return any(_one_hash(source, form) == recorded for form in (_as_bytes, as_staged))
 
 
 def _as_bytes(content: Content) -> bytes:
     if isinstance(content, BadImage):
         return b""
     return content if isinstance(content, bytes) else content.tobytes()
+
+
+def _one_hash(source: Source, form: Callable[[Content], bytes] = _as_bytes) -> str:
+    chosen = _spread(source, 2 if source.chunks else 32)
+    contents = (form(source.fetch([index])[0]) for index in chosen)
+    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
 
 
 def _spread(source: Source, count: int) -> list[int]:

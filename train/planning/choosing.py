@@ -73,12 +73,18 @@ def memory(trace: Trace, way: Way, ranks: Ranks, optim: OptimConfig, chunks: int
     gathered = 2 * trace.outside_blocks + BLOCKS_GATHERED * trace.largest_block
     # Until the last chunk, DDP sums the gradients beside its own buffers.
     copies = 2 if chunks > 1 and not way.shard else 1
+    # In a single pass, FSDP2 makes room for a gradient only once it is complete.
+    is_late = bool(way.shard) and chunks == 1
+    step = max(
+        peak - is_late * (trace.trained - complete) // parts
+        for complete, peak in trace.activations.items()
+    )
     return Memory(
         weights=trace.weights // parts + trace.buffers,
         gradients=copies * trained,
         optimiser=moments(optim) * trained,
         gathered=gathered if way.shard else 0,
-        activations=max(trace.activations, trace.scoring, trained),
+        activations=max(step, trace.scoring, trained),
     )
 
 

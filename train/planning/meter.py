@@ -24,8 +24,16 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, left_out: Iterable[Tensor]) -> None:
         super().__init__()
-        self.live = self.peak = self.flop = 0
+        self.live = self.flop = 0
+        self.peaks = {0: 0}
+        """The peak while each number of bytes of gradients was complete."""
+
+        self._complete = 0
         self._known = weakref.WeakSet(each.untyped_storage() for each in left_out)
+
+    @property
+    def peak(self) -> int:
+        return max(self.peaks.values())
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -41,6 +49,12 @@ class Meter(TorchDispatchMode):
                 self._count(each.untyped_storage())
         return result
 
+    def take_gradient(self, parameter: Tensor) -> None:
+        """A complete gradient is no activation any more."""
+        parameter.grad = None
+        self._complete += parameter.nbytes
+        self.peaks[self._complete] = self.live
+
     def _count(self, storage: UntypedStorage) -> None:
         if storage not in self._known:
             self._known.add(storage)
@@ -49,7 +63,7 @@ class Meter(TorchDispatchMode):
 
     def _add(self, size: int) -> None:
         self.live += size
-        self.peak = max(self.peak, self.live)
+        self.peaks[self._complete] = max(self.peaks[self._complete], self.live)
 
 
 def _flop(operator: Any, args: Any, kwargs: Any, result: Any) -> int:

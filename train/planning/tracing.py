@@ -31,11 +31,11 @@ class Trace:
     outside_blocks: int
     largest_block: int
     buffers: int
-    activations: int
-    """The peak of all that a step makes. A gradient counts until it is complete."""
+    activations: dict[int, int]
+    """The peak of all that a step makes, while each number of bytes of gradients is complete."""
 
     scoring: int
-    """The same for a batch that is scored."""
+    """The peak for a batch that is scored."""
 
     flop: int
     """The arithmetic of all ranks in a step, without what chunks and recomputation repeat."""
@@ -51,13 +51,12 @@ def trace(recipe: TrainingRecipe, classes: Sequence[str], ranks: int, *, on_gpu:
         model = network.model
         forward = Forward(recipe, network, world, 1, network.parallel.wrap)
         trained = [each for each in model.parameters() if each.requires_grad]
+        step, images = Meter(model.parameters()), math.ceil(recipe.train.batch_size / ranks)
         for each in trained:
-            each.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
+            each.register_post_accumulate_grad_hook(step.take_gradient)
         with fake, autocast:
-            with Meter(model.parameters()) as step:
-                flop = _step(
-                    recipe, network, forward, math.ceil(recipe.train.batch_size / ranks), step
-                )
+            with step:
+                flop = _step(recipe, network, forward, images, step)
             with Meter(model.parameters()) as scoring:
                 if recipe.eval.enabled:
                     count = recipe.eval.batch_size
@@ -69,7 +68,7 @@ def trace(recipe: TrainingRecipe, classes: Sequence[str], ranks: int, *, on_gpu:
         outside_blocks=max(0, _bytes(model.parameters()) - sum(blocks)),
         largest_block=max(blocks, default=0),
         buffers=_bytes(model.buffers()),
-        activations=step.peak,
+        activations=step.peaks,
         scoring=scoring.peak,
         flop=flop,
     )

@@ -56,18 +56,16 @@ def check(top: str, entries: Sequence[Entry], listing: Listing) -> None:
 
 def columns(scenes: Sequence[Scene], listing: Listing) -> dict[str, NDArray[Any]]:
     """Return each file's number of tiles, or -1 if it is unreadable, and all their surveys."""
-    counts, surveys, remarks, noted = (
-        [],
-        list(survey.of_all(scenes)),
-        listing.remarks,
-        Counter[str](),
-    )
+    surveys, remarks = list(survey.of_all(scenes)), listing.remarks
+    counts, noted = [], Counter[str]()
     for scene, found in zip(scenes, map(Survey.from_bytes, surveys), strict=True):
         name, count = scene.paths[0], int((found.labels != EMPTY).sum())
         counts.append(-1 if found.problem else count)
         noted.update(found.remarks)
         if found.problem:
             remarks.leave_out(UNREADABLE, f"{name} ({found.problem})")
+        elif not found.grids:
+            remarks.leave_out("files, which hold a smaller level or the label of a slide", name)
         elif not found.labels.size:
             remarks.leave_out("files, which are smaller than a tile", name)
         elif not count:

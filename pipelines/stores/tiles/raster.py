@@ -73,10 +73,8 @@ class Raster:
         level = next((x for x in reversed(self.levels) if x.width >= least), self.levels[0])
         rows = _span(box.top, box.bottom, level.height)
         columns = _span(box.left, box.right, level.width)
-        if (rows.stop - rows.start) * (columns.stop - columns.start) <= MOST_PIXELS or shape == (
-            1,
-            1,
-        ):
+        pixels = (rows.stop - rows.start) * (columns.stop - columns.start)
+        if pixels <= MOST_PIXELS or shape == (1, 1):
             return _resized(convert(level.read(rows, columns)), shape, blends=blends)
         axis = int(height < width)
         length, halves = shape[axis], []

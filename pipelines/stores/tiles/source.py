@@ -110,9 +110,8 @@ class Tiles(Source):
     def place(self, index: int) -> tuple[str, str]:
         cell = self.cell(index)
         x, y = cell.grid.corner(cell.row, cell.column)
-        return self.scene(cell.file).paths[0], f"plane{cell.plane}_" * bool(
-            cell.plane
-        ) + f"x{x}_y{y}"
+        plane = f"plane{cell.plane}_" * bool(cell.plane)
+        return self.scene(cell.file).paths[0], f"{plane}x{x}_y{y}"
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.files.fingerprint().encode() + self.chosen.tobytes())
@@ -126,9 +125,9 @@ class Tiles(Source):
         return [self._read_near(index, *own) for index, own in zip(indices, drawn, strict=True)]
 
     def _read_near(self, index: int, among: float, which: float, y: float, x: float) -> Content:
-        cell = self.cell(index, among)
-        if self._listed.has_masks or cell.file != self.cell(index).file:  # The label must hold.
-            cell = self.cell(index)
+        cell = self.cell(index)
+        if self._samples < self.tiles and not self._listed.has_masks:  # The label must hold.
+            cell = other if (other := self.cell(index, among)).file == cell.file else cell
         if not (squares := [bit for bit in range(STEPS**2) if cell.shifts >> bit & 1]):
             return self._read(cell)
         down, across = divmod(squares[int(which * len(squares))], STEPS)

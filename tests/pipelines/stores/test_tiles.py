@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import h5py
+import imagecodecs
 import numpy as np
 import openslide
 import psutil
@@ -18,7 +19,7 @@ from hpc.errors import InputError
 from hpc.settings import recipe
 from hpc.storage.patience import StorageFailed
 from pipelines.config import ViewsConfig
-from pipelines.decoding.images import BadImage
+from pipelines.decoding.images import BadImage, first_rows_of
 from pipelines.plan import Plan
 from pipelines.reading.sources import open_source
 from pipelines.rendering import finishing, views
@@ -111,6 +112,21 @@ def test_a_jpeg_slide_has_the_pixels_of_openslide_by_either_reader(microns, monk
     monkeypatch.setattr(files.tiff, "rasters", lambda path, _: slides.rasters(path))
     files.forget()
     np.testing.assert_array_equal(read(source), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 0}, {"subsampling": 2}, {"restart_marker_rows": 1}], ids=str
+)
+def test_a_jpeg_decoded_only_as_far_as_some_rows_has_the_same_pixels_there(options):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 40, 3), np.uint8))
+    picture.save("a.jpg", **options)
+    content, whole = Path("a.jpg").read_bytes(), np.asarray(Image.open("a.jpg"))
+    for rows in range(1, 49):
+        top = imagecodecs.jpeg8_decode(first_rows_of(content, rows))
+        assert len(top) == min(48, rows + 2)
+        np.testing.assert_array_equal(top[:rows], whole[:rows])
+    picture.save("a.jpg", progressive=True)
+    assert first_rows_of(Path("a.jpg").read_bytes(), 8) is None
 
 
 def test_a_file_with_no_resolution_or_a_printers_is_named_before_the_queue():

@@ -1,5 +1,6 @@
 """Training on the user's own images, whatever their layout and state."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -141,3 +142,19 @@ def test_preview_shows_what_the_settings_do():
     same, gray = Image.open("same.png"), Image.open("gray.png")
     assert [same.getpixel((x, 50)) for x in (50, 170, 290)] == [(200, 30, 30)] * 3
     assert [gray.getpixel((x, 50)) for x in (50, 170, 290)] == [(200, 30, 30), (81,) * 3, (81,) * 3]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_on_a_staged_store_knows_its_images_again(version):
+    """The copy holds each array as an .npy file, and version 1 has the hash of that."""
+    rows = np.random.default_rng(0).integers(0, 256, (8, 12, 12, 3), np.uint8)
+    np.save("rows.npy", rows)
+    words = ["data.path=rows.npy", "data.stage_dir=stage", "train.batch_size=4", "run.dir=run"]
+    forked.hpc("train", *EXACT, *words, "train.device=cpu", prelude=STOP_AT_FOUR, expect=75)
+    if version == 1:
+        for row in rows:
+            with Path("copy").open("ab") as copy:
+                np.save(copy, row)
+        digest = hashlib.sha256(Path("copy").read_bytes()).hexdigest()[:16]
+        Path("run/data/sample.json").write_text(json.dumps({"format_version": 1, "train": digest}))
+    assert "Going on from step 4" in forked.hpc("train", "run")

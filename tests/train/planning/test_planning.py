@@ -85,7 +85,7 @@ def test_every_method_is_traced_as_one_of_many_gpus(method):
         trace(loaded(f"{method}.yaml", "train.precision=bf16"), (), ranks, on_gpu=True)
         for ranks in (2, 8)
     )
-    assert few.activations > many.activations
+    assert max(few.activations.values()) > max(many.activations.values())
     assert not torch.distributed.is_initialized()
 
 
@@ -124,7 +124,7 @@ def test_auto_takes_the_fastest_way_that_fits(gib, ranks, keys, expected):
     def need(way):
         traced = Trace(
             weights=16 * GIB, trained=8 * GIB, outside_blocks=0, largest_block=GIB // 4, buffers=0,
-            activations=(8 if way.recompute else 52) * GIB, scoring=0, flop=0,
+            activations={8 * GIB: (8 if way.recompute else 52) * GIB}, scoring=0, flop=0,
         )  # fmt: skip
         return choosing.memory(traced, way, ranks, OptimConfig(name="adamw"), chunks=1)
 
@@ -132,8 +132,21 @@ def test_auto_takes_the_fastest_way_that_fits(gib, ranks, keys, expected):
     assert choosing.choose(needs, gib * GIB) == Way(*expected)
 
 
+@pytest.mark.parametrize(
+    ("shard", "chunks", "expected"), [(False, 1, 900), ("all", 1, 800 + 40), ("all", 2, 900)]
+)
+def test_a_sharded_ranks_gradients_come_only_as_its_activations_go(shard, chunks, expected):
+    """Of a rank's 100 bytes of gradients, none exist at the first peak, and 90 at the second."""
+    traced = Trace(
+        weights=400, trained=400, outside_blocks=0, largest_block=0, buffers=0,
+        activations={0: 900, 360: 850, 400: 0}, scoring=0, flop=0,
+    )  # fmt: skip
+    need = choosing.memory(traced, Way(shard, False), Ranks(4, 4), OptimConfig(), chunks)
+    assert need.activations == expected
+
+
 def test_a_job_on_small_gpus_shards_itself_and_logs_its_share_of_their_peak():
-    words = ["train", "mae.yaml", *QUIET, "train.steps=2", "train.batch_size=4", "run.dir=run"]
+    words = ["train", "mae.yaml", *QUIET, "train.steps=2", "train.batch_size=32", "run.dir=run"]
     output = forked.hpc(*words, "train.precision=bf16", ranks=2, prelude=A_GPU.format(1))
     assert "The run takes train.shard=all train.recompute=true." in output
     assert re.search(r"TFLOP/s a GPU \(\d+% of its peak\)", output)

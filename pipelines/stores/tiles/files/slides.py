@@ -25,7 +25,7 @@ def rasters(path: str) -> list[Raster]:
     slide = extras.need("openslide", "slide").OpenSlide(path)
     if is_in_dicom(path):  # Each level has a file, and any of them opens the whole slide.
         own = extras.need("pydicom", "DICOM").dcmread(path, stop_before_pixels=True)
-        if own.TotalPixelMatrixColumns != slide.dimensions[0]:
+        if own.TotalPixelMatrixColumns != slide.dimensions[0] or "VOLUME" not in own.ImageType:
             return []
     slide.set_cache(_shared_cache())
     sizes = enumerate(slide.level_dimensions)

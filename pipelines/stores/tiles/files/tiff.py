@@ -5,7 +5,7 @@ Only the tiles or strips that a region touches are read, with no lock and no fil
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 from xml.etree import ElementTree
@@ -17,7 +17,7 @@ from pipelines import extras
 from pipelines.choices import Choices
 from pipelines.decoding import tiff_series
 from pipelines.decoding.decoded import Values, check_bytes
-from pipelines.decoding.images import BadImage
+from pipelines.decoding.images import BadImage, first_rows_of
 from pipelines.formats.conventions import axes
 from pipelines.stores import storage
 from pipelines.stores.tiles.files import scenes, slides
@@ -90,6 +90,7 @@ class _Page:
         self.size = key.imagelength, key.imagewidth
         self._read = partial(storage.read_part, handle.path, handle.size)
         self._decode = partial(key.decode, jpegtables=page.jpegtables)
+        self._decode_jpeg = _jpeg_decoder(page)
         self._dtype, self._planes, self._samples = key.dtype, key.shaped[0], key.shaped[-1]
         self._is_ycbcr = key.compression == _APERIO_YCBCR
         offsets, counts = (
@@ -122,20 +123,22 @@ class _Page:
             range(left - left % across, columns.stop, across),
         )
         for plane, y, x in itertools.product(range(self._planes), ys, xs):
-            if (segment := self._segment(plane, y // down, x // across)) is not None:
+            segment = self._segment((plane, y // down, x // across), rows.stop - y)
+            if segment is not None:
                 part = segment[max(0, top - y) : rows.stop - y, max(0, left - x) : columns.stop - x]
                 y, x = max(0, y - top), max(0, x - left)
                 out[y : y + part.shape[0], x : x + part.shape[1], plane] = part
         return out.reshape(*shape[:2], -1)
 
-    def _segment(self, *place: int) -> Values | None:
-        """A scanner leaves out the tiles that it has not scanned."""
+    def _segment(self, place: tuple[int, int, int], rows: int) -> Values | None:
+        """Return at least the first rows, or None for a tile that the scanner has left out."""
         if not (count := int(self._counts[place])):
             return None
         content = self._whole(int(self._offsets[place]), count)
-        values: Values = self._decode(
-            content, int(np.ravel_multi_index(place, self._counts.shape))
-        )[0][0]
+        if self._decode_jpeg and rows < self._step[0] and (top := first_rows_of(content, rows)):
+            return self._decode_jpeg(top)
+        number = int(np.ravel_multi_index(place, self._counts.shape))
+        values: Values = self._decode(content, number)[0][0]
         if self._is_ycbcr:
             return np.asarray(
                 Image.frombytes("YCbCr", values.shape[1::-1], values.tobytes()).convert("RGB")
@@ -153,6 +156,18 @@ class _Page:
         if len(content := self._read(offset, count)) < count:
             raise BadImage("it is cut short")
         return content
+
+
+def _jpeg_decoder(page: Any) -> Callable[[bytes], Values] | None:
+    """tifffile's own decoder takes only whole segments. Aperio stores RGB, with no JFIF marker."""
+    key = page.keyframe
+    if not (
+        key.compression == _JPEG[1] and key.shaped[-1] == 3 and key.photometric != _BLACK_IS_ZERO
+    ):
+        return None
+    stored = "RGB" if key.photometric == _RGB and not key.is_jfif else None
+    decode = extras.need("imagecodecs", "TIFF").jpeg8_decode
+    return partial(decode, tables=page.jpegtables, colorspace=stored, outcolorspace="RGB")
 
 
 def _pixel(file: Any, series: Any) -> tuple[float, float] | None:
