@@ -8,8 +8,10 @@ import rasterio
 import tifffile
 import zarr
 from PIL import Image
+from pydicom import uid
 
 from tests.driver import photo
+from tests.pipelines.stores.scans.writing import dicom, item
 
 GLASS = 243
 
@@ -39,6 +41,21 @@ def slide(path, pixels, microns=0.5, levels=3, compression="zlib"):
                 file.write(pixels[::8, ::8], **options)
             pixels = halved(pixels)
     return path
+
+
+def dicom_slide(folder, pixels, patient):
+    """Write a file for each of two levels. Each has one frame."""
+    series = uid.generate_uid()
+    for name, level, kind in (("a", pixels, "NONE"), ("b", halved(pixels), "RESAMPLED")):
+        spacing = item(PixelSpacing=[0.0005 * len(pixels) / len(level)] * 2)
+        dicom(
+            f"{folder}/{name}.dcm", level, "RGB", PatientID=patient, SeriesInstanceUID=series,
+            SOPClassUID=uid.VLWholeSlideMicroscopyImageStorage, SOPInstanceUID=uid.generate_uid(),
+            ImageType=["DERIVED", "PRIMARY", "VOLUME", kind], NumberOfFrames=1,
+            TotalPixelMatrixRows=len(level), TotalPixelMatrixColumns=level.shape[1],
+            DimensionOrganizationType="TILED_FULL",
+            SharedFunctionalGroupsSequence=[item(PixelMeasuresSequence=[spacing])],
+        )  # fmt: skip
 
 
 def on_glass(seed, side=256):

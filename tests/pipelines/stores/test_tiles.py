@@ -21,6 +21,7 @@ from hpc.storage.patience import StorageFailed
 from pipelines.config import ViewsConfig
 from pipelines.decoding.images import BadImage, first_rows_of
 from pipelines.plan import Plan
+from pipelines.reading.holding_out import divide, refuse_shared_patients
 from pipelines.reading.sources import open_source
 from pipelines.rendering import finishing, views
 from pipelines.stores import storage
@@ -275,6 +276,24 @@ def test_no_slide_or_patient_is_on_both_sides(group_by):
     assert (len(data.train), len(data.val), train & val) == (48, 16, set())
     assert group_by == "null" or not {n % 8 for n in train} & {n % 8 for n in val}
     assert sorted(data.val.labels.tolist()) == [0] * 8 + [1] * 8
+
+
+def test_a_dicom_slide_counts_once_and_keeps_its_patient_on_one_side():
+    for number in range(8):
+        made.dicom_slide(f"set/x/{number}", tissue(number, 64, 64), patient=f"p{number // 2}")
+    source = tiles("set/x/0", ALL, "tile_resolution=0.5")
+    np.testing.assert_array_equal(read(source), cut(tissue(0, 64, 64), grid(64, 64)))
+    assert source.is_medical
+    whole = tiles("set", ALL)
+    parts, _ = divide(
+        whole, (keys := settings("set", "val_fraction=0.25").data), keys.choices, None
+    )
+    held = sorted({int(Path(parts["val"].place(at)[0]).parent.name) for at in range(8)})
+    assert (len(parts["val"]), held[0] % 2, held[1] - held[0]) == (8, 0, 1)
+    with pytest.raises(InputError, match="share 1 of their patients"):
+        refuse_shared_patients(source, tiles("set/x/1", ALL))
+    with pytest.raises(InputError, match="is a slide, which is read in tiles"):
+        open_source(Path("set").absolute(), "train")
 
 
 def test_a_damaged_region_is_one_bad_sample_and_a_file_that_is_away_is_not(monkeypatch):
