@@ -22,7 +22,7 @@ from pipelines.plan import share
 from pipelines.stores.files import FileSource
 from pipelines.stores.interface import Source
 from pipelines.stores.storage import READERS, in_parallel, read_part
-from pipelines.stores.subset import Subset, whole_of
+from pipelines.stores.subset import Subset
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,6 @@ def staged(source: Source, folder: Path, stamp: int | None = None) -> Source:
     return Staged(source, folder, stamp_of(source) if stamp is None else stamp)
 
 
-def original_of(source: Source) -> Source:
-    """Return the whole set that a source is a part or a copy of."""
-    whole = whole_of(source)
-    return whole.origin if isinstance(whole, Staged) else whole
-
-
 def stamp_of(source: Source, rank: int = 0, world_size: int = 1) -> int:
     """Return a number that changes when any loose file in this rank's share is written."""
     if (whole := source.files) is None or whole.sharded:
@@ -63,7 +57,7 @@ def stamp_of(source: Source, rank: int = 0, world_size: int = 1) -> int:
 
 class Staged(Source):
     def __init__(self, origin: Source, folder: Path, stamp: int = 0) -> None:
-        self.origin = origin
+        self._origin = origin
         self.take_after(origin)
         key = cache.key(os.getuid(), origin.edition(), origin.fingerprint())
         path = folder / f"simclr-hpc-{key}-{cache.key(stamp)[:8]}"
@@ -77,16 +71,19 @@ class Staged(Source):
         self._offsets = np.memmap(path, "<i8", "r", offset=table).view(np.ndarray)
 
     def name(self, index: int) -> str:
-        return self.origin.name(index)
+        return self._origin.name(index)
 
     def fingerprint(self) -> str:
-        return self.origin.fingerprint()
+        return self._origin.fingerprint()
+
+    def original(self) -> Source:
+        return self._origin
 
     def fetch(self, indices: Sequence[int]) -> list[Content]:
         return [self._fetch(index) for index in indices]
 
     def fetch_original(self, index: int) -> Content:
-        return self.origin.fetch([index])[0]
+        return self._origin.fetch([index])[0]
 
     def _fetch(self, index: int) -> Content:
         start, end = self._offsets[index : index + 2].tolist()

@@ -73,6 +73,10 @@ class Source(ABC):
         """Return a hash that changes when the files do, or None if that can't be told."""
         return None
 
+    def original(self) -> "Source":
+        """Return the whole set that this source is a part or a copy of."""
+        return self
+
     def fetch_original(self, index: int) -> Content | None:
         """If this source is a staged copy, return the original's current content."""
         return None

@@ -47,6 +47,9 @@ class Subset(Source):
         drawn.whole = self.whole.in_training(plan, step)
         return drawn
 
+    def original(self) -> Source:
+        return self.whole.original()
+
     def fetch_original(self, index: int) -> Content | None:
         return self.whole.fetch_original(int(self.chosen[index]))
 

@@ -20,7 +20,7 @@ from pipelines.decoding.images import BadImage
 from pipelines.formats import Split
 from pipelines.pixels import Pixels
 from pipelines.reading.sources import of_index, open_source
-from pipelines.reading.staging import as_staged, original_of
+from pipelines.reading.staging import as_staged
 from pipelines.stores import storage
 from pipelines.stores.files import FileSource
 from pipelines.stores.index import Index
@@ -58,7 +58,7 @@ def is_the_same(recipe: TrainingRecipe) -> bool:
     kept, file = as_begun(recipe, recipe.data.path, "train"), recipe.kept_index("train")
     if file and not (kept and _labelled_names(kept) <= _labelled_names(_as_it_is_now(recipe))):
         return False
-    found = original_of(kept or _as_it_is_now(recipe))
+    found = (kept or _as_it_is_now(recipe)).original()
     recorded = _recorded(recipe)
     if "images" in recorded:
         return len(found) == recorded["count"] and not _rewritten(recipe, found)
@@ -90,9 +90,8 @@ def check_unchanged(recipe: TrainingRecipe, source: Source | None = None) -> Non
     if "images" not in _recorded(recipe):
         _check_an_older_store(recipe, source)
         return
-    source = original_of(
-        source or as_begun(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
-    )
+    source = source or as_begun(recipe, recipe.data.path, "train") or _as_it_is_now(recipe)
+    source = source.original()
     if len(source) != (count := _recorded(recipe)["count"]):
         raise InputError(
             f"the run began with {count:,} images, and data.path now has {len(source):,}.\n"
@@ -125,7 +124,7 @@ def _is_the_older_store(recipe: TrainingRecipe, source: Source) -> bool:
     learned = files.read_json(RunFolder(recipe.run.dir).learning) or {}
     listed = learned.get("settings", {}).get("data.path's list of images", source.fingerprint())
     is_as_listed = recipe.train.supervised or source.fingerprint() in listed
-    return is_as_listed and _has_the_hash(original_of(source), _recorded(recipe)["train"])
+    return is_as_listed and _has_the_hash(source.original(), _recorded(recipe)["train"])
 
 
 def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:
@@ -133,7 +132,7 @@ def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:
     is_files = isinstance(recipe.data.path, Path) and not recipe.data.choices.is_users_own
     if "images" in _recorded(recipe) or source.in_memory:
         return
-    source = original_of(source)
+    source = source.original()
     if not is_files:
         content: dict[str, Any] = {"train": _one_hash(source)}
     else:
@@ -147,7 +146,7 @@ def record(folder: RunFolder, recipe: TrainingRecipe, source: Source) -> None:
 def _rewritten(recipe: TrainingRecipe, source: Source) -> list[str]:
     """A file that was repaired does not count. Nor does one that is bad now: it is left out."""
     assert recipe.run.dir
-    source, recorded = original_of(source), _recorded(recipe)
+    recorded = _recorded(recipe)
     now = _hashes(source, map(int, recorded["images"]))
     bad = {line["file"] for line in files.read_lines(RunFolder(recipe.run.dir).bad_files)}
     changed = (int(at) for at, found in now.items() if found != recorded["images"][at])

@@ -6,6 +6,7 @@ heads, stays gathered between updates. So a method's own code finds plain tensor
 
 import contextlib
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -27,6 +28,9 @@ from train.distributed.stowing import Stowing
 from train.distributed.world import World
 
 _T = TypeVar("_T")
+
+# A loss that changes an output in place can't hide the backward pass from FSDP2: see `_Root`.
+warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP_Root\) returned a view")
 
 
 class Sharded(Parallel):

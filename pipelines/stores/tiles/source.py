@@ -85,6 +85,9 @@ class Tiles(Source):
         """Return a sample for every tile of some of its files, however many that makes."""
         return Tiles(self.files, self.chosen[files], math.inf)
 
+    def original(self) -> Source:
+        return Tiles(self.files)
+
     def in_training(self, plan: Plan, step: int) -> Self:
         drawn = copy.copy(self)
         drawn._drawn = plan, step

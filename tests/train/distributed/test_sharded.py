@@ -53,7 +53,8 @@ def scores(run):
 @pytest.mark.parametrize(("shard", "ranks", "nodes"), [("false", 2, 1), ("node", 4, 2)])
 def test_it_goes_on_with_other_ranks_sharded_or_not(runs, shard, ranks, nodes):
     shutil.copytree(runs[0] / "stopped", "run")
-    forked.hpc("train", "run", f"train.shard={shard}", ranks=ranks, nodes=nodes)
+    said = forked.hpc("train", "run", f"train.shard={shard}", ranks=ranks, nodes=nodes)
+    assert "warning" not in said.lower()
     assert_alike("run", runs[0] / "whole", 6)
     assert scores("run") == scores(runs[0] / "whole")
     assert len(list(Path("run/checkpoints").glob("*6.pt/*"))) == (4 if shard == "node" else 0)
