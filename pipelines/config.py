@@ -159,10 +159,6 @@ class DataConfig:
                 raise SettingError("range", f"has [{black}, {white}], but black comes first.")
         if self.tile_size and self.stage_dir:
             raise SettingError("stage_dir", "is not for tiles, which are read where they lie.")
-        if self.tile_size and (self.choices.is_users_own or not isinstance(self.path, Path)):
-            raise SettingError(
-                "tile_size", "needs a data.path of files, with no format of your own."
-            )
         if self.val_fraction and self.val_path:
             raise SettingError("val_fraction", "and data.val_path are both set. Choose one.")
         if self.group_by and not (self.val_fraction or self.val_path):

@@ -74,9 +74,12 @@ def test_slides_to_an_adapted_model_and_their_features():
     encoder, preprocess = load_encoder("adapted")
     expected = encoder(preprocess(pixels[y : y + 32, x : x + 32])[None])[0].detach()
     np.testing.assert_allclose(features, expected, atol=0.15)
-    forked.hpc("embed", "adapted", "slides", "--out=all.npz", ranks=2)
+    forked.hpc("export", "adapted", "--out=adapted.pt")
+    keys = ["data.tile_size=32", "data.tile_resolution=0.5"]
+    forked.hpc("embed", "adapted.pt", "slides", *keys, "--out=all.npz", ranks=2)
     whole = np.load("all.npz")
     assert (Path(whole["files"][9]).name, whole["coords"][9].tolist()) == ("coarse.svs", [x, y])
+    np.testing.assert_allclose(whole["features"][9], features, atol=1e-3)
     Path("features/fine.h5").write_text("mine")
     assert "fine.h5 exists" in forked.hpc("embed", "adapted", "slides", "--out=features", expect=2)
 

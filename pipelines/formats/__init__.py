@@ -47,6 +47,8 @@ A_SLIDE = (
 
 def format_of(location: Location, split: Split, choices: Choices = NO_CHOICES) -> str:
     """Return the format that reads a location. Every command asks here."""
+    if choices.tiling and (choices.is_users_own or not isinstance(location, Path)):
+        raise InputError("data.tile_size needs a path of files, with no format of your own.")
     if choices.is_users_own:
         return USERS_OWN
     if not isinstance(location, Path):

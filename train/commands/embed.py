@@ -103,9 +103,8 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
     with process.exit_on_failure():
         place, bound = world.take_place(settings)
         choices = _choices(args, settings)
-        if not (choices.format or choices.tiling) and _is_one_array(
-            args.source, settings.views.pixels
-        ):
+        is_told = choices.format or choices.tiling
+        if not is_told and _is_one_array(args.source, settings.views.pixels):
             choices = choices._replace(format="image")
         if _holds_out(args, settings):
             sides = sides_of(settings)
