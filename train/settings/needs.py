@@ -1,6 +1,7 @@
 """Which packages a recipe needs, and whether its image or this Python has them."""
 
 import importlib.util
+import platform
 from collections.abc import Iterator
 from typing import get_args
 
@@ -17,7 +18,7 @@ from train.settings.recipe import TrainingRecipe
 
 _ALWAYS = (
     "torch", "torchvision", "numpy", "PIL", "braceexpand", "jinja2", "omegaconf", "psutil",
-    "pydantic", "rich", "submitit", "yaml",
+    "pydantic", "rich", "submitit", "yaml", *["cykooz_resizer"] * (platform.machine() != "aarch64"),
 )  # fmt: skip
 _MODELS = [library.package for library in LIBRARIES if library.package]
 _BACKENDS = {"dali": "nvidia.dali", "opencv": "cv2"}

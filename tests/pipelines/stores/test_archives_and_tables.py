@@ -88,6 +88,11 @@ def test_a_zip_file_is_read_as_the_folder_that_it_unpacks_to(how):
         assert labels_of(source) == labels_of(opened("pets", split))
 
 
+def test_the_folder_that_holds_all_of_a_zip_file_is_no_class():
+    write_zip("pets.zip", {f"pets/{pet}/0.png": png(IMAGES[0]) for pet in PETS[:2]})
+    assert labels_of(opened("pets.zip")) == PETS[:2]
+
+
 def test_several_zip_files_are_one_set_and_dicom_needs_no_extension():
     for pet, image in zip(PETS[:2], IMAGES, strict=False):
         write_zip(f"{pet}.zip", {f"{pet}/IM1": dicom("a", image, "RGB").read_bytes()})
