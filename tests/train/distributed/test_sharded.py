@@ -163,6 +163,7 @@ def test_a_classifier_is_scored_sharded_and_compiled_in_bf16(runs):
     words = ["train", "simclr.yaml", "train.objective=supervised"]
     words += ["train={steps: 1, batch_size: 8, device: cpu, precision: bf16}", *runs[1][-2:]]
     words += ["log={report: false, trackers: []}", "model.backbone=vit", "model.patch_size=7"]
+    words += ["model.vit_width=48", "model.vit_depth=2"]
     forked.hpc(*words, "run.dir=one")
     forked.hpc(*words, SHARDED, "train.compile=true", "run.dir=two", ranks=2, prelude=eager)
     ours, theirs = (

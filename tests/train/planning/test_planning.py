@@ -157,7 +157,7 @@ def test_a_job_on_small_gpus_shards_itself_and_logs_its_share_of_their_peak():
     assert planned == pytest.approx(sum(each.stat().st_size for each in parts), rel=0.15)
 
     line = metrics("run")[-1]
-    flop = trace(loaded("mae.yaml", "train.batch_size=4"), (), 1, on_gpu=False).flop
+    flop = trace(loaded("mae.yaml", "train.batch_size=32"), (), 1, on_gpu=False).flop
     assert line["peak_fraction"] == pytest.approx(flop / line["step_s"] / (2 * 989e12), rel=0.01)
 
 
