@@ -94,11 +94,8 @@ class Learner:
             name: network.on_device(rows).unflatten(0, (len(labels), -1))
             for name, rows in {MAIN_GROUP: views, **(groups or {})}.items()
         }
-        inputs, places = (
-            Inputs(views_by_group, network.on_device(keys)),
-            range(mine.start, mine.stop),
-        )
-        forward = partial(self._forward, self.step)
+        inputs = Inputs(views_by_group, network.on_device(keys))
+        forward, places = partial(self._forward, self.step), range(mine.start, mine.stop)
         chunked = Chunked(forward, inputs, config.chunks, places)
         with out_of_memory.explained(
             self._recipe, network.precision, world.size, world.bound.memory

@@ -275,8 +275,10 @@ class TrainingRecipe(Recipe):
     @cached_property
     def _has_more_than_photos(self) -> bool:
         """The axes and the range of other images show only once a few are read."""
-        if self.has_checkpoint or self.data.tile_size:
-            return not self.has_checkpoint
+        if self.has_checkpoint:
+            return False
+        if self.data.tile_size:
+            return True
         kinds = inputs.kinds_of_files(self.data.path, "train", self.choices_for("train"))
         return not kinds <= {".jpg", ".jpeg", ".png"}
 
