@@ -34,6 +34,6 @@ if __name__ == "__main__":
     names = [word for word in sys.argv[1:] if "=" not in word]
     heading("recipe", "steps", "linear", "kNN", "effective rank", "spread", "time")
     with tempfile.TemporaryDirectory() as scratch:
-        chosen = names or [name for name in METHODS if name != "supervised"]
+        chosen = names or [name for name in METHODS if name not in ("supervised", "distill")]
         failed = [name for name in chosen if not learns(name, overrides, Path(scratch, name))]
     sys.exit(f"These did not learn: {', '.join(failed)}." if failed else 0)

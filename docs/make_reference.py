@@ -4,6 +4,7 @@ import ast
 import inspect
 import json
 import textwrap
+from collections.abc import Collection
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from hpc.settings import schema
 from hpc.settings.values import describe
 from train import methods
 from train.settings.config import METHODS
+from train.settings.eval_config import EvalSet
 from train.settings.recipe import TrainingRecipe
 
 PAGE = Path(__file__).parent / "reference/keys.md"
@@ -36,11 +38,15 @@ def field_docs(section: type) -> dict[str, str]:
     return docs
 
 
-def table(title: str, name: str, section: type) -> list[str]:
+def table(title: str, name: str, section: type, but: Collection[str] = ()) -> list[str]:
     lines = [f"{title}\n", "| key | default | takes | meaning |", "| --- | --- | --- | --- |"]
     docs, kinds = field_docs(section), schema.field_types(section)
-    for key, value in schema.flatten(section()).items():
+    required = dict.fromkeys(schema.required_keys(section), Path())
+    for key, value in schema.flatten(section(**required)).items():
         default = "unset" if value in (None, [], {}) else f"`{json.dumps(value)}`".replace('"', "")
+        default = "none: it must be given" if key in required else default
+        if key in but:
+            continue
         lines.append(f"| `{name}.{key}` | {default} | {describe(kinds[key])} | {docs[key]} |")
     return [*lines, ""]
 
@@ -50,6 +56,15 @@ def page() -> str:
     for name, section in schema.field_types(TrainingRecipe).items():
         if schema.is_section(section):
             lines += table(f"## {name}", name, section)
+        if name == "eval":
+            shared = [
+                x for x in schema.field_types(EvalSet) if x not in vars(EvalSet)["__annotations__"]
+            ]
+            listed = ", ".join(f"`{key}`" for key in shared)
+            title = (
+                f"### eval.sets.NAME\n\nA set also takes these keys of [`data`](#data): {listed}."
+            )
+            lines += table(title, "eval.sets.NAME", EvalSet, but=shared)
     lines.append("## method\n")
     for name in METHODS:
         if schema.field_types(section := methods.bundled(name).Config):

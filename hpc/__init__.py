@@ -10,11 +10,12 @@ __version__ = "0.1.0"
 
 
 def load_encoder(
-    run: str | os.PathLike[str], step: int | None = None, network: str | None = None
+    run: str | os.PathLike[str], step: int | str | None = None, network: str | None = None
 ) -> tuple[Any, Any]:
     """Return a run's encoder, in evaluation mode, and a function from an image to its input.
 
-    `network` is `teacher` or `student`, in place of the run's `eval.network`.
+    `step` is a number or `best`. `network` is `teacher` or `student`, in place of the run's
+    `eval.network`.
     """
     from hpc import catalog
 

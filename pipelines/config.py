@@ -37,8 +37,14 @@ class Axes(Shaped):
     pattern, in_words = "[nctz]*(y[nctz]*x|x[nctz]*y)[nctz]*", "letters such as nyxc, with y and x"
 
 
+class MaskValue(Shaped):
+    pattern, in_words = r"none|\d{1,7}|#[0-9a-fA-F]{6}", "a number, a colour or none"
+
+
 @dataclass(frozen=True, kw_only=True)
-class DataConfig:
+class ReadingConfig:
+    """Where a set is, and how it is read. `data` and each of `eval.sets` have these keys."""
+
     path: Location = "demo"
     """The images: a folder, a list of files, COCO, tar shards, a zip file, arrays, Parquet, Arrow,
     or a published set. `demo` is the built-in sample of Fashion-MNIST."""
@@ -81,7 +87,11 @@ class DataConfig:
     masks: tuple[str, ...] = ()
     """The folder, column or array of the label masks, or how their names end, or a pattern such as
     `mask_*`. A list names several kinds. They are never read as images. `none` says that there
-    are no masks."""
+    are no masks. Images that have masks and no other labels are scored by `miou`."""
+
+    ignore_label: tuple[MaskValue, ...] = ()
+    """The values in a mask that mean no class, such as `11` or `"#e0e0c0"`, or `none`. Unset: 255,
+    if the other values count from 0."""
 
     labels: tuple[str, ...] = ()
     """The column, array, tar member or JSON key that holds the labels, or several columns, or
@@ -127,42 +137,15 @@ class DataConfig:
     nodata: float | None = None
     """A value that means no data, as NaN does. Unset: what each file declares."""
 
-    backend: Backend = "auto"
-    """What renders the views. `auto` is DALI for photos on an NVIDIA GPU, and otherwise opencv. In
-    a run that has a checkpoint, it is the backend that the run has used."""
-
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where images are decoded and views rendered. `auto` is where the model is. opencv always
-    renders on the CPU."""
-
-    threads: Count | None = None
-    """Threads for decoding and rendering on each rank, or opencv's worker processes. Unset: the
-    CPUs that the rank has."""
-
-    shuffle: Literal["auto", "global", "blocks"] = "auto"
-    """`blocks` reads 16 neighbouring images at a time, or a store's own chunks. `auto` chooses it
-    for shards with 100,000 images or more, and for a chunked store of over 512 MiB."""
-
-    stage_dir: Verbatim | None = None
-    """A folder on each node's own disk to copy the images to. Variables such as `$TMPDIR` are
-    those of the node."""
-
-    max_bad_fraction: Share = 0.05
-    """The run stops once more than this share of the files has been found bad."""
-
     def __post_init__(self) -> None:
         check_bounds(self)
-        if self.backend == "opencv" and self.device == "cuda":
-            raise SettingError("device", "is cuda, but data.backend=opencv renders on the CPU.")
         for black, white in self.pairs:
             if black >= white:
                 raise SettingError("range", f"has [{black}, {white}], but black comes first.")
-        if self.tile_size and self.stage_dir:
-            raise SettingError("stage_dir", "is not for tiles, which are read where they lie.")
         if self.val_fraction and self.val_path:
-            raise SettingError("val_fraction", "and data.val_path are both set. Choose one.")
-        if self.group_by and not (self.val_fraction or self.val_path):
-            raise SettingError("group_by", "needs data.val_fraction or data.val_path.")
+            raise SettingError("val_fraction", "and val_path are both set. Choose one.")
+        if self.ignore_label and not self.has_masks:
+            raise SettingError("ignore_label", "is set, but there are no masks.")
         if self.val_split and self.val_split.casefold() in map(str.casefold, self.train_split):
             raise SettingError("val_split", f"is {self.val_split}, which is in data.train_split.")
         if not (isinstance(self.path, Path) or self.val_path or self.choices.is_users_own):
@@ -199,9 +182,48 @@ class DataConfig:
         return (given,) if given and not isinstance(given[0], tuple) else tuple(given)
 
     @property
+    def has_masks(self) -> bool:
+        return self.masks not in ((), ("none",))
+
+    @property
     def validation(self) -> Location | None:
         is_published = not (isinstance(self.path, Path) or self.choices.is_users_own)
         return self.val_path or (self.path if is_published or self.val_fraction else None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(ReadingConfig):
+    backend: Backend = "auto"
+    """What renders the views. `auto` is DALI for photos on an NVIDIA GPU, and otherwise opencv. In
+    a run that has a checkpoint, it is the backend that the run has used."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where images are decoded and views rendered. `auto` is where the model is. opencv always
+    renders on the CPU."""
+
+    threads: Count | None = None
+    """Threads for decoding and rendering on each rank, or opencv's worker processes. Unset: the
+    CPUs that the rank has."""
+
+    shuffle: Literal["auto", "global", "blocks"] = "auto"
+    """`blocks` reads 16 neighbouring images at a time, or a store's own chunks. `auto` chooses it
+    for shards with 100,000 images or more, and for a chunked store of over 512 MiB."""
+
+    stage_dir: Verbatim | None = None
+    """A folder on each node's own disk to copy the images to. Variables such as `$TMPDIR` are
+    those of the node."""
+
+    max_bad_fraction: Share = 0.05
+    """The run stops once more than this share of the files has been found bad."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backend == "opencv" and self.device == "cuda":
+            raise SettingError("device", "is cuda, but data.backend=opencv renders on the CPU.")
+        if self.tile_size and self.stage_dir:
+            raise SettingError("stage_dir", "is not for tiles, which are read where they lie.")
+        if self.group_by and not (self.val_fraction or self.val_path):
+            raise SettingError("group_by", "needs data.val_fraction or data.val_path.")
 
     def reads_blocks(self, *, sharded: bool, images: int) -> bool:
         large = sharded and images >= LARGE_SHARDED_SET

@@ -1,13 +1,17 @@
 """The training loop."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from dataclasses import asdict
+from functools import cached_property, partial
 
 from hpc.errors import DONE, STOPPED, InputError, Problem
 from hpc.process import heartbeat, stopping
-from hpc.storage.patience import StorageFailed
+from hpc.state import best
+from hpc.storage import files
+from hpc.storage.patience import StorageFailed, patiently
 from hpc.storage.runfolder import Attempt, RunFolder
 from pipelines.loader import Batch
 from train.checkpoints import saving
@@ -156,10 +160,10 @@ class Training:
 
     def _look_for_changed_images(self) -> None:
         """A file's times can't tell new content from a `touch`, so the content is compared."""
-        files = self.data.train.files
+        listed = self.data.train.files
         is_due = self.world.rank == 0 and time.monotonic() >= self._compare_images_at
-        if is_due and files and files.changes.are_seen:
-            files.changes.are_seen = False
+        if is_due and listed and listed.changes.are_seen:
+            listed.changes.are_seen = False
             self._compare_images_at = time.monotonic() + COMPARE_IMAGES_EVERY_S
             try:
                 recognition.check_unchanged(self.recipe, self.data.train)
@@ -192,22 +196,45 @@ class Training:
 
     def _score_if_due(self) -> None:
         step, recipe, network = self.learner.step, self.recipe, self.learner.network
-        every = (recipe.eval.every_epochs or 0) * self.plan.steps_per_epoch
+        every = math.ceil((recipe.eval.every_epochs or 0) * self.plan.steps_per_epoch)
         due = step == 0 or step >= self.total_steps or (every and step % every == 0)
-        if not (due and self.data.val) or step in self.monitor.scores:
+        if not (due and self.data.sets) or step in self.monitor.scores:
             return
         began = time.monotonic()
         if recipe.train.batch_norm in ("node", "gpu"):
             batchnorm.copy_buffers_of_rank_zero(network.model)
-        scores = scoring.score(network, self.data, self.world, self._scored, self._stop_if_asked)
-        self.world.wait()  # Wait for rank 0 here, on the CPU, and not in the next step.
+        scores = scoring.score(network, recipe, self.world, self._selections, self._stop_if_asked)
+        if step == 0:
+            scoring.note_the_start(scores, recipe)
+        if recipe.eval.best:
+            self._keep_the_best(scores, recipe.eval.best)
         self.monitor.record_scores(scores, time.monotonic() - began)
         for split, bad in scores.bad.items():
             self.bad_files.note(bad, split)
-        log.info(f"Scores at step {step}: {scoring.in_words(scores.summary)}")
+
+    def _keep_the_best(self, scores: scoring.Scores, wanted: str) -> None:
+        """This comes before the scores are recorded, so that a run that ends here scores again."""
+        folder, step, world = self.folder, self.learner.step, self.world
+        choose = partial(best.choose, folder, scores.record(step), wanted)
+        chosen = patiently(choose, folder.kept_scores) if world.rank == 0 else None
+        world.wait()
+        chosen = world.from_rank_zero(chosen)
+        if chosen and chosen.step == step:
+            self._saving(partial(self.saver.save_now, even_at_the_start=True))
+            world.wait()
+            self._raise_any_trouble()
+        if chosen and world.rank == 0:
+            patiently(partial(files.write_json, folder.best_file, asdict(chosen)), folder.best_file)
+        world.wait()
 
     @cached_property
-    def _scored(self) -> held_out.Selection:
-        model = self.learner.network.model
-        bank_size = 0 if model.classifies else self.recipe.eval.bank_size
-        return held_out.select(self.data, model, self.world, bank_size, self._stop_if_asked)
+    def _selections(self) -> list[held_out.Selection]:
+        """A classifier is scored on its own data by its own answers alone."""
+        model, size = self.learner.network.model, self.recipe.eval.bank_size
+        selector = held_out.Selector(
+            self.recipe, model, self.world, self.data.train, self._stop_if_asked
+        )
+        return [
+            selector.select(each, 0 if model.classifies and not each.name else size)
+            for each in self.data.sets
+        ]

@@ -8,11 +8,13 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import nn
 
+from hpc.errors import InputError
 from train import methods
 from train.distributed.device import Bound, choose_kernels, choose_precision, sent_to
 from train.distributed.parallel import Parallel
 from train.distributed.stowing import Stowing
 from train.encoders.layers import at_any_size
+from train.encoders.maps import encode_with_map
 from train.methods import Method
 from train.settings.recipe import TrainingRecipe
 
@@ -59,6 +61,14 @@ class Network:
         with self.frozen():
             rows: torch.Tensor = self.run(partial(at_any_size, self.model.scored_encoder), views)
         return rows.reshape(images, -1).to("cpu", self.dtype)
+
+    def feature_maps(self, views: torch.Tensor, images: int) -> torch.Tensor:
+        """Return (images, rows, columns, width), on the device."""
+        with self.frozen():
+            found = self.run(partial(encode_with_map, self.model.scored_encoder), views).map
+        if found is None:
+            raise InputError("masks need a feature map, and no layer of model.backbone gives one.")
+        return found.to(self.dtype)
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:

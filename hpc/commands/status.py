@@ -13,12 +13,21 @@ from hpc.commands import status_table
 from hpc.errors import DONE, FAILED, InputError
 from hpc.process.polling import wait_until
 from hpc.settings import recipe
-from hpc.state import follow, lifecycle, live_status, overview, scores
+from hpc.state import (
+    best,
+    comparing,
+    follow,
+    lifecycle,
+    live_status,
+    metric_names,
+    overview,
+    scores,
+)
 from hpc.storage import tracking
 from hpc.storage.runfolder import RunFolder, Status
 from hpc.tasks import stacks
 
-_ROW_KEYS = ("settings", "loss", "score", "basis", "gpu_hours", "size")
+_ROW_KEYS = ("settings", "loss", "basis", "gpu_hours", "size")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--json", action="store_true", help="print status.json's fields and ranks")
     group.add_argument("--follow", action="store_true", help="follow it, and exit with its result")
     group.add_argument("--stacks", action="store_true", help="show each rank's Python stack")
+    parser.add_argument("--against", metavar="NAME", help="the run or baseline to compare with")
+    parser.add_argument("--metric", help="the score to compare by, such as knn_top1")
     status_table.add_arguments(parser)
 
 
@@ -42,31 +53,51 @@ def main(args: argparse.Namespace) -> int:
     folder = RunFolder.existing(path)
     if args.follow:
         return follow.follow(folder, relay_all=not recipe.load(str(path)).runs_own_code)
-    status = live_status.current(folder)
+    if args.against:
+        raise InputError("--against is for a folder of runs. One run is compared with its step 0.")
+    status, table = live_status.current(folder), comparing.of_run(folder, args.metric)
     if args.json:
-        print(json.dumps(_record(folder, status), indent=2))
+        print(json.dumps(_record(folder, status, table), indent=2))
     elif args.stacks:
         _show_stacks(folder, status)
     else:
         _show(folder, status)
+        _show_table(table)
     return DONE
 
 
-def _record(folder: RunFolder, status: Status) -> dict[str, object]:
-    return asdict(status) | {"dir": str(folder.path), "ranks": live_status.ranks(folder, status)}
+def _record(
+    folder: RunFolder, status: Status, table: comparing.Table | None, name: str = ""
+) -> dict[str, object]:
+    return asdict(status) | {
+        "dir": str(folder.path),
+        "ranks": live_status.ranks(folder, status),
+        "best_step": (chosen := folder.best()) and chosen.step,
+        "compared": table.as_json(name) if table else [],
+    }
+
+
+def _show_table(table: comparing.Table | None) -> None:
+    if table:
+        print("", *table.lines(), sep="\n")
 
 
 def _list(top: Path, folders: list[RunFolder], args: argparse.Namespace) -> int:
     rows = status_table.selected(overview.rows(top, folders, overview.statuses(folders)), args)
+    runs = {row.name: row.folder for row in rows if row.folder}
+    table = comparing.of_runs(runs, scores.baselines(top), args.against, args.metric)
     if args.json:
         records = [
-            _record(row.folder, row.status) | {key: getattr(row, key) for key in _ROW_KEYS}
+            _record(row.folder, row.status, table, row.name)
+            | {key: getattr(row, key) for key in _ROW_KEYS}
+            | {"score": row.score and {k: x for k, x in row.score.items() if k != "resamples"}}
             for row in rows
             if row.folder and row.status
         ]
         print("[\n" + ",\n".join(map(json.dumps, records)) + "\n]")
     elif rows:
         print("\n".join(status_table.lines(rows)))
+        _show_table(table)
     elif folders:
         print(f"None of the {len(folders):,} runs in {top} is of that state and time.")
     else:
@@ -113,6 +144,7 @@ def _show(folder: RunFolder, status: Status) -> None:
         "pace": pace and status.state == "running" and follow.describe(pace),
         "loss": pace and status.state != "running" and f"{pace.loss:.4f}",
         "scores": "\n".join(map(_score_in_words, latest.values())),
+        "best": best.in_words(folder),
         "trackers": status.is_final and tracking.in_words(folder, tracking.behind(folder)),
         "job": status.job_id,
         "ranks": ranks and f"{len(ranks)} on {hosts}",
@@ -129,7 +161,8 @@ def _show(folder: RunFolder, status: Status) -> None:
 
 
 def _score_in_words(score: scores.Score) -> str:
-    values = ", ".join(map(" ".join, live_status.headline_scores(score).items()))
+    values = ", ".join(map(" ".join, metric_names.headline_scores(score).items()))
+    values = f"{score['set']}: {values}" if score["set"] else values
     left_out = scores.left_out_in_words(score)
     return f"{values} at step {score['step']}, {scores.basis_in_words(score)}{left_out}"
 

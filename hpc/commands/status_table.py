@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import Any, get_args
 
 from hpc.errors import InputError, suggest
-from hpc.state import live_status, overview
+from hpc.state import metric_names, overview
 from hpc.state.overview import Row
 from hpc.storage.runfolder import State, Status
 
@@ -88,7 +88,7 @@ def _figures(row: Row, *, has_letters: bool) -> dict[str, str]:
             status.attempt
         )
     if row.score:
-        found = live_status.headline_scores(row.score).items()
+        found = metric_names.headline_scores(row.score).items()
         own |= {SHORT_TITLES.get(title, title).upper(): value for title, value in found}
         is_behind = status and row.score["step"] != status.step
         notes = [f"({row.basis})"] * has_letters + [f"step {row.score['step']}"] * bool(is_behind)

@@ -334,9 +334,9 @@ class Recipe:
         """Hook: return the keys that have no effect in this recipe."""
         return {}
 
-    def first_checkpoint(self) -> Path | None:
-        """Hook: return the file that the program takes its first weights from."""
-        return None
+    def first_checkpoints(self) -> list[Path]:
+        """Hook: return the files that the program takes its first weights from."""
+        return []
 
     def check_going_on(self, *, force: bool, has_other_code: bool) -> None:
         """Hook: raise InputError if the program could not go on from the run's checkpoint."""

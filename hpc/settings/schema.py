@@ -21,6 +21,11 @@ def field_types(cls: type) -> dict[str, Any]:
     return {name: _hints(cls)[name] for name in keys}
 
 
+def required_keys(cls: type) -> set[str]:
+    none = (dataclasses.MISSING, dataclasses.MISSING)
+    return {x.name for x in dataclasses.fields(cls) if (x.default, x.default_factory) == none}
+
+
 @cache
 def _hints(cls: type) -> dict[str, Any]:
     """In a user's own class, the annotations may be strings."""
@@ -85,6 +90,7 @@ def list_depth(kind: Any) -> int:
 def build(cls: type[_T], values: Mapping[str, Text], prefix: str = "") -> _T:
     """Make a dataclass, and those inside it, from text under dotted keys."""
     arguments: dict[str, Any] = {}
+    required = required_keys(cls)
     for name, kind in field_types(cls).items():
         key = prefix + name
         given = [entry for entry in values if entry.startswith(f"{key}.")]
@@ -102,6 +108,8 @@ def build(cls: type[_T], values: Mapping[str, Text], prefix: str = "") -> _T:
             }
         elif key in values:
             arguments[name] = convert(key, values[key], kind)
+        elif name in required:
+            raise SettingError(key, "must be given.")
     try:
         return cls(**arguments)
     except SettingError as error:

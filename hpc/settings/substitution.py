@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from omegaconf import MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -59,7 +59,9 @@ def escape(value: Any, kind: Any) -> Any:
     if isinstance(value, list):
         return [escape(item, kind) for item in value]
     if isinstance(value, dict):
-        return {name: escape(item, kind) for name, item in value.items()}
+        if schema.is_section(kind):
+            return {name: escape(x, schema.type_of(kind, name)) for name, x in value.items()}
+        return {name: escape(item, get_args(kind)[1]) for name, item in value.items()}
     if not isinstance(value, str) or mentions(kind, Verbatim):
         return value
     return value.replace("$", "$$") if mentions(kind, Path) else value.replace("${", "$${")

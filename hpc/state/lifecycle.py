@@ -18,7 +18,7 @@ from hpc.errors import InputError
 from hpc.settings import recipe
 from hpc.settings.config import Recipe
 from hpc.state import keeping, ownership, postmortem, snapshot
-from hpc.storage import files
+from hpc.storage import checkpoint_files, files
 from hpc.storage.runfolder import FORMAT_VERSION, RunFolder, Status
 
 RUNS = Path("runs")
@@ -123,7 +123,7 @@ def prepare_folder(
     before = folder.status()
     changes = force or snapshot.has_other_user_code(settings, folder)
     keeping.before_a_new_recipe(folder, changes=changes)
-    if first := settings.first_checkpoint():
+    for first in settings.first_checkpoints():
         keeping.keep_first_weights(first)
     snapshot.take(settings, folder)
     recipe.store(settings, folder)
@@ -137,6 +137,9 @@ def prepare_folder(
         outdated += [folder.index("train"), folder.layout("train")]
     if not (step or settings.run.command):  # These are of a model that was never saved.
         outdated += [folder.sides, folder.scores, *folder.kept_scores.glob("step-*.json")]
+        outdated += [folder.best_file]
+        with contextlib.suppress(FileNotFoundError):
+            checkpoint_files.remove(folder.checkpoint(0))
     for file in outdated:
         file.unlink(missing_ok=True)
     folder.write_status(

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -13,11 +13,6 @@ from hpc.state import attempts, ownership, postmortem
 from hpc.state.attempts import Ending
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder, Status
-
-ACCURACIES = {"top1": "classifier", "knn_top1": "kNN", "linear_top1": "linear"}
-_OF_YES_OR_NO = {"average_precision": "average precision", "precision": "precision"}
-_OF_YES_OR_NO |= {"recall": "recall", "f1": "F1"}
-_ERRORS = {"mae": "mean absolute error", "rmse": "RMSE", "r2": "R2"}
 
 ASK_SLURM_S = 60
 """The time between queries to Slurm's controller. It is long because the whole cluster shares that.
@@ -150,10 +145,3 @@ def pace(folder: RunFolder, status: Status) -> Pace | None:
 def _has_a_pace(line: Any) -> bool:
     keys = ("step", "loss", "images_per_s", "step_s")
     return isinstance(line, dict) and all(isinstance(line.get(key), int | float) for key in keys)
-
-
-def headline_scores(scores: Mapping[str, Any]) -> dict[str, str]:
-    """Return the main scores of an evaluation as text, by their titles."""
-    titles = ACCURACIES if ACCURACIES.keys() & scores.keys() else _OF_YES_OR_NO
-    shares = {title: f"{scores[key]:.1%}" for key, title in titles.items() if key in scores}
-    return shares | {title: f"{scores[key]:.4g}" for key, title in _ERRORS.items() if key in scores}

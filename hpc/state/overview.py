@@ -13,12 +13,12 @@ from hpc import catalog
 from hpc.errors import InputError
 from hpc.scheduler import slurm
 from hpc.settings import private, schema
-from hpc.state import live_status, ownership, scores, snapshot
+from hpc.state import live_status, metric_names, ownership, scores, snapshot
 from hpc.state.scores import Score
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder, Status
 
-_NO_DIFFERENCE = ("run.dir", "run.name", "format_version")
+_NO_DIFFERENCE = ("run.dir", "run.name", "format_version", "eval.sets")
 _LAST_LINES_BYTES = 4000
 
 
@@ -43,8 +43,8 @@ class Row:
     @property
     def merit(self) -> float | None:
         """The main score, signed so that higher is better."""
-        key = scores.main_key(self.score or {})
-        return scores.MAIN[key] * self.score[key] if self.score and key else None
+        key = metric_names.main_key(self.score or {})
+        return metric_names.sign(key) * self.score[key] if self.score and key else None
 
 
 def runs_in(folder: Path, depth: int = 2) -> Iterator[RunFolder]:
@@ -80,7 +80,7 @@ def rows(top: Path, folders: Sequence[RunFolder], now: Sequence[Status]) -> list
         [scores.with_settings(score, own) for score in scores.of_run(folder)]
         for folder, own in zip(folders, settings, strict=True)
     ]
-    chosen, letters = scores.side_by_side([*every, *([score] for score in baselines.values())])
+    chosen, letters = scores.side_by_side([*every, *baselines.values()])
     found = [
         Row(
             name=str(folder.path).removeprefix(f"{top.absolute()}/"),

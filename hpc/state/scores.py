@@ -10,29 +10,30 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hpc.state.metric_names import main_key
 from hpc.storage import files
-from hpc.storage.runfolder import RunFolder
+from hpc.storage.runfolder import Best, RunFolder
 
 Score = Mapping[str, Any]
-"""The content of eval.json. The kept ones lack its details."""
+"""The scores of one step on one set."""
 
-MAIN = {"top1": 1, "linear_top1": 1, "knn_top1": 1, "average_precision": 1, "rmse": -1}
-"""Runs are ranked by the first of these that a score has. With -1, lower is better."""
+Record = Mapping[str, Any]
+"""The content of eval.json, which has every set. The kept ones lack its details."""
 
 _LEFT_OUT = {
     "bad_images": "bad",
     "unlabelled_images": "unlabelled",
-    "other_class_images": "of a class that data.path lacks",
-    "shared_images": "that are in both data.path and data.val_path",
+    "other_class_images": "of a class that the bank lacks",
+    "shared_images": "that are in both the training and the validation images",
 }
 
 
-def keep(folder: RunFolder, score: Score, *, as_newest: bool) -> Path:
+def keep(folder: RunFolder, score: Record, *, as_newest: bool) -> Path:
     """Add a score to the run's own, and return its file. eval.json has the newest in full."""
     if as_newest and not folder.kept_scores.exists() and (older := files.read_json(folder.scores)):
         keep(folder, older, as_newest=False)  # It is from before scores were kept.
     folder.kept_scores.mkdir(exist_ok=True)
-    brief = {key: value for key, value in score.items() if key != "details"}
+    brief = {key: value for key, value in score.items() if not key.endswith("details")}
     paths = (folder.kept_scores / f"step-{score['step']:08d}-{n}.json" for n in itertools.count(1))
     path = next(path for path in paths if files.read_json(path) in (None, brief))
     files.write_json(path, brief)
@@ -41,26 +42,53 @@ def keep(folder: RunFolder, score: Score, *, as_newest: bool) -> Path:
     return folder.scores if as_newest else path
 
 
+def by_set(record: Record) -> dict[str, dict[str, Any]]:
+    """Divide a record, or a line of metrics. The set of data.val_path has the name ""."""
+    found: dict[str, dict[str, Any]] = {}
+    for key, value in record.items():
+        name, _, own = key.rpartition("/")
+        found.setdefault(name, {"set": name, "step": record.get("step")})[own] = value
+    return {name: own for name, own in found.items() if name or len(found) == 1 or "images" in own}
+
+
+def in_set(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a set's values under the keys that they have in a record."""
+    return {f"{name}/{key}" if name else key: value for key, value in values.items()}
+
+
 def of_run(folder: RunFolder) -> list[Score]:
     """Return the scores by step. The folder is listed by hand, which is quick for many runs."""
     try:
         names = sorted(os.listdir(folder.kept_scores))  # noqa: PTH208
     except OSError:
         return _read([folder.scores])
-    return _read([folder.kept_scores / name for name in names if name.startswith("step-")])
+    found = _read([folder.kept_scores / name for name in names if name.startswith("step-")])
+    best = folder.best()
+    return [{**x, "chose_checkpoint": True} if has_chosen(x, best) else x for x in found]
 
 
-def baselines(folder: Path) -> dict[str, Score]:
+def has_chosen(score: Score, best: Best | None) -> bool:
+    """Whether a score is of the best checkpoint, on the images that made it the best."""
+    return best is not None and (best.step, best.images) == (score["step"], images_of(score))
+
+
+def images_of(score: Score) -> str:
+    """Return the hash of the scored images and their labels, without the bank's."""
+    return str(score.get("measured_on", {}).get("fingerprint", "")).partition("-")[0]
+
+
+def baselines(folder: Path) -> dict[str, list[Score]]:
     """Return the scores that `evaluate --out` has put beside a sweep's runs, by name."""
     found = {file.stem: _read([file]) for file in sorted(folder.glob("*.json"))}
-    return {name: own[0] for name, own in found.items() if own and "measured_on" in own[0]}
+    return {name: own for name, own in found.items() if own and "measured_on" in own[0]}
 
 
 def basis(score: Score) -> tuple[Any, ...]:
     """Two scores can be compared if this is equal."""
     where = score.get("measured_on", {})
     images = where.get("fingerprint") or (where.get("train"), where.get("val"))
-    return images, where.get("view"), score.get("images"), score.get("bank_images"), main_key(score)
+    counts = score.get("images"), score.get("bank_images")
+    return score.get("set", ""), images, where.get("view"), *counts, main_key(score)
 
 
 def with_settings(score: Score, settings: Mapping[str, Any]) -> Score:
@@ -78,24 +106,26 @@ def crop_in_words(size: int, share: Any) -> str:
     return f"{size} px, from the central {100 * share:g}%"
 
 
-def main_key(score: Score) -> str | None:
-    return next((key for key in MAIN if key in score), None)
-
-
 def basis_in_words(score: Score) -> str:
     where = score.get("measured_on", {})
     text = f"on {score.get('images', 0):,} images" + (f" of {where['val']}" if where else "")
+    if (groups := score.get("groups")) and groups < score["images"]:
+        text += f" in {groups:,} groups" if groups > 1 else " in one group, which gives no interval"
     if score.get("bank_images"):
         text += f", with a bank of {score['bank_images']:,}"
         text += f" of {where['train']}" if where else ""
+    text += f", ignoring {where['ignored']}" if "ignored" in where else ""
     text += f", seen as {where['view']}" if "view" in where else ""
     return text + (f", by the {where['network']}" if "network" in where else "")
 
 
 def left_out_in_words(score: Score) -> str:
-    """Return a clause to follow a score, or "" if no image was left out."""
+    """Return a clause to follow a score, or "" if all images were scored and are unseen."""
     said = [f"{score[key]:,} {kind}" for key, kind in _LEFT_OUT.items() if score.get(key)]
-    return f"; images left out: {', '.join(said)}" if said else ""
+    text = f"; images left out: {', '.join(said)}" if said else ""
+    if count := score.get("pretrained_images"):
+        text += f"; the run has trained on {count:,} of the scored images, without their labels"
+    return text
 
 
 def side_by_side(runs: Sequence[Sequence[Score]]) -> tuple[list[Score | None], dict[Any, str]]:
@@ -106,8 +136,9 @@ def side_by_side(runs: Sequence[Sequence[Score]]) -> tuple[list[Score | None], d
     latest = [{basis(score): score for score in own} for own in runs]
     counts = Counter(each for own in latest for each in own)
 
-    def preference(score: Score) -> tuple[int, int, int]:
-        return counts[basis(score)], score["step"], score.get("bank_images", 0)
+    def preference(score: Score) -> tuple[int, int, bool, int]:
+        is_own = not score.get("set")
+        return counts[basis(score)], score["step"], is_own, score.get("bank_images", 0)
 
     chosen = [max(own.values(), key=preference, default=None) for own in latest]
     shown = Counter(basis(score) for score in chosen if score)
@@ -120,5 +151,5 @@ def _read(paths: Sequence[Path]) -> list[Score]:
     for path in paths:
         with contextlib.suppress(OSError, ValueError):
             if isinstance(score := json.loads(path.read_bytes()), dict) and "step" in score:
-                found.append(score)
+                found += by_set(score).values()
     return found

@@ -96,6 +96,22 @@ class Failure:
         return who + self.cause
 
 
+@dataclass(frozen=True, kw_only=True)
+class Best:
+    """The content of best.json: the checkpoint that `eval.best` has chosen."""
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    set: str
+    metric: str
+    images: str
+    """A hash of the images that chose it."""
+
+
+Step = int | Literal["best"] | None
+"""How a user names a checkpoint. None is the newest."""
+
+
 def _inside(name: str) -> Path:
     """Return a property that gives the path of `name` in its owner's folder."""
     return cast(Path, property(lambda self: self.path / name))
@@ -179,6 +195,7 @@ class RunFolder:
     metrics = _inside("metrics.jsonl")
     scores = _inside("eval.json")
     kept_scores = _inside("scores")
+    best_file = _inside("best.json")
     settings = _inside("settings.json")  # the recipe again, in a form that is quick to read
     report = _inside("report.html")
     bad_files = _inside("bad-files.jsonl")
@@ -190,6 +207,8 @@ class RunFolder:
     learning = _inside("learning.json")  # the settings and data that trained the checkpoints
     backend = _inside("data/backend.json")  # the backend that has rendered the views
     release = _inside("data/release.json")  # what the run took over from a released model
+    teacher = _inside("data/teacher.json")  # how to build and feed the model that it distils
+    medical = _inside("data/medical")  # an empty file, if one of eval.sets is of patients
     measured = _inside("data/measured.json")  # the ranges and statistics of the images and labels
     schedule = _inside("data/schedule.json")  # the learning rates that the run has followed
     sample = _inside("data/sample.json")  # a hash of some images, to know them at another path
@@ -236,15 +255,22 @@ class RunFolder:
         return self.checkpoints / f"step-{step:08d}.pt"
 
     def saved_steps(self) -> list[int]:
-        """Return the steps that have a checkpoint, oldest first."""
-        return sorted(_steps_in(self.checkpoints, ".pt"))
+        """Return the steps that have a checkpoint, oldest first.
+
+        Step 0 is not among them. `eval.best` saves it as a candidate, and no run resumes from it.
+        """
+        return sorted(_steps_in(self.checkpoints, ".pt") - {0})
+
+    def best(self) -> Best | None:
+        stored = files.read_versioned(self.best_file, FORMAT_VERSION)
+        return files.to_dataclass(Best, stored) if stored else None
 
     def keep_for_good(self, step: int) -> None:
         self.kept.mkdir(exist_ok=True)
         (self.kept / self.checkpoint(step).stem).touch()
 
     def kept_steps(self) -> set[int]:
-        return _steps_in(self.kept)
+        return _steps_in(self.kept) | ({best.step} if (best := self.best()) else set())
 
     def forced_steps(self) -> list[int]:
         """Return the steps from which the run went on with --force."""
@@ -255,8 +281,8 @@ class RunFolder:
 
     def as_trained(self, step: int | None = None) -> "RunFolder":
         """Return the folder with the recipe that trained a checkpoint, by default the newest."""
-        step = max(self.saved_steps(), default=0) if step is None else step
-        later = [forced for forced in self.forced_steps() if forced >= step > 0]
+        step = max(self.saved_steps(), default=None) if step is None else step
+        later = [forced for forced in self.forced_steps() if step is not None and forced >= step]
         return self.before_force(later[0]) if later else self
 
     def own_files(self) -> list[Path]:
@@ -266,12 +292,18 @@ class RunFolder:
         found = [*named, *by_split, *self.path.glob("code.[0-9]*")]
         return [path for path in found if not path.is_relative_to(self.logs)]
 
-    def require_checkpoint(self, step: int | None = None) -> None:
+    def require_checkpoint(self, step: Step = None) -> int | None:
+        """Return the step's number, or None for the newest."""
         saved = self.saved_steps()
         if not saved:
             raise InputError(f"{self.path} has no checkpoint yet.")
-        if step is not None and step not in saved:
+        if step == "best":
+            if not (best := self.best()):
+                raise InputError(f"{self.path} has no best checkpoint. A run needs eval.best.")
+            step = best.step
+        if step is not None and step not in saved and (step or not self.checkpoint(0).exists()):
             raise InputError(f"{self.path} has no checkpoint of step {step}. It has: {saved}.")
+        return step
 
     def attempt(self, number: int) -> Attempt:
         return Attempt(self.logs / f"attempt-{number:03d}")

@@ -68,15 +68,17 @@ class Listing:
     """A format calls this with each file or folder before it reads it."""
 
     def __init__(
-        self, choices: Choices = NO_CHOICES, watch: Callable[[Path], None] = lambda path: None
-    ) -> None:
+        self, choices: Choices = NO_CHOICES, watch: Callable[[Path], None] = lambda path: None,
+        *, pairs_masks: bool = False,
+    ) -> None:  # fmt: skip
         self.choices, self._watch = choices, watch
         self.remarks = Remarks()
         self.settled: dict[str, Any] = {}
         """The fields of the Layout that the listing has decided."""
 
+        self.pairs_masks = pairs_masks or choices.labels_by_masks
         self.mask_of: dict[str, str] = {}
-        """Each image's mask, by their names, if tiles take their labels from masks."""
+        """With `pairs_masks`, each image's mask, by their names."""
 
     def __call__(self, path: Path) -> None:
         self._watch(path)

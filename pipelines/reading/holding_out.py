@@ -118,6 +118,24 @@ def _units(
     return np.where(source.groups == ALONE, own, source.groups)
 
 
+def groups_to_resample(
+    source: Source, path: Location, split: Split, choices: Choices, run: RunConfig
+) -> Hashes | None:
+    """Return each image's group, as `divide` would keep it whole, or None if each stands alone."""
+    if choices.group_by == "none":
+        return None
+    whole = source.whole_files if isinstance(source, Tiles) else source
+    if choices.group_by:
+        groups = _hashes(groups_of(source, path, split, choices, run))
+    elif whole.groups is None and whole is source:
+        return None
+    else:
+        groups = _hashes(map(whole.name, range(len(whole))))
+        if whole.groups is not None:
+            groups = np.where(np.isin(whole.groups, (ALONE, NO_PATIENT)), groups, whole.groups)
+    return groups[source.file_of_each] if isinstance(source, Tiles) else groups
+
+
 def refuse_shared_patients(train: Source, val: Source) -> None:
     """The message names a file, since no patient's id is kept."""
     train, val = (each.whole_files if isinstance(each, Tiles) else each for each in (train, val))

@@ -48,7 +48,7 @@ def needs_values(data: DataConfig) -> bool:
 
 
 def measure(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
-    pixels = replace(_kind(source, data, views), asked=asked_of(data, views))
+    pixels = replace(kind_of(source, data, views), asked=asked_of(data, views))
     if views.kind == "foveated" and not pixels.are_photos:
         if needs_values(data) or pixels.bands not in (1, 3):
             raise InputError(f"views.kind=foveated takes only 8-bit photos, and not {pixels}.")
@@ -130,7 +130,7 @@ def doubts_about(pixels: Pixels) -> list[str]:
     ]
 
 
-def _kind(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
+def kind_of(source: Source, data: DataConfig, views: ViewsConfig) -> Pixels:
     """Most of the sample decides."""
     rows = views.kind == "none"
     plain = Pixels(kind="rows", channels=(), channel_axis=data.channel_axis, nodata=data.nodata)

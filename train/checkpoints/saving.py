@@ -86,10 +86,11 @@ class Saver:
             self._due_at = time.monotonic() + 60 * self._config.every_minutes
             self._writing = self._writer.submit(self._write, self._copy_of_state())
 
-    def save_now(self) -> None:
+    def save_now(self, *, even_at_the_start: bool = False) -> None:
         """Return once this step is on disk. Waiting is worth as much time as the work took."""
         self.finish_writing()
-        if self._writes and self._written_step != self._learner.step:
+        is_first = even_at_the_start and not self._learner.step
+        if self._writes and (is_first or self._written_step != self._learner.step):
             limit_s = max(patience.limit_s(), time.monotonic() - self._written_at)
             what = f"step {self._learner.step} could not be saved in {self._folder.checkpoints}"
             tried = partial(patiently, what=what, limit_s=limit_s, urgent=True)

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 from hpc.errors import InputError
-from hpc.storage.runfolder import RunFolder
+from hpc.storage.runfolder import RunFolder, Step
 from pipelines.config import ViewsConfig
 from pipelines.decoding import conversion, images
 from pipelines.decoding.decoded import Values
@@ -28,11 +28,12 @@ from train.settings.recipe import TrainingRecipe
 
 
 def load_encoder(
-    run: str | Path, step: int | None = None, network: str | None = None
+    run: str | Path, step: Step = None, network: str | None = None
 ) -> tuple[nn.Module, "Preprocess"]:
     """What `hpc.load_encoder` returns."""
     overrides = [f"eval.network={network}"] if network else []
-    recipe, model, _ = load(RunFolder.existing(Path(run)), step, overrides)
+    folder = RunFolder.existing(Path(run))
+    recipe, model, _ = load(folder, folder.require_checkpoint(step), overrides)
     return model.encoder.requires_grad_().eval(), Preprocess(recipe.views)
 
 

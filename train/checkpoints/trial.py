@@ -14,7 +14,7 @@ from pipelines.config import asked_of
 from pipelines.reading.sources import open_source
 from train import methods
 from train.checkpoints import loading, weights
-from train.data import facts, sets, settling
+from train.data import facts, scored_sets, sets, settling
 from train.encoders import weightless
 from train.methods import Method
 from train.settings.recipe import TrainingRecipe
@@ -34,7 +34,7 @@ def build(recipe: TrainingRecipe) -> None:
     """This also fetches published weights, since the nodes may have no internet."""
     # Most runs of a sweep have the same model.
     model = repr((recipe.data, recipe.model, recipe.views, recipe.train.objective, recipe.method))
-    model += recipe.train.target + recipe.eval.network
+    model += repr((recipe.train.target, recipe.eval))
     if model in _tried:
         return
     try:
@@ -45,11 +45,10 @@ def build(recipe: TrainingRecipe) -> None:
             raise
         log.info(f"The job will check the model. On this machine, {error}")
         return
-    if recipe.model.first_weights and not recipe.has_checkpoint:
-        found = weights.read(recipe.model, recipe.eval.network)
+    if not recipe.has_checkpoint:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* copying from a non-meta parameter")
-            weights.load_into(method, found)
+            weights.give_first_weights(method)
     _tried.add(model)
 
 
@@ -74,9 +73,16 @@ def prepared(recipe: TrainingRecipe) -> TrainingRecipe:
 
 def _check_the_labels(recipe: TrainingRecipe) -> None:
     """The job reuses the list of images. This machine need not have the job's backend."""
+    opened: list[scored_sets.ScoredSet] = []
     if recipe.is_opened_before_the_queue:
-        here = replace(recipe, data=replace(recipe.data, backend="auto"))
-        sets.Data.open(_with_its_code(here), scoring=recipe.eval.enabled)
+        data, own = replace(recipe.data, backend="auto"), replace(recipe.eval, sets={}, best=None)
+        here = _with_its_code(replace(recipe, data=data, eval=own))
+        opened += sets.Data.open(here, scoring=recipe.eval.enabled).sets
+    if recipe.eval.enabled and recipe.eval.sets:
+        # Finding the tiles of all files is work for the job's ranks.
+        named = (each for each in prepared(recipe).for_each_set() if not each.data.tile_size)
+        opened += map(scored_sets.open_named, named)
+    scored_sets.check_best(recipe, opened)
 
 
 def _with_its_code(recipe: TrainingRecipe) -> TrainingRecipe:

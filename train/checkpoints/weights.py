@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from train.encoders.encoder import Weights
 from train.encoders.libraries import adapter_for, huggingface, transformer_in
 from train.methods import Method
 from train.methods.dinov2 import Dinov2
+from train.methods.distill import Distill
 from train.settings.model_config import ModelConfig
 
 _PREFERRED = (r"^(model\.)?encoder\.(model\.)?$", r"teacher", r"^target_encoder\.module\.$")
@@ -27,6 +28,9 @@ _PREFERRED = (r"^(model\.)?encoder\.(model\.)?$", r"teacher", r"^target_encoder\
 
 _AVOIDED = r"encoder_k|momentum|target|key|ema|gram"
 """MoCo, BYOL and timm have a moving average under such a name, beside the model that they score."""
+
+_NEVER_TRAINED = ("fixed_teacher.", "anchor.")
+"""In a checkpoint of ours, these are other models than the run's own."""
 
 _POSITIONS = ("pos_embed", "pos_embedding", "position_embeddings", "position_embedding.weight")
 _PERIODS = "rope_embed.periods"
@@ -60,7 +64,7 @@ def read(config: ModelConfig, network: str = "auto", world: World | None = None)
         state = loading.read_copy(path)
     else:
         return weight_files.read(path)
-    weights: Weights = state["model"]
+    weights = {name: x for name, x in state["model"].items() if not name.startswith(_NEVER_TRAINED)}
     # An older checkpoint does not say what was scored. Only DINO's and DINOv2's have a centre.
     scored = state.get("network", "teacher" if "centre" in weights else "student")
     has_a_teacher = any(".encoder." in name for name in weights if not name.startswith("encoder."))
@@ -68,6 +72,26 @@ def read(config: ModelConfig, network: str = "auto", world: World | None = None)
     if is_teacher and not config.weights_part:
         return {name: each for name, each in weights.items() if not name.startswith("encoder.")}
     return weights
+
+
+def give_first_weights(method: Method, world: World | None = None) -> list[str]:
+    """Load a new run's encoder and the teacher that it distils. Return lines for the log."""
+    recipe, said = method.recipe, []
+
+    def found(config: ModelConfig, network: str) -> Weights:
+        if not world or recipe.train.is_sharded:  # Each rank maps the file, and so holds none.
+            return read(config, network, world)
+        return world.from_rank_zero(read(config, network) if world.rank == 0 else {})
+
+    if recipe.model.first_weights:
+        part = load_into(method, found(recipe.model, recipe.eval.network))
+        said.append(f"Starting from the weights {recipe.model.first_weights}{part}.")
+    if isinstance(method, Distill) and (teacher := recipe.teacher):
+        config = replace(teacher.model, weights=teacher.run) if teacher.run else teacher.model
+        part = load_into(method.fixed_teacher, found(config, teacher.network))
+        size = method.fixed_teacher.recipe.views.size
+        said.append(f"The teacher sees {size} px, and has the weights {teacher.name}{part}.")
+    return said
 
 
 def _path_of(config: ModelConfig) -> Path:
@@ -109,6 +133,8 @@ def load_into(model: Method, weights: Weights) -> str:
         left_out = [name for name in left_out if name != "mask_token"]
     for teacher in model.teachers:
         teacher.start_over()
+    if model.anchor is not None:
+        model.anchor.encoder.load_state_dict(model.encoder.state_dict())
     return _words(best, rivals, list(dict.fromkeys(left_out)))
 
 

@@ -3,18 +3,20 @@
 import argparse
 from pathlib import Path
 
-from hpc.storage.runfolder import RunFolder
+from hpc.storage.runfolder import Step
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="the run folder")
-    parser.add_argument("--step", type=int, help="the checkpoint to use (default: the newest)")
+    add_step(parser)
 
 
-def trained_run(args: argparse.Namespace) -> RunFolder:
-    folder = RunFolder.existing(args.run)
-    folder.require_checkpoint(args.step)
-    return folder
+def add_step(parser: argparse.ArgumentParser) -> None:
+    def step(text: str) -> Step:
+        return "best" if text == "best" else int(text)
+
+    which = "a run's checkpoint: a number, or best (default: the newest)"
+    parser.add_argument("--step", type=step, help=which)
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

@@ -13,8 +13,8 @@ from pipelines.commands.arguments import add_source
 from pipelines.formats import inputs, published
 from pipelines.pixels import Pixels
 from train.commands import arguments, models, outputs
-from train.commands.models import Model
 from train.data import facts
+from train.data.named_models import Model, named
 from train.distributed import process
 from train.settings.recipe import TrainingRecipe
 
@@ -35,7 +35,7 @@ def main(args: argparse.Namespace) -> int:
     # A recipe's own images are not read, so it may leave them open.
     is_recipe = Path(args.run).suffix in (".yaml", ".yml")
     path = [f"data.path={str(args.source).replace('$', '$$')}"] * is_recipe
-    model = models.named(str(args.run), [*path, *args.overrides], args.step)
+    model = named(str(args.run), [*path, *args.overrides], args.step)
     settings = model.settings
     if not (settings.data.tile_size and (args.out.is_dir() or not args.out.suffix)):
         outputs.check(args.out, outputs.is_features, ".npz")
@@ -120,7 +120,7 @@ def _embed(args: argparse.Namespace, model: Model) -> int:
         same = {"the list of images": source.fingerprint()}
         with world.join(settings, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
             settings = facts.attached(settings, ranks.from_rank_zero(settings.views.pixels))
-            network, _ = models.network_of(model, settings, ranks, args.step)
+            network, _ = models.network_of(model, settings, ranks)
             if place.rank == 0:
                 now = settings.views.pixels
                 if trained_on.asked and now != trained_on and not now.are_photos:

@@ -4,18 +4,18 @@ import argparse
 import logging
 import sys
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hpc.commands import as_job
 from hpc.errors import DONE, InputError
 from hpc.settings import yaml_reader
-from hpc.state import scores
+from hpc.state import best, scores
 from hpc.storage import files
 from pipelines.config import asked_of
-from pipelines.formats import Split, patterns
+from pipelines.formats import patterns
 from train.commands import arguments, models, outputs
-from train.commands.models import Model
 from train.data import facts
+from train.data.named_models import Model
 from train.distributed import process
 from train.settings.recipe import TrainingRecipe
 
@@ -40,12 +40,16 @@ def main(args: argparse.Namespace) -> int:
     found = models.in_folder(str(args.run), args.overrides, args.step)
     given = yaml_reader.from_overrides(args.overrides, TrainingRecipe)
     is_bare = not found[0].folder and not Path(args.run).suffix.startswith(".y")
-    if any(model.settings.data.validation is None for model in found) or (
-        is_bare and "data.path" not in given
+    has_data = not is_bare or "data.path" in given  # Otherwise that would be the demo set.
+    has_val = [has_data and model.settings.data.validation is not None for model in found]
+    lacks_a_bank = not has_data and {"data.val_path", "data.val_fraction"} & given.keys()
+    if lacks_a_bank or not all(
+        x or m.settings.eval.sets for m, x in zip(found, has_val, strict=True)
     ):
         raise InputError(
-            "there is nothing to score on. Pass data.val_path=FOLDER or data.val_fraction=0.2.\n"
-            "Unless the model is a run whose images have labels, also pass data.path."
+            "there is nothing to score on. Pass data.val_path=FOLDER or data.val_fraction=0.2, or "
+            "eval.sets.NAME.path=FOLDER.\nUnless the model is a run whose images have labels, the "
+            "first two also need data.path."
         )
     kinds = ((args.out, outputs.is_scores), (args.predictions, outputs.is_predictions))
     written = {out: is_replaceable for out, is_replaceable in kinds if out}
@@ -58,56 +62,69 @@ def main(args: argparse.Namespace) -> int:
             "--out and --predictions are for one model. Each run keeps its own scores."
         )
     if not args.submit:
-        return _evaluate(args, found, is_bounded="eval.bank_size" in given)
+        return _evaluate(args, found, has_val, is_bounded="eval.bank_size" in given)
 
-    for model in found:
-        model.settings.check_labels(scoring=True)
+    for model, is_scored in zip(found, has_val, strict=True):
+        if is_scored:
+            model.settings.check_labels(scoring=True)
+        model.settings.check_sets()
     shown = [path for model in found for path in (*model.paths, *model.settings.input_paths())]
     shown = [*dict.fromkeys(shown), *(out.absolute().parent for out in written)]
     return models.submit(found[0], args, shown)
 
 
-def _evaluate(args: argparse.Namespace, found: list[Model], *, is_bounded: bool) -> int:
+def _evaluate(
+    args: argparse.Namespace, found: list[Model], has_val: list[bool], *, is_bounded: bool
+) -> int:
     from train.data.sets import Data
     from train.distributed import world
     from train.evaluation import held_out, scoring
 
+    def opened(settings: TrainingRecipe, with_its_own: bool) -> Data:
+        if with_its_own:
+            return Data.open(settings, scoring=True, device=bound.device)
+        return Data.of_named_sets(settings, bound.device)
+
     first = found[0].settings
     with process.exit_on_failure():
         place, bound = world.take_place(first)
-        data = Data.open(first, scoring=True, device=bound.device)
+        data = opened(first, has_val[0])
         same = first.shared_settings() | data.identity()
         with world.join(first, place, bound, same=same, rendezvous=args.rendezvous) as ranks:
-            for model in found:
+            for model, with_its_own in zip(found, has_val, strict=True):
                 if model is not found[0]:
-                    data = Data.open(model.settings, scoring=True, device=bound.device)
+                    data = opened(model.settings, with_its_own)
                 data = data.as_on_rank_zero(ranks)
-                network, step = models.network_of(model, data.recipe, ranks, args.step)
+                network, step = models.network_of(model, data.recipe, ranks)
                 bank_size = model.settings.eval.bank_size if is_bounded else sys.maxsize
                 staged = data.on_this_node(ranks)
-                learned = _learned_from(model, args.step) if network.model.classifies else None
-                chosen = held_out.select(staged, network.model, ranks, bank_size, learned=learned)
-                result = scoring.score(network, staged, ranks, chosen)
+                wants_them = network.model.classifies or (step and model.settings.eval.sets)
+                learned = _learned_from(model, staged) if wants_them else None
+                selector = held_out.Selector(data.recipe, network.model, ranks, learned)
+                chosen = [selector.select(each, bank_size) for each in staged.sets]
+                result = scoring.score(network, data.recipe, ranks, chosen)
                 if place.rank == 0:
-                    result.measured_on["view"] += _other_input(args) * bool(model.folder)
+                    result.note("view", _other_input(args) * bool(model.folder))
+                    if model.folder and not step:
+                        scoring.note_the_start(result, model.settings)
                     log.info(f"{model.name}:")
-                    _tell(result, data, step)
+                    _tell(result, data, step, model)
                     _write(args, model, result, step, is_bounded=is_bounded)
                 ranks.wait()
     return DONE
 
 
-def _learned_from(model: Model, step: int | None) -> Any:
-    """Return the images that trained a run, unless they are data.path or have moved there."""
+def _learned_from(model: Model, data: Any) -> Any:
+    """Return the images that trained a run, or None if they are gone. They may be data.path."""
     from train.data.sets import Data
 
     assert model.folder
-    own = facts.load_recipe(str(model.folder.as_trained(step).path), [])
+    own = facts.load_recipe(str(model.folder.as_trained(model.step).path), [])
+    if data.val is not None and _images(own) == _images(model.settings):
+        return data.train
     path = own.data.path
     is_there = not isinstance(path, Path) or path.exists() or patterns.is_pattern(path)
-    if _images(own) == _images(model.settings) or not is_there:
-        return None
-    return Data.open(own, scoring=False, as_begun=True).train
+    return Data.open(own, scoring=False, as_begun=True).train if is_there else None
 
 
 def _images(settings: TrainingRecipe) -> object:
@@ -121,17 +138,29 @@ def _other_input(args: argparse.Namespace) -> str:
     return "".join(f", {key}={given[key].text}" for key in given if key.startswith(_INPUT_KEYS))
 
 
-def _tell(result: Any, data: Any, step: int) -> None:
+def _tell(result: Any, data: Any, step: int, model: Model) -> None:
+    """A score that has chosen the checkpoint is marked as such, in its file too."""
     from pipelines.decoding.images import warn_of
     from train.evaluation import scoring
     from train.monitoring import data_notes
 
-    key, split = ("data.path", "train") if data.sides else ("data.val_path", "val")
-    data_notes.tell_of(key, data.val, data.recipe.views, cast(Split, split))
-    warn_of(result.bad["train"] | result.bad["val"])
-    log.info(f"Scores at step {step}: {scoring.in_words(result.summary)}")
-    log.info(f"They are {scores.basis_in_words(result.record(step))}.")
-    log.info(scoring.table(result.summary))
+    earlier = scores.of_run(model.folder) if model.folder else []
+    for scored, own in zip(data.sets, scores.by_set(result.record(step)).values(), strict=True):
+        if scored.name:
+            data_notes.tell_of_a_set(scored, data.recipe)
+        elif data.sides:
+            data_notes.tell_of("data.path", data.val, data.recipe.views, "train")
+        else:
+            data_notes.tell_of("data.val_path", data.val, data.recipe.views, "val")
+        for line in scoring.in_words(own, earlier):
+            log.info(line)
+        log.info(f"They are {scores.basis_in_words(own)}.")
+        if model.folder and scores.has_chosen(own, model.folder.best()):
+            result.about |= scores.in_set(scored.name, {"chose_checkpoint": True})
+            log.info(f"This set {best.FLATTERS}")
+        log.info(scoring.table(own))
+    for bad in result.bad.values():
+        warn_of(bad)
 
 
 def _write(
@@ -148,7 +177,7 @@ def _write(
     if folder := model.folder:
         own = facts.load_recipe(str(folder.as_trained().path), [])
         is_own = args.step is None and not is_bounded and _measure(model.settings) == _measure(own)
-        has_none = own.data.validation is None and not folder.scores.exists()
+        has_none = not (own.data.validation or own.eval.sets or folder.scores.exists())
         try:
             out = out or scores.keep(folder, record, as_newest=is_own or has_none)
             scores.keep(folder, record, as_newest=False)
@@ -167,6 +196,8 @@ def _measure(settings: TrainingRecipe) -> object:
         data.choices,
         asked_of(data, settings.views),
         settings.views,
+        data.ignore_label,
         settings.eval.network,
+        settings.eval.sets,
         settings.train.label_fraction,
     )

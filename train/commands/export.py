@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 
 from hpc.errors import DONE, InputError
+from hpc.state import best
+from hpc.storage.runfolder import RunFolder
 from train.checkpoints import export, trained
 from train.commands import arguments, outputs
 from train.data import facts
@@ -22,19 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    folder, out = arguments.trained_run(args), args.out
+    folder, out = RunFolder.existing(args.run), args.out
+    wanted = folder.require_checkpoint(args.step)
     if unused := [word for word in args.overrides if word.partition("=")[0] not in KEYS]:
         raise InputError(f"{unused[0]} would have no effect. export takes {', '.join(KEYS)}.")
-    backbone = facts.load_recipe(str(folder.as_trained(args.step).path), []).model.backbone
+    backbone = facts.load_recipe(str(folder.as_trained(wanted).path), []).model.backbone
     if adapter_for(backbone).has_folders and out.suffix.lower() not in export.SUFFIXES:
         outputs.check_nothing_is_lost(out, export.can_be_made_again)
     else:
         outputs.check(out, export.can_be_made_again, *export.SUFFIXES)
         outputs.check(description_of(out), export.is_a_description)
-    recipe, model, step = trained.load(folder, args.step, args.overrides)
+    recipe, model, step = trained.load(folder, wanted, args.overrides)
     beside = export.write(
         out, recipe, model, step, classifier=args.classifier, checkpoint=folder.checkpoint(step)
     )
     print(f"Wrote step {step} to {out}, with {model.scored_in_words}.")
     print(f"{beside} says how to build and feed the model.")
+    if verdict := best.in_words(folder):
+        print(verdict + "\n--step best exports that checkpoint." * (args.step is None))
     return DONE

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from hpc.errors import InputError
@@ -39,7 +39,7 @@ def check_nothing_is_lost(out: Path, is_replaceable: Callable[[Path], bool]) -> 
 
 
 def is_scores(file: Path) -> bool:
-    return {"format_version", "step", "bank_images"} <= set(json.loads(file.read_bytes()))
+    return {"format_version", "step", "bank_images"} <= _in_any_set(json.loads(file.read_bytes()))
 
 
 def is_features(file: Path) -> bool:
@@ -48,9 +48,13 @@ def is_features(file: Path) -> bool:
 
 
 def is_predictions(file: Path) -> bool:
-    answers = _arrays_in(file) ^ {"names", "labels", "classes"}
-    kinds = {name.removesuffix("_class") for name in answers}
-    return bool(kinds) and kinds <= {"knn", "linear", "classifier"}
+    answers = (_in_any_set(_arrays_in(file)) - {"labels"}) ^ {"names", "classes"}
+    kinds = {name.removesuffix("_class").removesuffix("_pixels") for name in answers}
+    return bool(kinds) and kinds <= {"knn", "linear", "classifier", "right", "true", "predicted"}
+
+
+def _in_any_set(keys: Iterable[str]) -> set[str]:
+    return {key.rpartition("/")[2] for key in keys}
 
 
 def _arrays_in(file: Path) -> set[str]:

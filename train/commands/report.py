@@ -39,11 +39,12 @@ def main(args: argparse.Namespace) -> int:
         return DONE
     folder = RunFolder.existing(args.run)
     outputs.check(out, page.is_ours)
-    trained = folder.as_trained(args.step)
+    step = None if args.step is None else folder.require_checkpoint(args.step)
+    trained = folder.as_trained(step)
     settings = facts.load_recipe(str(trained.path), [*args.overrides, *ON_THE_CPU])
     network = data = None
-    if folder.saved_steps() or args.step is not None:
-        state = loading.read(folder, args.step)
+    if folder.saved_steps():
+        state = loading.read(folder, step)
         network = Network.restored(settings, Bound(device=torch.device("cpu")), state)
     try:
         for path in (settings.data.path, settings.data.val_path):

@@ -27,7 +27,7 @@ from hpc.tasks import launch
 from hpc.tasks.task import ECHO_DELAY_S
 from pipelines.formats import patterns
 from train.commands import arguments
-from train.data import facts, view_backend
+from train.data import facts, scored_sets, view_backend
 from train.data.sets import Data
 from train.distributed import device, flight_recorder, process, world
 from train.distributed.world import World
@@ -66,6 +66,7 @@ def main(args: argparse.Namespace) -> int:
         data = Data.open(
             settings, scoring=settings.eval.enabled, device=bound.device, as_begun=True
         )
+        scored_sets.check_best(settings, data.sets)
         same = settings.shared_settings() | data.identity()
         with world.join(
             settings, place, bound, same=same, attempt=attempt, rendezvous=args.rendezvous
@@ -95,7 +96,8 @@ def main(args: argparse.Namespace) -> int:
 
 def _wait_for_the_data(settings: TrainingRecipe) -> None:
     """The run has trained before, so a path that is missing now is away, and is no mistake."""
-    for path in (settings.data.path, settings.data.val_path if settings.eval.enabled else None):
+    scored = (settings.data, *settings.eval.sets.values()) if settings.eval.enabled else ()
+    for path in (settings.data.path, *(x for each in scored for x in (each.path, each.val_path))):
         if isinstance(path, Path) and not patterns.is_pattern(path):
             patience.patiently(path.stat, path)
 
@@ -110,8 +112,8 @@ def _introduce(data: Data, ranks: World, attempt: Attempt) -> None:
         f"{str(precision).removeprefix('torch.')}, "
         + ("no views." if settings.views.kind == "none" else f"views by {data.backend}.")
     )
-    if settings.eval.enabled and data.val is None:
-        log.info("Skipping evaluation, because data.val_path is not set.")
+    if settings.eval.enabled and not data.sets:
+        log.info("Skipping evaluation, because neither data.val_path nor eval.sets is set.")
     if ranks.rank == 0:
         data_notes.tell(data)
         versions = {"python": platform.python_version(), **dict(sorted(_packages()))}

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hpc.settings import schema
 from hpc.settings.recipe import load
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
@@ -17,7 +18,9 @@ from pipelines.formats import Layout, Split
 from pipelines.pixels import Pixels, as_tuples
 from train.settings.config import Targets
 from train.settings.libraries import Release
+from train.settings.model_config import ModelConfig
 from train.settings.recipe import TrainingRecipe
+from train.settings.teacher import FixedTeacher
 
 FORMAT_VERSION = 1
 SPLITS: tuple[Split, ...] = ("train", "val")
@@ -36,9 +39,11 @@ class RunFacts:
     """What renders the views. Backends round differently, so a run keeps its first one."""
 
     edition: int
+    teacher: FixedTeacher | None
 
     def applied_to(self, recipe: TrainingRecipe) -> TrainingRecipe:
-        recipe = replace(recipe, train=replace(recipe.train, edition=self.edition))
+        train = replace(recipe.train, edition=self.edition)
+        recipe = replace(recipe, train=train, teacher=self.teacher)
         return attached(recipe, pixels=self.pixels, targets=self.targets, release=self.release)
 
     def write(self, folder: RunFolder, choices: Choices) -> None:
@@ -52,6 +57,8 @@ class RunFacts:
             folder.release: asdict(self.release) if self.release else {},
             folder.backend: {"backend": self.backend},
         }
+        if self.teacher:
+            records[folder.teacher] = _teacher_as_json(self.teacher)
         for split, layout in self.layouts.items():
             records[folder.layout(split)] = {"asked": _asked(choices), "layout": layout.as_json()}
         for file, record in records.items():
@@ -83,7 +90,28 @@ def read_facts(run: object, recipe: TrainingRecipe) -> RunFacts | None:
         release=kept,
         backend=backend.get("backend", named),
         edition=measured.get("edition", 1),
+        teacher=_teacher_from(files.read_versioned(folder.teacher, FORMAT_VERSION), recipe),
     )
+
+
+def _teacher_as_json(teacher: FixedTeacher) -> dict[str, Any]:
+    """Where its weights were is left out, since the checkpoints have them."""
+    return {
+        "name": teacher.name,
+        "model": schema.flatten(teacher.model),
+        "release": teacher.model.release and asdict(teacher.model.release),
+        "size": teacher.size,
+        "pixels": asdict(teacher.pixels),
+    }
+
+
+def _teacher_from(stored: dict[str, Any], recipe: TrainingRecipe) -> FixedTeacher | None:
+    if not (stored and recipe.teacher_name):
+        return None
+    release = stored["release"] and files.to_dataclass(Release, stored["release"])
+    model = replace(schema.build(ModelConfig, stored["model"]), release=release)
+    pixels = pixels_from(stored["pixels"])
+    return FixedTeacher(name=stored["name"], model=model, size=stored["size"], pixels=pixels)
 
 
 def _layouts(folder: RunFolder, choices: Choices) -> dict[Split, Layout]:

@@ -15,7 +15,7 @@ from hpc.storage.runfolder import RunFolder
 from pipelines.stores.index import Index
 
 HIDDEN = "(hidden)"
-_KEYS = re.compile(r"data\.(path|val_path|root|images|masks|train_split|val_split)")
+_KEYS = re.compile(r"data\.(path|val_path|root|images|masks|train_split|val_split)|eval\.sets[^=]*")
 _IN_A_NAME = re.compile(rf"({_KEYS.pattern}=).*")
 """A sweep names each run by its settings."""
 
@@ -34,7 +34,11 @@ class Privacy:
         owners = [folder, *map(folder.before_force, folder.forced_steps())]
         lists = (own.index(split) for own in owners for split in ("train", "val"))
         has_trained = any(Index.read(file).is_medical for file in lists if file.exists())
-        return cls(has_trained or any(map(is_of_patients, scores.of_run(folder))))
+        return cls(
+            has_trained
+            or folder.medical.exists()
+            or any(map(is_of_patients, scores.of_run(folder)))
+        )
 
     def hides(self, key: str) -> bool:
         return self.is_needed and bool(_KEYS.fullmatch(key))
@@ -46,6 +50,8 @@ class Privacy:
         def shown(key: str, value: Any) -> Any:
             if self.hides(key) and value:
                 return HIDDEN
+            if isinstance(value, dict):
+                return self.settings(value)
             return self.name(value) if isinstance(value, str) else value
 
         return {key: shown(key, value) for key, value in settings.items()}
@@ -54,15 +60,22 @@ class Privacy:
         return [f"class {number}" for number in range(len(names))] if self.is_needed else names
 
     def score(self, score: scores.Score) -> scores.Score:
+        """It takes one set's scores, or a whole record."""
         if not (self.is_needed and score):
             return score
-        paths = {"train": "data.path", "val": "data.val_path"}
-        shown = {**score, "measured_on": score.get("measured_on", {}) | paths}
-        if details := score.get("details"):
-            shown["details"] = {
-                name: own | {"examples": []} if "examples" in own else own
-                for name, own in details.items()
-            } | {"classes": self.classes(details["classes"])}
+        shown = dict(score)
+        for name, own in scores.by_set(score).items():
+            section = f"eval.sets.{own['set']}" if own["set"] else "data"
+            paths = {"train": f"{section}.path", "val": f"{section}.val_path"}
+            hidden = {"measured_on": own.get("measured_on", {}) | paths}
+            if details := own.get("details"):
+                hidden["details"] = {
+                    key: each | {"examples": []}
+                    if key != "classes" and "examples" in each
+                    else each
+                    for key, each in details.items()
+                } | {"classes": self.classes(details["classes"])}
+            shown |= scores.in_set(name, hidden)
         return shown
 
 

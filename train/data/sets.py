@@ -14,21 +14,20 @@ from numpy.typing import NDArray
 from hpc.errors import InputError
 from hpc.state import user_code
 from hpc.storage.runfolder import RunFolder
-from pipelines.config import Backend, Location
+from pipelines.config import Backend
 from pipelines.formats import Split, stores
 from pipelines.loader import Loader
 from pipelines.plan import BLOCK_SIZE, Plan, shuffled
 from pipelines.reading import holding_out, staging
-from pipelines.reading.sources import open_source
 from pipelines.reading.staging import staged
 from pipelines.rendering.finishing import Transform
 from pipelines.stores.index import Index
 from pipelines.stores.interface import Source
 from pipelines.stores.subset import Subset, whole_of
-from pipelines.stores.tiles.listed import UNREADABLE
-from pipelines.stores.tiles.source import Tiles
-from train.data import facts, recognition, settling, targets, view_backend
+from train.data import facts, recognition, scored_sets, settling, targets, view_backend
 from train.data.facts import RunFacts
+from train.data.scored_sets import ScoredSet
+from train.data.splits import open_splits
 from train.distributed.world import World
 from train.settings.recipe import TrainingRecipe
 
@@ -43,6 +42,8 @@ class Data:
     """The lists of images that the run folder does not have yet."""
 
     sides: holding_out.Sides | None = None
+    sets: tuple[ScoredSet, ...] = ()
+    """All that is scored. If there is a `val`, its set comes first."""
 
     @classmethod
     def open(
@@ -53,41 +54,38 @@ class Data:
 
         The paths are read as they are now. With `as_begun`, a run's own lists and layouts are used.
         """
-        new_indexes: dict[Split, Index] = {}
-
-        def opened(location: Location, split: Split) -> Source:
-            kept = recognition.as_begun(recipe, location, split) if as_begun else None
-            source = kept or open_source(location, split, recipe.choices_for(split), recipe.run)
-            if isinstance(source, Tiles):
-                _check_readable(source, location, recipe)
-            if source.files and not kept:
-                new_indexes[split] = source.files.index
-            return source
-
-        train, val, sides = opened(recipe.data.path, "train"), None, None
-        if recipe.data.val_fraction:
-            choices, earlier = recipe.choices_for("train"), settling.sides_of(recipe)
-            parts, sides = holding_out.divide(train, recipe.data, choices, recipe.run, earlier)
-            train, val = parts["train"], parts["val"] if scoring else None
-        elif scoring and (location := recipe.data.validation):
-            val = opened(location, "val")
-            _check_the_two_paths(recipe, train, val)
+        splits = open_splits(recipe, scoring=scoring, as_begun=as_begun)
+        train, val = splits.train, splits.val
         recipe = settling.measured(recipe, train)
-        if val is not None or recipe.train.supervised:
-            _check_labelled(recipe, train, val)
         if recipe.train.supervised:
+            scored_sets.check_labelled(recipe, "data.path", train)
             recipe = facts.attached(recipe, targets=targets.measure(train, recipe))
             train = _labelled_share(train, recipe)
-        if val is not None:
-            _check_comparable(recipe, train, val)
-        backend = view_backend.choose(recipe, device)
+        sets = [] if val is None else [scored_sets.of(recipe, train, val)]
+        sets += map(scored_sets.open_named, recipe.for_each_set() if scoring else ())
         return cls(
             recipe=recipe,
-            backend=backend,
+            backend=view_backend.choose(recipe, device),
             train=train,
             val=val,
-            new_indexes=new_indexes,
-            sides=sides,
+            new_indexes=splits.new_indexes,
+            sides=splits.sides,
+            sets=tuple(sets),
+        )
+
+    @classmethod
+    def of_named_sets(cls, recipe: TrainingRecipe, device: torch.device) -> "Data":
+        """Open `eval.sets` alone. A model that has seen no images yet is fitted to the first."""
+        first = recipe.for_each_set()[0]
+        with first.with_its_keys():
+            source = open_splits(first, scoring=False).train
+            if recipe.views.pixels.asked is None:
+                recipe = replace(recipe, data=first.data)
+            recipe = settling.measured(recipe, source)
+        sets = tuple(map(scored_sets.open_named, recipe.for_each_set()))
+        backend = view_backend.choose(recipe, device)
+        return cls(
+            recipe=recipe, backend=backend, train=source, val=None, new_indexes={}, sets=sets
         )
 
     @property
@@ -103,6 +101,7 @@ class Data:
             release=recipe.model.release,
             backend=self.backend,
             edition=recipe.train.edition,
+            teacher=recipe.teacher,
         )
 
     def as_on_rank_zero(self, world: World) -> "Data":
@@ -137,7 +136,8 @@ class Data:
 
         train, val = copy_of(self.train), self.val and copy_of(self.val)
         world.wait()
-        return replace(self, train=train, val=val)
+        sets = (x if x.name or not val else replace(x, train=train, val=val) for x in self.sets)
+        return replace(self, train=train, val=val, sets=tuple(sets))
 
     def record(self, folder: RunFolder) -> None:
         """Write what the run needs to go on with the same data."""
@@ -147,6 +147,8 @@ class Data:
             self.sides.write(folder.sides)
         for split, index in self.new_indexes.items():
             index.copy_to(folder.index(split))
+        if any(each.is_medical for each in self.sets):
+            folder.medical.touch()
         recognition.record(folder, self.recipe, self.train)
 
     def staged_copies(self) -> list[str]:
@@ -183,6 +185,9 @@ class Data:
 
     def identity(self) -> dict[str, str]:
         sources = {"the list of images": self.train, "the list of validation images": self.val}
+        for each in (each for each in self.sets if each.name):
+            sources[f"eval.sets.{each.name}.path"] = each.train
+            sources[f"eval.sets.{each.name}.val_path"] = each.val
         read = [(each.images, each.labels) for each in self.facts.layouts.values()]
         return {"the arrays that are read": str(read)} | {
             name: f"{len(source)} files ({source.fingerprint()})" if source else "none"
@@ -212,81 +217,6 @@ def loader_for(
 def transform_of(recipe: TrainingRecipe) -> Transform | None:
     name = recipe.views.transform
     return user_code.load("views.transform", name, recipe.run) if name else None
-
-
-def renumbered(source: Source, known: Sequence[str]) -> tuple[list[str], NDArray[np.int64]]:
-    """Return the known classes followed by any others, and the source's labels among those."""
-    exact = set(known)
-    by_number = {int(name): name for name in known if name.isdecimal()}  # 7 is the folder 07.
-    own = [
-        by_number.get(int(name), name) if name.isdecimal() and name not in exact else name
-        for name in source.classes
-    ]
-    classes = list(dict.fromkeys([*known, *own]))
-    place = {name: number for number, name in enumerate(classes)}
-    numbers = np.array([*(place[name] for name in own), -1], np.int64)
-    return classes, numbers[source.labels]
-
-
-def _check_readable(source: Tiles, location: Location, recipe: TrainingRecipe) -> None:
-    """A file that can't be opened has no tiles, and so would never count as bad later."""
-    if source.unreadable > recipe.data.max_bad_fraction:
-        example = source.remarks.left_out[UNREADABLE]["example"]
-        raise InputError(
-            f"{source.unreadable:.0%} of the files of {location} are bad, such as {example}.\n"
-            "Repair them, or raise data.max_bad_fraction."
-        )
-
-
-def _check_labelled(recipe: TrainingRecipe, train: Source, val: Source | None) -> None:
-    for key, source in (("data.path", train), ("data.val_path", val)):
-        if source is not None and not source.classes:
-            raise recipe.no_labels(key, source.remarks.why_unlabelled(source.name(0)))
-
-
-def _check_the_two_paths(recipe: TrainingRecipe, train: Source, val: Source) -> None:
-    data = recipe.data
-    firsts = {each.layout.first_label for each in (train, val) if each.layout}
-    if firsts >= {0, 1}:
-        raise InputError(
-            "the labels of one path count from 1, and those of the other may count from 0.\n"
-            "Set data.first_label to 1 or to 0."
-        )
-    if not data.group_by:
-        holding_out.refuse_shared_patients(train, val)
-    elif data.group_by != "none" and data.val_path:
-        trained, scored = (
-            {*holding_out.groups_of(source, path, split, recipe.choices_for(split), recipe.run)}
-            for split, source, path in zip(
-                facts.SPLITS, (train, val), (data.path, data.val_path), strict=True
-            )
-        )
-        if shared := sorted(trained & scored):
-            raise InputError(
-                f"data.path and data.val_path share {len(shared):,} of the groups of "
-                f"data.group_by={data.group_by}, such as {shared[0] or 'the top folder'}.\n"
-                "Divide the groups between them, or let data.val_fraction do so."
-            )
-
-
-def _check_comparable(recipe: TrainingRecipe, train: Source, val: Source) -> None:
-    if not (recipe.train.supervised or recipe.choices_for("train").as_stored):
-        targets.check_that_they_are_classes(train, recipe)
-    kind, classes = recipe.train.targets.kind, renumbered(val, train.classes)[0]
-    if kind != "class":
-        values = targets.table(val.classes, recipe.train.targets)
-        if kind == "regression":
-            targets.refuse_strays(val, values)
-    elif len(train.classes) == 1:
-        raise recipe.one_class(train.classes[0])
-    has_strangers = len(classes) > len(train.classes)
-    has_only_strangers = len(classes) == len(train.classes) + len(val.classes)
-    if (kind == "class" and has_only_strangers) or (kind == "binary" and has_strangers):
-        raise InputError(
-            f"data.val_path has {'no class of' if has_only_strangers else 'other labels than'} "
-            f"data.path. It has {', '.join(val.classes[:3])}, "
-            f"and data.path has {', '.join(train.classes[:3])}."
-        )
 
 
 def _labelled_share(source: Source, recipe: TrainingRecipe) -> Source:

@@ -4,24 +4,37 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hpc.errors import InputError
 from hpc.storage import files
 from hpc.storage.runfolder import RunFolder
-from pipelines.config import asked_of
+from pipelines.config import ViewsConfig, asked_of
 from pipelines.pixels import Pixels
 from pipelines.reading import measuring, outliers
 from pipelines.reading.holding_out import Sides
+from pipelines.rendering.views import statistics
 from pipelines.stores.interface import Source
-from train.data import facts
+from train.data import facts, named_models
 from train.encoders import released
 from train.encoders.libraries import adapter_for
 from train.settings.libraries import Release
 from train.settings.model_config import ModelConfig
 from train.settings.recipe import TrainingRecipe
+from train.settings.teacher import FixedTeacher
 
 
 def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
     """Attach what the images are like: as the run has kept it, or else as measured on `source`."""
-    recipe, views = facts.with_kept(recipe), recipe.views
+    recipe = _with_pixels(facts.with_kept(recipe), source)
+    if recipe.teacher or not recipe.teacher_name:
+        return recipe
+    try:
+        return replace(recipe, teacher=_teacher_of(recipe.teacher_name, recipe.views))
+    except InputError as error:
+        raise type(error)(f"method.teacher: {error}") from None
+
+
+def _with_pixels(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
+    views = recipe.views
     if recipe.views.pixels.asked == asked_of(recipe.data, views):
         return facts.attached(recipe, release=recipe.model.release or _release_of(recipe))
     pixels, release = measuring.measure(source, recipe.data, views), recipe.model.release
@@ -34,6 +47,38 @@ def measured(recipe: TrainingRecipe, source: Source) -> TrainingRecipe:
         mean, std = (() if isinstance(each, str) else each for each in (views.mean, views.std))
         release = replace(release, mean=[*(mean or release.mean)], std=[*(std or release.std)])
     return facts.attached(recipe, facts.with_statistics_of(release, pixels), release=release)
+
+
+def _teacher_of(name: str, student: ViewsConfig) -> FixedTeacher:
+    """A teacher of photos is fitted to other bands as first weights are, and gets the student's."""
+    run, step = RunFolder.holding(Path(name)) or (None, None)
+    found = named_models.named(str(run.path) if run else name, [], step)
+    own = found.settings
+    if not (found.folder or own.model.first_weights):
+        raise InputError(
+            f"{name} has no trained weights. Name a released model, a run or an export."
+        )
+    release = own.model.release or _release_of(own)
+    own = facts.attached(own, facts.with_statistics_of(release, own.views.pixels), release=release)
+    if {own.views.kind, student.kind} & {"foveated", "none"}:
+        raise InputError("both it and the student must take crops, as views.kind=simclr gives.")
+    pixels, theirs = own.views.pixels, student.pixels
+    reads = [(each.kind, each.dtype, each.channels, each.per_image) for each in (pixels, theirs)]
+    if not pixels.are_photos and reads[0] != reads[1]:
+        raise InputError(
+            f"{name} takes the bands {list(pixels.channels)} of {pixels}, and this run "
+            f"{list(theirs.channels)} of {theirs}.\nSet the same data.channels and data.range."
+        )
+    shown = student if pixels.are_photos and not theirs.are_photos else own.views
+    mean, std = (tuple(x / 255 for x in each) for each in statistics(shown))
+    return FixedTeacher(
+        name=name,
+        model=replace(own.model, weights_part=None) if found.folder else own.model,
+        size=own.views.scored.size,
+        pixels=replace(shown.pixels, mean=mean, std=std),
+        run=Path(name) if found.folder else None,
+        network=own.eval.network,
+    )
 
 
 def sides_of(recipe: TrainingRecipe) -> Sides | None:

@@ -1,4 +1,4 @@
-"""What a supervised run predicts: a class, yes or no, several tags, or numbers.
+"""What is predicted from an image: a class, yes or no, several tags, or numbers.
 
 A source gives every label as text, and a list as JSON. This turns that text into numbers.
 """
@@ -107,26 +107,20 @@ def likely_kind(source: Source, recipe: TrainingRecipe) -> TargetKind:
         return "regression"
     if values and len(labels) > 2 and not _are_classes(values, source):
         raise _question(labels, "regression", "class")
-    return "binary" if len(labels) == 2 and recipe.views.kind == "none" else "class"
+    if _are_tags(labels):
+        return "multilabel"
+    has_one_output = len(labels) == 2 and recipe.views.kind == "none" and recipe.needs_labels
+    return "binary" if has_one_output else "class"
 
 
-def check_that_they_are_classes(source: Source, recipe: TrainingRecipe) -> None:
-    """kNN and the linear probe would take each different number for a class."""
-    with contextlib.suppress(_UnknownTarget):
-        if recipe.train.target == "class" or likely_kind(source, recipe) != "regression":
-            return
-    raise InputError(
-        f"scores need classes, but the labels are numbers such as {in_words(source.classes)}.\n"
-        "If they are classes, set train.target=class. If not, choose others with data.labels."
-    )
-
-
-class _UnknownTarget(InputError):
-    """Numbers may be classes, or they may be amounts."""
+def _are_tags(labels: Sequence[str]) -> bool:
+    """Whether labels such as `cloud;rain` combine a few tags, which also come in other places."""
+    parts = [[tag.strip() for tag in re.split("[;|]", label)] for label in labels]
+    return bool({own[0] for own in parts} & {tag for own in parts for tag in own[1:]} - {""})
 
 
 def _question(labels: Sequence[str], *kinds: TargetKind) -> InputError:
-    return _UnknownTarget(
+    return InputError(
         f"the labels are numbers such as {in_words(labels)}, which may be amounts or not.\n"
         f"Set train.target to {' or to '.join(kinds)}."
     )

@@ -1,5 +1,6 @@
 """A model's blocks, which are the units that are recomputed, compiled and sharded one by one."""
 
+import itertools
 from collections.abc import Iterator
 
 from torch import nn
@@ -12,6 +13,14 @@ def blocks_in(model: nn.Module) -> list[nn.Module]:
     modules itself. So a stage is no block, and neither is one layer of an MLP.
     """
     return list(dict.fromkeys(_blocks_below(model)))
+
+
+def freeze_all_but_the_last(encoder: nn.Module, count: int) -> None:
+    """Only the last blocks and what follows them stay trained. With no more blocks, all does."""
+    if len(blocks := blocks_in(encoder)) > count:
+        for module in itertools.takewhile(lambda x: x is not blocks[-count], encoder.modules()):
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(False)
 
 
 def class_of(module: nn.Module) -> type:

@@ -103,7 +103,7 @@ class Learner:
             outputs = (
                 chunked.outputs(self._method) if config.chunks > 1 else forward(inputs, places)
             )
-            metrics = self._method.loss(outputs, labels, self._now(lr))
+            metrics = self._method.whole_loss(outputs, labels, self._now(lr))
             # The ranks take the mean of their gradients, and the parts of the loss need their sum.
             scaled = self._updater.scaler.scale(metrics["loss"] * world.size)
             if config.chunks == 1:

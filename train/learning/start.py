@@ -48,16 +48,8 @@ def learner(recipe: TrainingRecipe, data: Data, folder: RunFolder, world: World)
 
 
 def _load_first_weights(world: World, method: Method) -> None:
-    recipe = method.recipe
-    if not recipe.model.first_weights:
-        return
-    read = partial(weights.read, recipe.model, recipe.eval.network)
-    if recipe.train.is_sharded:  # Each rank maps the file, and so holds none of it.
-        found = read(world)
-    else:
-        found = world.from_rank_zero(read() if world.rank == 0 else {})
-    part = weights.load_into(method, found)
-    log.info(f"Starting from the weights {recipe.model.first_weights}{part}.")
+    for line in weights.give_first_weights(method, world):
+        log.info(line)
 
 
 def _record(folder: RunFolder, data: Data, learner: Learner, learning: dict[str, object]) -> None:

@@ -16,10 +16,12 @@ from hpc.errors import InputError, SettingError
 from hpc.settings import schema
 from train.distributed import collectives
 from train.encoders import vit
+from train.encoders.blocks import freeze_all_but_the_last
 from train.encoders.encoder import Start
 from train.encoders.layers import Teacher, encode
 from train.encoders.libraries import adapter_for, transformer_in
 from train.encoders.tokens import Transformer
+from train.methods.anchor import Anchor
 from train.settings.config import Role
 from train.settings.recipe import TrainingRecipe
 
@@ -154,6 +156,26 @@ class Method(nn.Module, ABC):
                 raise InputError(f"{key} has a size of {size}, which gives other features.")
         if recipe.train.freeze_encoder:
             self.encoder.requires_grad_(False)
+        elif recipe.train.last_blocks:
+            freeze_all_but_the_last(self.encoder, recipe.train.last_blocks)
+        self.anchor = Anchor(self.encoder) if recipe.train.anchor else None
+
+    def __call__(self, batch: Batch) -> Outputs:
+        outputs: Outputs = super().__call__(batch)
+        if self.anchor is None:
+            return outputs
+        return outputs | {"anchor": self.anchor(batch.views, outputs["features"])}
+
+    def whole_loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
+        """Return the metrics of `loss`, with the term of `train.anchor` added."""
+        metrics = self.loss(outputs, labels, step)
+        if self.anchor is None:
+            return metrics
+        moved = step.mean(outputs["anchor"])
+        return metrics | {
+            "loss": metrics["loss"] + self.recipe.train.anchor * moved,
+            "anchor": moved,
+        }
 
     @property
     def network(self) -> Role:
@@ -171,7 +193,9 @@ class Method(nn.Module, ABC):
             return self.encoder
         if not self.teachers:
             name = self.recipe.train.objective
-            raise InputError(f"train.objective={name} has no teacher. Set eval.network=student.")
+            raise InputError(
+                f"train.objective={name} has no teacher to score. Set eval.network=student."
+            )
         return self.teachers[0].encoder
 
     @property

@@ -5,8 +5,7 @@ import tempfile
 from pathlib import Path
 
 from hpc.process import heartbeat
-from hpc.state import scores
-from hpc.storage import files
+from hpc.state import best, comparing
 from hpc.storage.runfolder import RunFolder
 from train.checkpoints import export, trained
 from train.data.sets import Data
@@ -23,14 +22,10 @@ def wrap_up(
 ) -> None:
     assert monitor.journal
     recipe = data.recipe
-    kept = scores.of_run(folder)
-    last = (files.read_json(folder.scores) or {}) if learner.step in monitor.scores else {}
-    alike = (
-        each for each in kept if each["step"] == 0 and scores.basis(each) == scores.basis(last)
-    )
-    if "linear_top1" in last and "linear_top1" in (first := next(alike, {})):
-        gain = 100 * (last["linear_top1"] - first["linear_top1"])
-        log.info(f"Linear accuracy changed by {gain:+.1f} points from step 0.")
+    if recipe.eval.sets and (table := comparing.of_run(folder)):
+        log.info("\n".join(["", *table.lines()]))
+    if verdict := best.in_words(folder):
+        log.info(verdict)
 
     with tempfile.TemporaryDirectory(prefix="simclr-hpc-") as scratch:
         try:

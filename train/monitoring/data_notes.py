@@ -9,7 +9,9 @@ from pipelines.reading import measuring
 from pipelines.stores.interface import Source
 from pipelines.stores.tiles.source import Tiles
 from train.data import targets
+from train.data.scored_sets import ScoredSet
 from train.data.sets import Data
+from train.settings.recipe import TrainingRecipe
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ def tell(data: Data) -> None:
         log.info(f"data.val_fraction holds out {len(data.sides.held_out):,} more {what}{by}.")
     elif data.val is not None:
         tell_of("data.val_path", data.val, views, "val")
+    for each in (each for each in data.sets if each.name):
+        tell_of_a_set(each, data.recipe)
     if not pixels.are_photos:
         taken = f", of which the model gets {pixels.count}" * (pixels.count != pixels.bands)
         log.info(f"The data is {pixels}{taken}.")
@@ -45,9 +49,20 @@ def tell(data: Data) -> None:
             log.info(f"Each batch draws on {data.plan().lanes} of the store's chunks.")
 
 
-def tell_of(key: str, source: Source, views: ViewsConfig, split: Split = "train") -> None:
+def tell_of_a_set(scored: ScoredSet, recipe: TrainingRecipe) -> None:
+    key, own = f"eval.sets.{scored.name}", scored.as_shown(recipe).views
+    is_held_out = recipe.eval.sets[scored.name].val_fraction
+    tell_of(key, scored.val, own, "train" if is_held_out else "val", section=key)
+    scaled = f" It is measured apart, as {scored.pixels}." if scored.pixels else ""
+    log.info(f"{key} has {len(scored.val):,} images to score, as {scored.targets.kind}.{scaled}")
+
+
+def tell_of(
+    key: str, source: Source, views: ViewsConfig, split: Split = "train", section: str = "data"
+) -> None:
     if source.layout:
-        log.info(f"{key} is read as {shlex.join(source.layout.as_keys(split))}")
+        keys = (section + each.removeprefix("data") for each in source.layout.as_keys(split))
+        log.info(f"{key} is read as {shlex.join(keys)}")
     if isinstance(source, Tiles):
         some = f" An epoch takes {len(source):,} of them." * (len(source) < source.tiles)
         files = f"{len(source.chosen):,} file{'s' * (len(source.chosen) > 1)}"

@@ -14,7 +14,7 @@ import torch
 
 from hpc.process import heartbeat, logs
 from hpc.scheduler import gpu_types
-from hpc.state.scores import keep
+from hpc.state.scores import by_set, keep, of_run
 from hpc.storage.patience import patiently
 from hpc.storage.runfolder import RunFolder
 from pipelines.loader import Batch
@@ -24,7 +24,7 @@ from train.distributed.collectives import sum_over_ranks
 from train.distributed.world import World
 from train.evaluation import health
 from train.evaluation.online_probe import LABELLED
-from train.evaluation.scoring import Scores
+from train.evaluation.scoring import Scores, in_words
 from train.learning import profiling
 from train.learning.learner import Learner, Metrics
 from train.monitoring.metrics_log import MetricsLog
@@ -111,6 +111,10 @@ class Monitor:
         self.scores[step] = {"step": step, **scores.summary, "eval_s": round(took_s, 2)}
         if self.journal:
             self._unwritten_scores = scores.record(step)
+            earlier = of_run(self._folder)
+            for own in by_set(self._unwritten_scores).values():
+                for line in in_words(own, earlier):
+                    log.info(line)
             self.journal.append(self.scores[step])
             with contextlib.suppress(OSError):
                 self.write_results()

@@ -88,7 +88,7 @@ def _step(
     inputs = Inputs(groups, labels[part])
     now = Step(number=0, total=1, epoch=0, lr=0, peak_lr=1, batch_size=config.batch_size, seed=0)
     if config.chunks == 1:
-        network.model.loss(forward(0, inputs, places), labels, now)["loss"].backward()
+        network.model.whole_loss(forward(0, inputs, places), labels, now)["loss"].backward()
         return meter.flop * config.batch_size // images
 
     with torch.no_grad():
@@ -97,7 +97,7 @@ def _step(
             for name, x in forward(0, inputs, places).items()
         }
     meter.flop = 0
-    network.model.loss(whole, labels, now)["loss"].backward()
+    network.model.whole_loss(whole, labels, now)["loss"].backward()
     of_the_loss, meter.flop = meter.flop, 0
     pairs = [(x, whole[name].grad) for name, x in forward(0, inputs, places).items()]
     network.parallel.backward((x, d[part]) for x, d in pairs if x.requires_grad and d is not None)

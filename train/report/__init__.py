@@ -1,6 +1,6 @@
 """report.html: one page about a run. This gathers its content, and `templates/` lays it out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +9,17 @@ import torch
 from hpc.errors import Problem
 from hpc.process import logs
 from hpc.settings import recipe
-from hpc.state import overview
-from hpc.state.live_status import ACCURACIES, headline_scores
-from hpc.state.scores import basis_in_words, left_out_in_words, of_run
+from hpc.state import best, comparing, intervals, overview
+from hpc.state.metric_names import ACCURACIES, TITLES, headline_keys, headline_scores
+from hpc.state.scores import Score, basis_in_words, by_set, left_out_in_words, of_run
 from hpc.storage import files, history
 from hpc.storage.runfolder import RunFolder
 from pipelines import pictures
-from pipelines.stores.interface import Source
 from train.checkpoints import weights
 from train.data.privacy import Privacy
 from train.data.sets import Data
 from train.network import Network
-from train.report import charts, neighbours, page
+from train.report import charts, neighbours, page, sets_shown
 
 PACKAGES = ("python", "torch", "nvidia-dali", "nvidia_dali", "opencv", "numpy", "pillow", "timm")
 
@@ -29,51 +28,51 @@ def write(
     out: Path, folder: RunFolder, data: Data | None, network: Network | None, threads: int
 ) -> dict[str, str]:
     """Write the report, and return its charts as SVG, by name."""
-    has_patients = data and any(each and each.is_medical for each in (data.train, data.val))
+    has_patients = data and (data.train.is_medical or any(each.is_medical for each in data.sets))
     privacy = Privacy(True) if has_patients else Privacy.of(folder.path)
     data = None if privacy.is_needed else data  # A name may be burnt into the pixels.
     lines = history.sample(folder.metrics)[0]
-    scores = privacy.score(files.read_json(folder.scores) or {})
-    details = scores.get("details", {})
+    record = privacy.score(files.read_json(folder.scores) or {})
+    sets = [sets_shown.of(score, data) for score in by_set(record).values()]
     curves = charts.curves(lines)
     drawn = curves | ({"time": spent} if (spent := charts.time_spent(lines)) else {})
-    content = _pictures(data, network, threads) if data else {}
-    if best := next((name for name in ("classifier", "linear") if name in details), ""):
-        own = details[best]
-        drawn["confusion"] = charts.confusion(own["confusion"], details["classes"])
-        present = [number for number, count in enumerate(own["support"]) if count]
-        content["weakest"] = sorted(present, key=own["f1"].__getitem__)
-        if data and data.val and _are_at_hand(own["examples"], data.val):
-            content["examples"] = own["examples"]
+    for each in (each for each in sets if each.confusion):
+        drawn[f"{each.score['set']}-confusion".lstrip("-")] = each.confusion
     page.write(
         out,
         "run.html",
         title=privacy.name(folder.path.name),
         has_patients=privacy.is_needed,
         status=folder.status(),
-        figures=_figures(folder, lines, scores),
+        figures=_figures(folder, lines, [each.score for each in sets]),
+        compared=comparing.of_run(folder),
+        verdict=best.in_words(folder),
         curves=curves,
         drawn=drawn,
         data=data,
-        scores=scores,
-        details=details,
-        best=best,
+        sets=sets,
         every_score=[*map(privacy.score, of_run(folder))],
         versions=_versions(folder),
         recipe=recipe.dump_to_share(recipe.load(str(folder.as_trained().path)), privacy.settings),
-        headline_scores=headline_scores,
+        headlines=_headlines,
         measured=lambda each: basis_in_words(each) + left_out_in_words(each),
-        **content,
+        **_pictures(data, network, threads) if data else {},
     )
     return drawn
 
 
-def _figures(folder: RunFolder, lines: charts.Lines, scores: Mapping[str, Any]) -> dict[str, str]:
+def _headlines(score: Score) -> str:
+    shown = (f"{TITLES[x]} {intervals.with_its_interval(score, x)}" for x in headline_keys(score))
+    return ", ".join(shown) + ", which chose the checkpoint" * ("chose_checkpoint" in score)
+
+
+def _figures(folder: RunFolder, lines: charts.Lines, scores: list[Score]) -> dict[str, str]:
     """Return the figures at the top of the page, by their names."""
     status, trained = folder.status(), [line for line in lines if "loss" in line]
     figures = {
-        title + " top-1" * (title in ACCURACIES.values()): value
-        for title, value in headline_scores(scores).items()
+        f"{score['set']} {title}".lstrip() + " top-1" * (title in ACCURACIES.values()): value
+        for score in scores
+        for title, value in headline_scores(score).items()
     }
     if trained:
         seconds = charts.seconds_spent(lines)
@@ -90,14 +89,6 @@ def _figures(folder: RunFolder, lines: charts.Lines, scores: Mapping[str, Any]) 
     if hours := overview.gpu_hours(status):
         figures["GPU hours"] = f"{hours:,.2f}"
     return figures
-
-
-def _are_at_hand(examples: list[dict[str, Any]], source: Source) -> bool:
-    """The scores may be of other images than data.val_path has now."""
-    return all(
-        each["image"] < len(source) and each.get("name") in (None, source.name(each["image"]))
-        for each in examples
-    )
 
 
 def _pictures(data: Data, network: Network | None, threads: int) -> dict[str, Any]:

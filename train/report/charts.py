@@ -1,6 +1,7 @@
 """The report's charts, as SVG."""
 
 import io
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from hpc.process import logs
+from hpc.state.scores import in_set
 
 Lines = Sequence[Mapping[str, Any]]
 
@@ -28,8 +30,19 @@ CURVES = {
         "linear_top1": "linear",
         "top1": "validation",
     },
-    "precision and recall": {"average_precision": "average precision", "f1": "F1"},
-    "error": {"mae": "mean absolute", "rmse": "root mean square"},
+    "precision and recall": {
+        "average_precision": "average precision",
+        "f1": "F1",
+        "knn_average_precision": "kNN AP",
+        "linear_average_precision": "linear AP",
+    },
+    "error": {
+        "mae": "mean absolute",
+        "rmse": "root mean square",
+        "knn_rmse": "kNN RMSE",
+        "linear_rmse": "linear RMSE",
+    },
+    "masks": {"miou": "mIoU", "pixel_accuracy": "pixel accuracy"},
     "effective rank": {"effective_rank": "features", "projection_rank": "projections"},
     "spread": {"feature_spread": "features", "projection_spread": "projections"},
     "images a second": {"images_per_s": ""},
@@ -39,16 +52,14 @@ CURVES = {
 
 def curves(lines: Lines) -> dict[str, str]:
     restarts = [line["step"] for line in lines if "startup_s" in line][1:]
-    drawn = {}
-    for title, series in CURVES.items():
-        axes = _axes(title, 3.7, 2.5)
-        for key, label in series.items():
-            if points := [(line["step"], line[key]) for line in lines if key in line]:
-                axes.plot(
-                    *thinned(points), "o-" if len(points) < 20 else "-", label=label, lw=1.2, ms=4
-                )
-        if not axes.lines:
+    keys, drawn = {key for line in lines for key in line}, {}
+    sets = sorted({key.rpartition("/")[0] for key in keys})
+    for name, (title, series) in itertools.product(sets, CURVES.items()):
+        if not (labels := {key: x for key, x in in_set(name, series).items() if key in keys}):
             continue
+        axes = _axes(title := f"{name} {title}".lstrip(), 3.7, 2.5)
+        for key, label in labels.items():
+            _plot(axes, [line for line in lines if key in line], key, label)
         if len(axes.lines) > 1:
             axes.legend(frameon=False, fontsize=7)
         for step in restarts:
@@ -57,6 +68,15 @@ def curves(lines: Lines) -> dict[str, str]:
         axes.set_ylim(bottom=None if title == "loss" else 0)
         drawn[title.replace(" ", "-")] = _svg(axes)
     return drawn
+
+
+def _plot(axes: Axes, lines: Lines, key: str, label: str) -> None:
+    """A score's 95% interval is a band around it."""
+    points = thinned([(line["step"], line[key]) for line in lines])
+    (curve,) = axes.plot(*points, "o-" if len(lines) < 20 else "-", label=label, lw=1.2, ms=4)
+    ends = ("step", f"{key}_low", f"{key}_high")
+    if band := [[line[each] for each in ends] for line in lines if ends[1] in line]:
+        axes.fill_between(*np.transpose(band), color=curve.get_color(), alpha=0.15, lw=0)
 
 
 def seconds_spent(lines: Lines) -> dict[str, float]:
@@ -112,6 +132,12 @@ def colors(count: int) -> list[str]:
     palette = matplotlib.colormaps["tab10" if count <= 10 else "viridis"]
     places = range(count) if count <= 10 else np.linspace(0, 0.95, count)
     return [to_hex(palette(place)) for place in places]
+
+
+def class_colors(count: int) -> list[str]:
+    return [
+        to_hex(matplotlib.colormaps["tab20"](2 * at % 20 + at // 10 % 2)) for at in range(count)
+    ]
 
 
 def overlaid(title: str, series: Sequence[tuple[Any, str]]) -> str:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from hpc.settings import private
-from hpc.state import live_status, overview, scores
+from hpc.state import comparing, metric_names, overview, scores
+from hpc.state.metric_names import TITLES
 from hpc.state.overview import Row, as_text
 from hpc.storage import history
 from hpc.storage.runfolder import RunFolder
@@ -26,9 +27,9 @@ SEED = "run.seed"
 MOST_SETTINGS = 12
 CURVES = {
     "loss": "loss", "online_top1": "online probe", "knn_top1": "kNN", "linear_top1": "linear probe",
-    "top1": "validation accuracy", "effective_rank": "effective rank", "lr": "learning rate",
+    "top1": "validation accuracy", "miou": "mIoU", "effective_rank": "effective rank",
+    "lr": "learning rate",
 }  # fmt: skip
-_TITLES = live_status.ACCURACIES | {"average_precision": "average precision", "rmse": "RMSE"}
 
 
 def write(out: Path, top: Path, folders: Sequence[RunFolder]) -> None:
@@ -47,6 +48,9 @@ def write(out: Path, top: Path, folders: Sequence[RunFolder]) -> None:
         "sweep.html",
         title=top.absolute().name,
         rows=rows,
+        compared=comparing.of_runs(
+            {row.name: row.folder for row in rows if row.folder}, scores.baselines(top)
+        ),
         on_disk=overview.in_units(sum(row.size for row in rows)),
         legend=overview.legend(rows),
         has_letters=has_letters,
@@ -89,7 +93,7 @@ def _without_seed(row: Row) -> str:
 
 def _runs(rows: Sequence[Row], colors: dict[str, str], has_letters: bool) -> Table:
     keys = list(dict.fromkeys(key for row in rows for key in row.settings))
-    found = [live_status.headline_scores(row.score or {}) for row in rows]
+    found = [metric_names.headline_scores(row.score or {}) for row in rows]
     titles = list(dict.fromkeys(title for own in found for title in own))
 
     def cells(row: Row, own: dict[str, str]) -> Iterator[object]:
@@ -110,11 +114,14 @@ def _runs(rows: Sequence[Row], colors: dict[str, str], has_letters: bool) -> Tab
 
 def _over_seeds(groups: dict[Group, list[Row]], colors: dict[str, str]) -> Table:
     scored = {key: own for key, own in groups.items() if key[1]}
-    keys = [key for key in _TITLES if any(key in (own[0].score or {}) for own in scored.values())]
+    keys = [
+        x for x in metric_names.MAIN if any(x in (own[0].score or {}) for own in scored.values())
+    ]
+    keys.sort(key=list(TITLES).index)
 
     def spread(own: list[Row], key: str) -> str:
         values = [row.score[key] for row in own if row.score and key in row.score]
-        scale, form = (1, ".4g") if key == "rmse" else (100, ".1f")
+        scale, form = (100, ".1f") if metric_names.is_a_share(key) else (1, ".4g")
         mean = f"{scale * statistics.mean(values):{form}}" if values else ""
         return mean + (f" ± {scale * statistics.stdev(values):{form}}" if values[1:] else "")
 
@@ -127,7 +134,7 @@ def _over_seeds(groups: dict[Group, list[Row]], colors: dict[str, str]) -> Table
         own = scored[name, basis, step]
         when = f"{step:,}" + f" ({basis})" * has_letters
         body.append((colors[name], [name, len(own), *(spread(own, key) for key in keys), when]))
-    titles = (_TITLES[key] + " %" * (key != "rmse") for key in keys)
+    titles = (TITLES[key] + " %" * metric_names.is_a_share(key) for key in keys)
     return ["settings", "runs", *titles, "scored at step"], body
 
 
@@ -135,7 +142,7 @@ def _against_settings(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[s
     # A run that is still going has a score from before its end, which says nothing of a setting.
     ended = (row for row in rows if not row.status or row.status.state == "completed")
     alike = [row for row in ended if row.basis == "a"]
-    if not (alike and alike[0].score and (key := scores.main_key(alike[0].score))):
+    if not (alike and alike[0].score and (key := metric_names.main_key(alike[0].score))):
         return
     baselines = {row.name: row.score[key] for row in alike if row.score and not row.folder}
     settings = list(dict.fromkeys(setting for row in alike for setting in row.settings))
@@ -145,7 +152,7 @@ def _against_settings(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[s
             for row in alike
             if row.score and setting in row.settings
         ]
-        yield charts.against(setting, _TITLES[key], points, baselines)
+        yield charts.against(setting, TITLES[key], points, baselines)
 
 
 def _curves(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[str]:
@@ -153,6 +160,8 @@ def _curves(rows: Sequence[Row], colors: dict[str, str]) -> Iterator[str]:
     for row in (row for row in reversed(rows) if row.folder):  # The best is drawn last, on top.
         assert row.folder
         lines, _ = history.sample(row.folder.metrics)
+        if row.score and (name := row.score["set"]):  # Its scores are those of a named set.
+            lines = [x if "loss" in x else scores.by_set(x).get(name, {}) for x in lines]
         for key, title in CURVES.items():
             if own := [line for line in lines if "step" in line and key in line]:
                 if "bank_images" in own[0]:  # Scores that can't be compared get their own chart.

@@ -12,7 +12,7 @@ from hpc.settings.values import Count, NonNegative, Positive, Share, UsersOwn
 
 Objective = Literal[
     "simclr", "supervised", "byol", "mocov3", "simsiam", "vicreg", "barlow", "swav", "dino",
-    "dinov2", "mae", "lejepa",
+    "dinov2", "mae", "lejepa", "distill",
 ]  # fmt: skip
 """The modules of `train.methods`."""
 
@@ -27,12 +27,12 @@ differs."""
 
 Role = Literal["teacher", "student"]
 
-TargetKind = Literal["class", "binary", "multilabel", "regression"]
+TargetKind = Literal["class", "binary", "multilabel", "regression", "masks"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Targets:
-    """What a supervised run predicts. It is measured once, and kept with the run."""
+    """What is predicted from an image. A supervised run measures it once, and keeps it."""
 
     kind: TargetKind = "class"
     names: tuple[str, ...] = ()
@@ -79,13 +79,21 @@ class TrainConfig:
     freeze_encoder: bool = False
     """Train only the head. With `supervised`, this is the linear protocol."""
 
+    last_blocks: Count | None = None
+    """Train only so many of the encoder's last blocks, and what follows them. The backward pass
+    then stops there. Unset: all of the encoder."""
+
+    anchor: NonNegative = 0.0
+    """Holds the features near those of the first weights. This times 1 minus their cosine is added
+    to the loss. It costs a copy of the encoder, and one more forward pass."""
+
     label_fraction: Annotated[float, Interval(gt=0, le=1)] = 1.0
     """With `supervised`, train on this share of each class."""
 
     target: Literal["auto"] | TargetKind = "auto"
-    """What a label is. Without `supervised`, it can only be a `class`. `auto` takes lists of names
-    for `multilabel`, many fractions for `regression`, two classes of rows for `binary`, and names
-    or numbers that count from 0 or 1 for `class`. For other numbers, it must be set."""
+    """What a label is. `auto` takes lists of names for `multilabel`, many fractions for
+    `regression`, two classes of rows for `binary`, and names or numbers that count from 0 or 1 for
+    `class`. For other numbers, it must be set. `masks` are only for scoring."""
 
     split_tags: bool | None = None
     """With `multilabel`, whether a space separates tags, as in `cloud rain`. Unset: only between
@@ -131,9 +139,8 @@ class TrainConfig:
     """Use only GPU algorithms that repeat bit for bit. It costs speed."""
 
     def __post_init__(self) -> None:
-        for key in ("label_fraction", "target", "split_tags", "class_weight"):
-            usual = (getattr(TrainConfig, key), "class")
-            if getattr(self, key) not in usual and not self.supervised:
+        for key in ("label_fraction", "class_weight"):
+            if getattr(self, key) != getattr(TrainConfig, key) and not self.supervised:
                 raise SettingError(key, "is only for train.objective=supervised.")
 
     @property
@@ -231,30 +238,6 @@ class CheckpointConfig:
 
     keep_every_epochs: Count | None = None
     """Also save at each multiple of this epoch, and keep those for good."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalConfig:
-    enabled: bool = True
-    """Score the model at step 0 and at the end: by kNN and a linear probe, or a classifier by its
-    own answers."""
-
-    network: Literal["auto"] | Role = "auto"
-    """Whose encoder is scored, embedded and exported. `auto` is the one that the method's authors
-    evaluate: the teacher for DINO and DINOv2, and the student for the others."""
-
-    every_epochs: Count | None = None
-    """Also score it this often."""
-
-    bank_size: Annotated[int, Ge(2)] = 50_000
-    """The most training images that kNN and the probe learn from during training.
-    `hpc evaluate` takes all, unless you give it this key."""
-
-    batch_size: Count = 256
-    """Views that a rank scores at a time."""
-
-    online_probe: bool = True
-    """Where there are labels, train a linear classifier on detached features as the run goes."""
 
 
 @dataclass(frozen=True, kw_only=True)

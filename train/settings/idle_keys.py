@@ -43,7 +43,7 @@ def _rules(settings: dict[str, Any]) -> Iterator[tuple[object, str, str, Idle]]:
     method, by_method = settings["train.objective"], by("train.objective")
     is_ours = method in METHODS  # A user's own method may read any key.
     yield is_ours and method not in _WITH_TEMPERATURE, "train", "temperature", by_method
-    yield method in ("supervised", "mae"), "model", f"head_layers {_HEAD}", by_method
+    yield method in ("supervised", "mae", "distill"), "model", f"head_layers {_HEAD}", by_method
     has_no_head = is_ours and not settings["model.head_layers"]
     yield has_no_head, "model", _HEAD, by_switch("model.head_layers")
     library, by_backbone = library_of(settings["model.backbone"]), by("model.backbone")
@@ -58,6 +58,7 @@ def _rules(settings: dict[str, Any]) -> Iterator[tuple[object, str, str, Idle]]:
     yield settings["optim.name"] != "lars", "optim", "lr_in_momentum", by("optim.name")
     frozen = by_switch("train.freeze_encoder")
     yield settings["train.freeze_encoder"], "optim", "layer_decay", frozen
+    yield settings["train.freeze_encoder"], "train", "last_blocks anchor", frozen
 
     yield (
         not settings["data.tile_size"],
@@ -67,7 +68,7 @@ def _rules(settings: dict[str, Any]) -> Iterator[tuple[object, str, str, Idle]]:
     )
     is_published = not settings["data.path"].startswith("/")
     has_val = settings["data.val_path"] or settings["data.val_fraction"] or is_published
-    yield not has_val, "eval", "every_epochs", by("data.val_path")
+    yield not (has_val or settings["eval.sets"]), "eval", "every_epochs best", by("data.val_path")
     yield not has_val and method != "supervised", "train", "target", by_method
     yield (
         settings["train.target"] not in ("auto", "multilabel"),
@@ -75,7 +76,12 @@ def _rules(settings: dict[str, Any]) -> Iterator[tuple[object, str, str, Idle]]:
         "split_tags",
         by("train.target"),
     )
-    yield not settings["eval.enabled"], "eval", "every_epochs bank_size", by_switch("eval.enabled")
+    yield (
+        not settings["eval.enabled"],
+        "eval",
+        "every_epochs bank_size best",
+        by_switch("eval.enabled"),
+    )
     yield method == "supervised", "eval", "online_probe", replace(by_method, is_harmless=True)
     in_memory = Idle("data.path", "is kept in memory", is_harmless=True)
     yield is_published and not settings["data.format"], "data", "stage_dir", in_memory

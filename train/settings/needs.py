@@ -61,9 +61,11 @@ def refuse_if_lacking(recipe: TrainingRecipe, image: Contents) -> None:
 
 def _of_keys(recipe: TrainingRecipe) -> Iterator[tuple[str, str]]:
     """Yield each module that a key names, with that key."""
-    for key, name in (("backbone", recipe.model.backbone), ("weights", recipe.model.weights)):
+    names = {"model.backbone": recipe.model.backbone, "model.weights": recipe.model.weights}
+    teacher = recipe.teacher.model.backbone if recipe.teacher else recipe.teacher_name
+    for key, name in (names | {"method.teacher": teacher}).items():
         if (library := library_of(name)) and library.package:
-            yield library.package, f"model.{key}"
+            yield library.package, key
     if recipe.run.command[1:2] in ((), ("checkup",)):  # A job that scores or packs logs nothing.
         yield from ((tracker, "log.trackers") for tracker in recipe.log.trackers)
 
@@ -74,6 +76,8 @@ def _of_data(recipe: TrainingRecipe) -> Iterator[tuple[str, str]]:
     paths: list[tuple[str, Location | None, Split]] = [("data.path", data.path, "train")]
     if recipe.eval.enabled or recipe.run.command:
         paths.append(("data.val_path", data.val_path, "val"))
+        for each in recipe.for_each_set():
+            yield from ((name, f"eval.sets.{each.set_name}") for name, _ in _of_data(each))
     for key, path, split in paths:
         kinds = inputs.kinds_of_files(path, split, recipe.choices_for(split))
         yield from ((name, key) for kind in sorted(kinds) for name in extras.READERS.get(kind, ()))

@@ -3,16 +3,18 @@
 import contextlib
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from hpc import catalog
 from hpc.errors import InputError, MissingPackage, SettingError
 from hpc.settings.config import Idle, Recipe
-from hpc.settings.schema import flatten
+from hpc.settings.schema import NOT_A_KEY, field_types, flatten
 from hpc.storage import checkpoint_files, files
 from hpc.storage.runfolder import RunFolder
 from pipelines import formats
@@ -21,9 +23,11 @@ from pipelines.config import STAGE_VARIABLE, DataConfig, ViewsConfig, asked_of
 from pipelines.formats import Split, inputs, patterns, published
 from pipelines.formats.inputs import QuickCheck
 from train.settings import idle_keys, torchvision_names
-from train.settings.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
+from train.settings.config import CheckpointConfig, LogConfig, OptimConfig, Targets, TrainConfig
+from train.settings.eval_config import EvalConfig, EvalSet
 from train.settings.libraries import hub_hint
 from train.settings.model_config import ModelConfig
+from train.settings.teacher import FixedTeacher
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +49,8 @@ _FREE = (
     "views.eval_crop",
 )
 _NEED_NO_TRIAL = ("convnet", *torchvision_names.NAMES)
-_PATHS = ("data.path", "model.weights")
+_PATHS = ("data.path", "model.weights", "eval.sets")
+_KEY_OF_A_SET = re.compile(rf"(?<![\w/.])(?:data|train)\.({'|'.join(field_types(EvalSet))})\b")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +68,10 @@ class TrainingRecipe(Recipe):
     eval: EvalConfig = field(default_factory=EvalConfig)
     log: LogConfig = field(default_factory=LogConfig)
 
+    teacher: FixedTeacher | None = field(default=None, metadata=NOT_A_KEY)
+    set_name: str = field(default="", metadata=NOT_A_KEY)
+    """In a recipe from `for_each_set`, the name of the set that `data` reads."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.data.device == "cuda" and self.train.device == "cpu":
@@ -71,6 +80,59 @@ class TrainingRecipe(Recipe):
             raise SettingError(
                 "views.kind", "gives one view, and train.objective=simclr needs two."
             )
+        if self.train.supervised and self.train.target == "masks" and not self.set_name:
+            raise SettingError("train.target", "is masks, which are only for scoring.")
+        if (path := Path(os.path.expanduser(os.path.expandvars(self.teacher_name)))).name:
+            absolute = {"teacher": str(path.absolute())} if os.path.lexists(path) else {}
+            object.__setattr__(self, "method", self.method | absolute)
+
+    @property
+    def teacher_name(self) -> str:
+        return str(self.method.get("teacher", "")) if self.train.objective == "distill" else ""
+
+    def for_each_set(self) -> list[Self]:
+        """Return a recipe for each of `eval.sets`, which reads that set as its own data."""
+        return [
+            replace(
+                self,
+                set_name=name,
+                data=own.within(self.data),
+                eval=replace(self.eval, sets={}, best=None),
+                train=replace(
+                    self.train,
+                    target=own.target,
+                    split_tags=own.split_tags,
+                    class_weight=(),
+                    targets=Targets(),
+                ),
+            )
+            for name, own in self.eval.sets.items()
+        ]
+
+    @contextlib.contextmanager
+    def with_its_keys(self) -> Iterator[None]:
+        """Within this, an error about a named set speaks of that set's keys, and not of `data`."""
+        try:
+            yield
+        except InputError as error:
+            if self.set_name:
+                own = f"eval.sets.{self.set_name}"
+                text = _KEY_OF_A_SET.sub(rf"{own}.\1", str(error))
+                error.args = (text if text.startswith(own) else f"{own}: {text}",)
+            raise
+
+    @property
+    def needs_labels(self) -> bool:
+        """Whether this is the data of a supervised run, which needs labels even without scores."""
+        return self.train.supervised and not self.set_name
+
+    def scores_masks(self, *, has_labels: bool) -> bool:
+        """Tiles take their classes from masks, and a run's own images may have classes too."""
+        data, target = self.data, self.train.target
+        if target != "auto" or self.needs_labels:
+            return target == "masks"
+        has_other_labels = data.labels not in ((), ("none",)) if self.set_name else has_labels
+        return data.has_masks and not (data.tile_size or has_other_labels)
 
     @property
     def device(self) -> Literal["auto", "cpu", "cuda"]:
@@ -95,9 +157,15 @@ class TrainingRecipe(Recipe):
         )
 
     def input_paths(self) -> list[Path]:
-        weights = [self.model.weights] if isinstance(self.model.weights, Path) else []
-        train = formats.folders(self.data.path, "train", self.data.choices)
-        return [*train, *formats.folders(self.data.val_path, "val", self.data.choices), *weights]
+        paths = []
+        for data in (self.data, *(each.data for each in self.for_each_set())):
+            paths += formats.folders(data.path, "train", data.choices)
+            paths += formats.folders(data.val_path, "val", data.choices)
+        paths += [self.model.weights] if isinstance(self.model.weights, Path) else []
+        if (teacher := Path(self.teacher_name)).is_absolute() and teacher.exists():
+            run = RunFolder.holding(teacher)  # An export's description lies beside it.
+            paths.append(run[0].path if run else teacher if teacher.is_dir() else teacher.parent)
+        return paths
 
     def node_folders(self) -> dict[str, Path]:
         stage = self.data.stage_folder()
@@ -123,9 +191,9 @@ class TrainingRecipe(Recipe):
     def idle_keys(self) -> dict[str, Idle]:
         return {} if self.run.command else idle_keys.of(flatten(self))
 
-    def first_checkpoint(self) -> Path | None:
-        weights = self.model.weights
-        return weights if isinstance(weights, Path) and not self.has_checkpoint else None
+    def first_checkpoints(self) -> list[Path]:
+        named = [self.model.weights, self.teacher_name and Path(self.teacher_name)]
+        return [each for each in named if isinstance(each, Path) and not self.has_checkpoint]
 
     def check_going_on(self, *, force: bool, has_other_code: bool) -> None:
         """What a light install can't check is left to the job. The run keeps its earlier recipe."""
@@ -134,6 +202,14 @@ class TrainingRecipe(Recipe):
             raise InputError(
                 "data.val_fraction and data.group_by would hold out images that this run has "
                 "trained on.\nLeave them as they were, or begin a new run."
+            )
+        if self.teacher_name not in (
+            "",
+            before.get("method", {}).get("teacher", self.teacher_name),
+        ):
+            raise InputError(
+                "method.teacher can't change, since the run's checkpoints hold its teacher.\n"
+                "Begin a new run, with this one as model.weights."
             )
         with contextlib.suppress(ModuleNotFoundError, MissingPackage):
             if force or has_other_code:
@@ -151,9 +227,10 @@ class TrainingRecipe(Recipe):
         }
 
     def fetch_inputs(self) -> None:
-        for location in (self.data.path, self.data.val_path):
-            if isinstance(location, str) and not self.data.choices.is_users_own:
-                published.fetch(location)
+        for data in (self.data, *self.eval.sets.values()):
+            for location in (data.path, data.val_path):
+                if isinstance(location, str) and not data.choices.is_users_own:
+                    published.fetch(location)
 
     def check_before_queue(self) -> None:
         """Build the model and load its first weights, unless the checks of the keys were enough."""
@@ -167,7 +244,7 @@ class TrainingRecipe(Recipe):
             self.method or self.views.groups or self.views.transform or self.model.first_weights
         )
         is_plain &= asked_of(self.data, self.views) == "{}" and not self.data.choices.is_users_own
-        is_plain &= self.model.backbone in _NEED_NO_TRIAL
+        is_plain &= self.model.backbone in _NEED_NO_TRIAL and not self.eval.sets
         if is_plain and not (self.is_opened_before_the_queue or self._has_more_than_photos):
             return
         try:
@@ -194,10 +271,23 @@ class TrainingRecipe(Recipe):
             self._check_images()
         elif self.data.val_path and self.eval.enabled:
             self.check_labels(scoring=True, seen=QuickCheck(self.train.batch_size))
+        if self.eval.enabled:
+            self.check_sets()
         if isinstance(self.model.weights, Path) and not self.has_checkpoint:
             self._check_weights(self.model.weights)
         if not (self.container.image or self.cluster.python):  # The job has this Python.
             self.check_packages()
+
+    def check_sets(self) -> None:
+        best = self.eval.best
+        if best and best != "auto" and "/" not in best and self.data.validation is None:
+            names = " or ".join(f"{name}/{best}" for name in self.eval.sets)
+            advice = f" Did you mean {names}?" if names else ""
+            raise InputError(f"eval.best is {best}, but data.val_path is not set.{advice}")
+        for each in self.for_each_set():
+            with each.with_its_keys():
+                each._check_reading_keys()
+                each.check_labels(scoring=True)
 
     def check_labels(self, *, scoring: bool, seen: QuickCheck | None = None) -> None:
         """Raise InputError if labels are needed and missing. `seen` is an earlier check of
@@ -212,11 +302,12 @@ class TrainingRecipe(Recipe):
                 "data.val_path", data.val_path, "val", 1, self.choices_for("val")
             )
         scores = scoring and bool(data.val_path or data.val_fraction)
-        for key, check in checks.items():
-            if check.unlabelled and (self.train.supervised or scores):
-                raise self.no_labels(key, check.unlabelled)
         train, val = checks["data.path"], checks.get("data.val_path")
-        if scores and train.only_class and not self.train.supervised:
+        scores &= not self.scores_masks(has_labels=not train.unlabelled)
+        for key, check in checks.items():
+            if check.unlabelled and (self.needs_labels or scores):
+                raise self.no_labels(key, check.unlabelled)
+        if scores and train.only_class and not self.needs_labels:
             raise self.one_class(train.only_class)
         if val and data.path == data.val_path and val.first and val.first == train.first:
             raise self.nothing_held_out()
@@ -270,7 +361,8 @@ class TrainingRecipe(Recipe):
         if self.train.supervised or data.group_by or data.val_fraction:
             return True
         is_scored = bool(data.val_path) and self.eval.enabled
-        return is_scored and (data.path.is_file() or self._has_more_than_photos)
+        is_doubtful = data.has_masks or self.eval.best not in (None, "auto")
+        return is_scored and (is_doubtful or data.path.is_file() or self._has_more_than_photos)
 
     @cached_property
     def _has_more_than_photos(self) -> bool:
@@ -343,26 +435,30 @@ class TrainingRecipe(Recipe):
             raise InputError(f"model.weights is a run of {theirs}. Pass model.backbone={theirs}.")
 
     def no_labels(self, key: str, why: str) -> InputError:
-        if self.train.supervised:
+        if self.needs_labels:
             return InputError(f"train.objective=supervised needs labels, but in {key}, {why}")
         return InputError(
             f"scores need labels, but in {key}, {why}\n"
-            f"Point {key} at labelled images. To train without scores, {self._without_scores}."
+            f"Point {key} at labelled images. {self._way_out}"
         )
 
     @property
-    def _without_scores(self) -> str:
-        return f"leave data.{'val_fraction' if self.data.val_fraction else 'val_path'} unset"
+    def _way_out(self) -> str:
+        if self.set_name:
+            return "If the labels are in a table or in masks, set data.labels or data.masks."
+        key = f"data.{'val_fraction' if self.data.val_fraction else 'val_path'}"
+        return f"To train without scores, leave {key} unset. eval.sets can score other images."
 
     def one_class(self, name: str) -> InputError:
         return InputError(
             f"scores need two classes or more, but every label in data.path is {name}.\n"
-            f"To train without scores, {self._without_scores}."
+            f"{self._way_out}"
         )
 
     def nothing_held_out(self) -> InputError:
         return InputError(
             "data.path and data.val_path have the same images, so a score would mean nothing.\n"
-            "Point data.val_path at other images, or set data.val_fraction in its place. To train "
-            "without scores, pass data.val_path=null."
+            "Point data.val_path at other images, or set data.val_fraction in its place."
+            + " To train without scores, pass data.val_path=null."
+            * (not self.set_name)
         )

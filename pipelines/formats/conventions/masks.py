@@ -43,7 +43,7 @@ def _for_any_split(folder: str) -> str:
 
 
 def without_masks(entries: Iterable[Entry], path: Path, listing: Listing) -> Iterator[Entry]:
-    pairs, images, masks = listing.choices.labels_by_masks, [], []
+    pairs, images, masks = listing.pairs_masks, [], []
     for entry in entries:
         if listing.choices.masks and is_named_mask(entry.name, path, listing):
             listing.remarks.leave_out("files, which are masks", entry.name)

@@ -108,7 +108,7 @@ def entries(path: Path, split: Split, listing: Listing) -> Iterator[Entry]:
         for number, row in enumerate(rows_of(path, names.delimiter)):
             if number >= start and _is_entry(row, names, heading):
                 label, own = label_of(row), split_of(row)
-                if choices.labels_by_masks and of_masks and (mask := of_masks[0].of(row)):
+                if listing.pairs_masks and of_masks and (mask := of_masks[0].of(row)):
                     listing.mask_of[below_root(names.of(row))] = below_root(mask)
                 yield from (Entry(below_root(x.of(row)), label, split=own) for x in each_band)
             elif row != heading:

@@ -147,10 +147,15 @@ def _likely_images(path: Path, arrays: Arrays, split: Split, listing: Listing) -
 
 
 def _named_images(given: str, path: Path, arrays: Arrays, split: Split, listing: Listing) -> str:
-    """A key that names the training split means its counterpart in the validation split."""
-    alike = {splits.named_in(name): name for name in _alike(given, arrays)}
-    if split == "val" and splits.named_in(given) in splits.TRAIN and alike:
-        return alike[(splits.choose(alike, path, split, listing) or [*alike])[0]]
+    """A key that names the training split or none means its counterpart in the split to read."""
+    if given not in arrays and not splits.named_in(given):
+        alike = [
+            name for own in (f"train {given}", f"{given} train") for name in _alike(own, arrays)
+        ]
+    else:
+        alike = _alike(given, arrays) * (split == "val" and splits.named_in(given) in splits.TRAIN)
+    if by_split := {splits.named_in(name): name for name in alike}:
+        return by_split[(splits.choose(by_split, path, split, listing) or [*by_split])[0]]
     return _named("images", given, path, arrays)
 
 

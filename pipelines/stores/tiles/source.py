@@ -74,6 +74,15 @@ class Tiles(Source):
         return Subset(self.files, self.chosen * self._listed.bands)
 
     @property
+    def file_of_each(self) -> NDArray[np.int64]:
+        """Each sample's index in `whole_files`."""
+        return np.arange(len(self.chosen)).repeat(np.diff(self._first_samples))
+
+    @property
+    def _first_samples(self) -> NDArray[np.int64]:
+        return np.asarray(-(-self._firsts * self._samples // self.tiles))
+
+    @property
     def unreadable(self) -> float:
         """The share of the listed files that could not be opened."""
         return float((self._listed.counts < 0).mean())
@@ -153,7 +162,7 @@ class Tiles(Source):
 
     def _label(self) -> None:
         """A sample has the label of the first cell that it stands for."""
-        firsts = -(-self._firsts * self._samples // self.tiles)
+        firsts = self._first_samples
         if not self._listed.has_masks:
             whole = self.whole_files
             self.classes, self.labels = whole.classes, whole.labels.repeat(np.diff(firsts))

@@ -185,7 +185,7 @@ def _content(scene: Scene, plane: int, survey: Survey) -> Values:
 def _labels(scene: Scene, plane: int, survey: Survey) -> Values:
     """Return the mask's most frequent value in a tile whose corner is at each step."""
     grid, name = survey.grids[plane], scene.mask
-    mask = scene.tried(partial(_mask, scene, plane))
+    mask = scene.tried(partial(mask_of, scene, plane))
     if not math.isclose(mask.size[0] / mask.size[1], grid.height / grid.width, rel_tol=0.02):
         raise InputError(
             f"{name} is {mask.size[1]} by {mask.size[0]}, and so does not cover {scene.paths[0]}, "
@@ -208,7 +208,7 @@ def _labels(scene: Scene, plane: int, survey: Survey) -> Values:
     return found
 
 
-def _mask(scene: Scene, plane: int) -> Raster:
+def mask_of(scene: Scene, plane: int) -> Raster:
     """A mask is a file of its own, or an array in the image's file. One serves all planes."""
     assert scene.mask
     inside = scene.choices.masks[0] if scene.mask == scene.paths[0] else None

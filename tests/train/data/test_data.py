@@ -22,7 +22,8 @@ from tests.driver import (
     photo_folder,
 )
 from tests.pipelines.test_loader import spoil
-from train.data.sets import Data, renumbered
+from train.data.scored_sets import renumbered
+from train.data.sets import Data
 
 SMALL = [*EXACT, "train.device=cpu", "train.batch_size=8", "views.size=12"]
 

@@ -130,7 +130,7 @@ def test_what_is_typed_is_read_as_it_is_now_in_every_command(leaky):
     write_list("val.csv", "val", wrong)
     said = forked.hpc("train", "run")
     assert metrics("run")[-1]["knn_top1"] == truth
-    assert "accuracy changed" not in said
+    assert ("Scores at step 6" in said, "against step 0" in said) == (True, False)
 
     write_list("train.csv", "train", str)
     assert "on 60 images" in forked.hpc("train", "run", "train.steps=7", "--force")

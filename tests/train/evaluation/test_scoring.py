@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from sklearn import metrics as theirs
-from sklearn.linear_model import LogisticRegression
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -48,6 +48,35 @@ def test_the_linear_probe_is_as_good_as_scikit_learns(pixels):
     assert min(probes.PROBE_RATES) < rate
 
 
+def test_numbers_and_tags_are_predicted_as_scikit_learn_does(pixels):
+    rows, queries = pixels[0].rows[:600], pixels[1][:100]
+    classes = pixels[0].labels[:600]
+    numbers = torch.stack([classes * 100.0, (classes % 3 == 0) * 1.0], 1).double()
+    bank = probes.Bank(rows, numbers, 2, "cpu")
+    nearest = KNeighborsRegressor(200, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.1))
+    ridge = make_pipeline(StandardScaler(), RidgeCV(probes.RIDGE_PENALTIES, alpha_per_target=True))
+    for ours, reference in ((probes.knn, nearest), (probes.ridge, ridge)):
+        found = torch.cat(list(ours(bank, torch.tensor(queries))))
+        np.testing.assert_allclose(found, reference.fit(rows, numbers).predict(queries), atol=1e-6)
+    tags = probes.Bank(rows, numbers[:, 1:], 1, "cpu")
+    found = torch.cat(list(probes.linear(tags, torch.tensor(queries))[0]))[:, 0].numpy()
+    reference = make_pipeline(StandardScaler(), LogisticRegression()).fit(rows, numbers[:, 1])
+    assert np.abs(found - reference.predict_proba(queries)[:, 1]).mean() < 0.04
+
+
+def test_a_few_labels_do_worse_than_all_which_give_the_nearest_mean(pixels):
+    bank, queries, truth = pixels
+    one, five, every = (
+        probes.from_few_labels(bank, torch.tensor(queries), torch.tensor(truth), shots).numpy()
+        for shots in (1, 5, 4000)
+    )
+    unit = torch.nn.functional.normalize(bank.rows - bank.rows.mean(0))
+    centres = np.stack([unit[bank.labels == each].mean(0) for each in range(10)])
+    distances = theirs.pairwise.cosine_distances(queries - bank.rows.mean(0).numpy(), centres)
+    np.testing.assert_array_equal(every, distances.argmin(1) == truth)
+    assert 0.2 < one.mean() < five.mean() - 0.05 < every.mean() - 0.05
+
+
 def test_one_and_three_ranks_count_alike_and_as_scikit_learn_does(exact_run):
     shutil.copytree(exact_run, "run")
     words = ["evaluate", "run", "train.precision=fp32", "eval.batch_size=96"]
@@ -66,6 +95,8 @@ def test_one_and_three_ranks_count_alike_and_as_scikit_learn_does(exact_run):
     for name in ("knn", "linear"):
         predicted, details = answers[name].argmax(1), scores["details"][name]
         assert scores[f"{name}_top1"] == theirs.accuracy_score(truth, predicted)
+        auroc = theirs.roc_auc_score(truth, answers[name], multi_class="ovr")
+        assert scores[f"{name}_auroc"] == pytest.approx(auroc)
         options = {"y_true": truth, "y_pred": predicted, "zero_division": 0}
         each = theirs.precision_recall_fscore_support(**options)
         means = theirs.precision_recall_fscore_support(**options, average="macro")
