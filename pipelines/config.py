@@ -38,7 +38,7 @@ class Axes(Shaped):
 
 
 class MaskValue(Shaped):
-    pattern, in_words = r"none|\d{1,7}|#[0-9a-fA-F]{6}", "a number, a colour or none"
+    pattern, in_words = r"none|-?\d{1,7}|#[0-9a-fA-F]{6}", "a number, a colour or none"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,15 +12,16 @@ import pytest
 
 from hpc import load_encoder
 from tests import forked
-from tests.driver import blocks, clothes_folder, hpc
+from tests.driver import blocks, clothes_folder, hpc, photo_folder
 from tests.pipelines.stores.large_images import on_glass, slide
 from tests.train.encoders.test_released import fetched
+from tests.train.evaluation.test_masks import png, scene, write
 
 QUICK = ["train.device=cpu", "train.batch_size=8", "train.steps=2", "log.trackers=[]"]
 HERE = ["cluster.launcher=local", "cluster.tasks_per_node=1"]
 
 
-def follow(page, added, call=forked.hpc):
+def follow(page, added, call=forked.hpc, submit=hpc):
     """Run the page's lines, and return what each command printed last."""
     for text in blocks(page, "yaml"):
         Path(text.split()[1]).write_text(text)
@@ -30,28 +31,43 @@ def follow(page, added, call=forked.hpc):
             Path(line.removeprefix("mkdir ")).mkdir()
             continue
         name, *words = shlex.split(found[1])
-        said[name] = (hpc if name == "submit" else call)(name, *words, *added.get(name, ()))
+        said[name] = (submit if name == "submit" else call)(name, *words, *added.get(name, ()))
     return said
 
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_adapting_a_released_model():
+def test_from_unlabelled_images_to_a_table_of_three_models():
     fetched("hf/facebook/dinov2-small")
-    clothes_folder("train", 24), clothes_folder("val", 12)
-    small = ["views.size=28", "views.eval_size=28", "train.device=cpu"]
-    added = {"evaluate": small, "submit": [*small, *QUICK, *HERE, "log.report=false"]}
-    said = follow("tutorials/adapting.md", added)
-    assert re.search(r"(?m)^released +baseline .*%", said["status"])
-    assert "The scores are on 12 images" in said["status"]
+    photo_folder("unlabelled", 8)
+    clothes_folder("species/train", 24), clothes_folder("species/val", 12, first=24)
+    for number in range(10):
+        for folder, values in zip(("images", "masks"), scene(number), strict=True):
+            write(f"organs/{folder}/{number}.png", png(values))
+
+    def call(name, *words):
+        small = ["views.size=56", "views.eval_size=56", "train.device=cpu"]
+        if name != "submit":
+            return forked.hpc(name, *words, *small * (name == "evaluate"))
+        more = ["method.teacher_size=28"] * ("small.yaml" in words)
+        return hpc(name, *words, *small, *QUICK, *HERE, "log.report=false", *more)
+
+    said = follow("tutorials/adapting.md", {}, call, call)
+    table = said["status"].partition("MODEL")[2]
+    assert re.match(r" +species/knn_top1 +organs/miou\nreleased ", table)
+    scored, compared = r"[\d.]+% \[.*?\]", r"[+-][\d.]+ \[.*?\] (better|worse|no clear difference)"
+    for name in ("adapted", "distilled"):
+        row = rf"{name}, step \d \(best\) +{scored} \* +{scored}\n +{compared} +{compared}"
+        assert re.search(row, table), table
+    assert "organs/miou" in Path("study/report.html").read_text()
     first = json.loads(next(Path("study/adapted/scores").glob("step-00000000*")).read_text())
-    assert (
-        first["linear_loss"] == json.loads(Path("study/released.json").read_text())["linear_loss"]
-    )
-    forked.hpc("embed", "study/adapted", "val", "--out=of-run.npz")
-    np.testing.assert_allclose(
-        *(np.load(f"{n}.npz")["features"] for n in ("features", "of-run")), atol=1e-5
-    )
+    released = json.loads(Path("study/released.json").read_text())
+    assert all(first[key] == released[key] for key in ("species/linear_loss", "organs/miou"))
+    for number, words in enumerate((["adapted"], ["study/adapted", "--step=best"])):
+        forked.hpc("embed", *words, "unlabelled", f"--out={number}.npz")
+    np.testing.assert_allclose(*(np.load(f"{n}.npz")["features"] for n in "01"), atol=1e-5)
+    images = {"images": np.zeros((1, 3, 56, 56), "f4")}
+    assert onnxruntime.InferenceSession("small.onnx").run(None, images)[0].shape == (1, 512)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from hpc.errors import InputError, suggest
 from hpc.state import best, intervals, metric_names, scores
 from hpc.state.intervals import Difference
 from hpc.state.scores import Score
-from hpc.storage.runfolder import RunFolder
+from hpc.storage.runfolder import Best, RunFolder
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,11 @@ class Model:
     name: str
     step: int | None
     scores: Sequence[Score]
-    is_best: bool = False
+    chosen_by: Best | None = None
+    """It is set for a run's best checkpoint."""
 
     def __str__(self) -> str:
-        step = "" if self.step is None else f"step {self.step:,}" + " (best)" * self.is_best
+        step = "" if self.step is None else f"step {self.step:,}" + " (best)" * bool(self.chosen_by)
         return ", ".join(filter(None, [self.name, step]))
 
 
@@ -124,12 +125,9 @@ def _steps_of(
     name: str, folder: RunFolder, kept: Sequence[Score], *, from_the_start: bool
 ) -> list[Model]:
     chosen, steps = folder.best(), sorted({each["step"] for each in kept})
-    shown = {steps[-1], *steps[:from_the_start], *([chosen.step] if chosen else [])}
-    return [
-        Model(name, at, [x for x in kept if x["step"] == at], bool(chosen and chosen.step == at))
-        for at in steps
-        if at in shown
-    ]
+    best_at = {chosen.step: chosen} if chosen else {}
+    shown = sorted({steps[-1], *steps[:from_the_start], *best_at} & {*steps})
+    return [Model(name, at, [x for x in kept if x["step"] == at], best_at.get(at)) for at in shown]
 
 
 def _table(models: Sequence[Model], reference: Model, wanted: str | None) -> Table | None:
@@ -140,9 +138,11 @@ def _table(models: Sequence[Model], reference: Model, wanted: str | None) -> Tab
     if wanted and not any(f"{wanted}_low" in score for score in every):
         known = {key for score in every for key in score if f"{key}_low" in score}
         raise InputError(f"--metric is {wanted}, but the scores are {', '.join(sorted(known))}.")
+    choosing = {each.chosen_by.set: each.chosen_by.metric for each in models if each.chosen_by}
     columns: dict[str, str] = {}
     for score in every:
-        if metric := wanted if wanted and wanted in score else metric_names.main_key(score):
+        choices = (wanted, choosing.get(score["set"]), metric_names.main_key(score))
+        if metric := next((each for each in choices if each and each in score), None):
             columns.setdefault(score["set"], metric)
     rows = [(each, [_cell(each, reference, *x) for x in columns.items()]) for each in models]
     return Table(reference, columns, rows)

@@ -11,7 +11,7 @@ Line = dict[str, Any]
 MOST_LINES = 10_000
 PIECE_BYTES = 2**20
 
-_SCORES, _START, _HEALTH = b'images":', b'"startup_s":', b'"effective_rank":'
+_SCORES, _START, _HEALTH = b'bank_images":', b'"startup_s":', b'"effective_rank":'
 
 
 def cut_after(file: Path, step: int) -> None:

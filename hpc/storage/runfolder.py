@@ -262,8 +262,12 @@ class RunFolder:
         return sorted(_steps_in(self.checkpoints, ".pt") - {0})
 
     def best(self) -> Best | None:
-        stored = files.read_versioned(self.best_file, FORMAT_VERSION)
-        return files.to_dataclass(Best, stored) if stored else None
+        """A user's own program may keep another best.json here."""
+        with contextlib.suppress(FileNotFoundError, PermissionError, ValueError, TypeError):
+            best = files.to_dataclass(Best, dict(json.loads(self.best_file.read_bytes())))
+            files.check_version(self.best_file, best.format_version, FORMAT_VERSION)
+            return best
+        return None
 
     def keep_for_good(self, step: int) -> None:
         self.kept.mkdir(exist_ok=True)

@@ -30,6 +30,8 @@ def decode(content: Content, *, by_palette: bool) -> Mask:
     if values.ndim not in (2, 3) or np.atleast_3d(values).shape[2] not in (1, 3):
         raise BadImage(f"it is shaped {values.shape}, and a mask has one band or three colours")
     values = np.atleast_3d(values)
+    if values.dtype == np.uint8 and found.nodata is None:  # Most masks need none of the checks.
+        return _one_band(values.astype(np.int64))
     is_gap = (np.isnan(values) | (values < 0) | (values == found.nodata)).any(2)
     numbers = np.where(is_gap[..., None], 0, values)
     if (numbers % 1).any() or numbers.max() >= (256 if values.shape[2] == 3 else FIRST_COLOR):

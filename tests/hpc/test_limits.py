@@ -123,7 +123,7 @@ def test_a_long_history_is_cut_in_place_and_sampled_with_its_rare_lines(monkeypa
     monkeypatch.setattr(history, "PIECE_BYTES", 100)
     lines = [{"step": step, "loss": 1} for step in range(1, 1001)]
     lines[76] |= {"startup_s": 3}
-    lines.insert(333, {"step": 333, "images": 9})
+    lines.insert(333, {"step": 333, "bank_images": 9})
     (file := Path("metrics.jsonl")).write_text("\n".join(map(json.dumps, lines)) + '\n{"step": 1')
     history.cut_after(file, 901)
     assert list(map(json.loads, file.read_text().splitlines())) == lines[:902]

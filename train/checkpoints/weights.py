@@ -29,7 +29,7 @@ _PREFERRED = (r"^(model\.)?encoder\.(model\.)?$", r"teacher", r"^target_encoder\
 _AVOIDED = r"encoder_k|momentum|target|key|ema|gram"
 """MoCo, BYOL and timm have a moving average under such a name, beside the model that they score."""
 
-_NEVER_TRAINED = ("fixed_teacher.", "anchor.")
+_NEVER_TRAINED = ("fixed_teacher.", "_anchor.")
 """In a checkpoint of ours, these are other models than the run's own."""
 
 _POSITIONS = ("pos_embed", "pos_embedding", "position_embeddings", "position_embedding.weight")
@@ -131,10 +131,7 @@ def load_into(model: Method, weights: Weights) -> str:
     left_out = [*fitted[best].left_out, *_beside(best, weights, rivals)]
     if _load_the_mask_token(model, parts[best], weights):
         left_out = [name for name in left_out if name != "mask_token"]
-    for teacher in model.teachers:
-        teacher.start_over()
-    if model.anchor is not None:
-        model.anchor.encoder.load_state_dict(model.encoder.state_dict())
+    model.start_over()
     return _words(best, rivals, list(dict.fromkeys(left_out)))
 
 

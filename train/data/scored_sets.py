@@ -63,12 +63,14 @@ def of(recipe: TrainingRecipe, train: Source, val: Source) -> ScoredSet:
     paths, sources = {"train": data.path, "val": data.validation}, {"train": train, "val": val}
     where = {x: (paths[x], own, recipe.choices_for(own), recipe.run) for x, own in read_as.items()}
     masks: dict[Split, Masks] = {}
-    if recipe.scores_masks(has_labels=bool(train.classes)):
+    if recipe.scores_masks(has_classes=len(train.classes) > 1):
         if recipe.views.kind in ("foveated", "none"):
             raise InputError(f"masks can't be scored with views.kind={recipe.views.kind}.")
         pairs = [(sources[x], label_masks.of(sources[x], *where[x])) for x in read_as]
         settled = label_masks.settled(pairs, data.ignore_label, recipe.views.pixels)
         masks = dict(zip(read_as, settled, strict=True))
+    elif data.ignore_label:
+        raise InputError("data.ignore_label has no effect, unless train.target is masks.")
     return ScoredSet(
         name=recipe.set_name,
         paths=(str(data.path), str(data.validation)),

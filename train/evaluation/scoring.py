@@ -137,5 +137,6 @@ def in_words(score: Score, earlier: Iterable[Score] = ()) -> Iterator[str]:
 
 def table(score: Score) -> str:
     """Return every metric of a set, with its 95% interval."""
-    keys = [key for key in score if f"{key}_low" in score]
+    numbers = (key for key, value in score.items() if isinstance(value, float))
+    keys = [key for key in numbers if not key.endswith(("_low", "_high", "_lr"))]
     return "\n".join(f"{key:28}{intervals.with_its_interval(score, key)}" for key in keys)

@@ -158,18 +158,18 @@ class Method(nn.Module, ABC):
             self.encoder.requires_grad_(False)
         elif recipe.train.last_blocks:
             freeze_all_but_the_last(self.encoder, recipe.train.last_blocks)
-        self.anchor = Anchor(self.encoder) if recipe.train.anchor else None
+        self._anchor = Anchor(self.encoder) if recipe.train.anchor else None
 
     def __call__(self, batch: Batch) -> Outputs:
         outputs: Outputs = super().__call__(batch)
-        if self.anchor is None:
+        if self._anchor is None:
             return outputs
-        return outputs | {"anchor": self.anchor(batch.views, outputs["features"])}
+        return outputs | {"anchor": self._anchor(batch.views, outputs["features"])}
 
     def whole_loss(self, outputs: Outputs, labels: Tensor, step: Step) -> Metrics:
         """Return the metrics of `loss`, with the term of `train.anchor` added."""
         metrics = self.loss(outputs, labels, step)
-        if self.anchor is None:
+        if self._anchor is None:
             return metrics
         moved = step.mean(outputs["anchor"])
         return metrics | {
@@ -234,6 +234,13 @@ class Method(nn.Module, ABC):
                 if isinstance(layer, _BatchNorm):
                     layer.eval()
         return self
+
+    def start_over(self) -> None:
+        """Make each copy of the encoder like it again, once it has been given its first weights."""
+        for teacher in self.teachers:
+            teacher.start_over()
+        if self._anchor is not None:
+            self._anchor.encoder.load_state_dict(self.encoder.state_dict())
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         try:

@@ -17,3 +17,6 @@ views:
   gray_probability: 0.0
   blur_probability: 0.0
   eval_crop: 1.0
+
+train:
+  last_blocks: null              # the first layer must learn what each band means

@@ -2,7 +2,8 @@
 #
 #   python -m hpc.submit adapt.yaml data.path=FOLDER
 #
-# With class folders and data.val_path, the run scores the model before and after.
+# With labelled images in eval.sets or data.val_path, the run compares itself with the released
+# model as it goes, and keeps its best checkpoint.
 
 data:
   path: ???
@@ -19,14 +20,20 @@ model:
 
 train:
   objective: simclr
-  batch_size: 64
+  batch_size: 32                 # over all GPUs together; with many images, raise it
   epochs: 2
   temperature: 0.1
+  last_blocks: 4
+  anchor: 10                     # lower it for many images that are very unlike photos
 
 optim:
   name: adamw
-  lr: 8e-5
+  lr: 3e-4
   lr_scaling: none
   warmup_epochs: 0.3
-  layer_decay: 0.75              # the first blocks hardly move
+  layer_decay: 0.75
   weight_decay: 0.04
+
+eval:
+  every_epochs: 1
+  best: auto

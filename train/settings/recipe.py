@@ -126,12 +126,12 @@ class TrainingRecipe(Recipe):
         """Whether this is the data of a supervised run, which needs labels even without scores."""
         return self.train.supervised and not self.set_name
 
-    def scores_masks(self, *, has_labels: bool) -> bool:
+    def scores_masks(self, *, has_classes: bool) -> bool:
         """Tiles take their classes from masks, and a run's own images may have classes too."""
         data, target = self.data, self.train.target
         if target != "auto" or self.needs_labels:
             return target == "masks"
-        has_other_labels = data.labels not in ((), ("none",)) if self.set_name else has_labels
+        has_other_labels = data.labels not in ((), ("none",)) if self.set_name else has_classes
         return data.has_masks and not (data.tile_size or has_other_labels)
 
     @property
@@ -303,7 +303,7 @@ class TrainingRecipe(Recipe):
             )
         scores = scoring and bool(data.val_path or data.val_fraction)
         train, val = checks["data.path"], checks.get("data.val_path")
-        scores &= not self.scores_masks(has_labels=not train.unlabelled)
+        scores &= not self.scores_masks(has_classes=not (train.unlabelled or train.only_class))
         for key, check in checks.items():
             if check.unlabelled and (self.needs_labels or scores):
                 raise self.no_labels(key, check.unlabelled)

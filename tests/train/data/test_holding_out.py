@@ -180,7 +180,7 @@ def test_numbered_classes_need_no_key_but_scores_on_years_do():
         assert targets_of("label", labels).kind == "class"
     np.savez("a.npz", x=values(30, 5, 6, 3), y=1990 + np.arange(30) % 5)
     words = ["data.path=a.npz", "data.val_fraction=0.2"]
-    with pytest.raises(InputError, match=r"scores need classes.*\n.*train\.target=class"):
+    with pytest.raises(InputError, match=r"may be amounts or not.\nSet train.target to .* class"):
         recipe.load("simclr.yaml", words).check_before_queue()
     assert len(opened(*words, "train.target=class").val.classes) == 5
 

@@ -21,7 +21,8 @@ from tests.train.methods import steps
 from tests.train.methods.test_every_method import IN_FP64, RECIPES
 from train import methods
 from train.checkpoints import weights
-from train.data.sets import Data, renumbered
+from train.data.scored_sets import renumbered
+from train.data.sets import Data
 
 QUIET = ["train.device=cpu", "log={report: false, trackers: []}"]
 SMALL = [*EXACT, *QUIET, "train.batch_size=8"]

@@ -58,10 +58,11 @@ def test_numbers_and_tags_are_predicted_as_scikit_learn_does(pixels):
     for ours, reference in ((probes.knn, nearest), (probes.ridge, ridge)):
         found = torch.cat(list(ours(bank, torch.tensor(queries))))
         np.testing.assert_allclose(found, reference.fit(rows, numbers).predict(queries), atol=1e-6)
-    tags = probes.Bank(rows, numbers[:, 1:], 1, "cpu")
+    rows, is_tagged = pixels[0].rows, pixels[0].labels % 3 == 0
+    tags = probes.Bank(rows, is_tagged[:, None].double(), 1, "cpu")
     found = torch.cat(list(probes.linear(tags, torch.tensor(queries))[0]))[:, 0].numpy()
-    reference = make_pipeline(StandardScaler(), LogisticRegression()).fit(rows, numbers[:, 1])
-    assert np.abs(found - reference.predict_proba(queries)[:, 1]).mean() < 0.04
+    reference = make_pipeline(StandardScaler(), LogisticRegression()).fit(rows, is_tagged)
+    assert np.abs(found - reference.predict_proba(queries)[:, 1]).mean() < 0.02
 
 
 def test_a_few_labels_do_worse_than_all_which_give_the_nearest_mean(pixels):

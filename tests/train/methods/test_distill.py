@@ -93,7 +93,7 @@ def test_a_teacher_of_other_values_gets_them_on_its_own_scale():
     np.savez("bright.npz", images=values), np.savez("dim.npz", images=values // 2 + 300)
     forked.hpc("train", "simclr.yaml", *SMALL[2:], "data.path=bright.npz", "run.dir=teacher")
     method = built("method.teacher=teacher", "data.path=dim.npz", "views.eval_crop=1")
-    encoder, preprocess = load_encoder("teacher")
+    _, preprocess = load_encoder("teacher")
     view = type(preprocess)(method.recipe.views)(values[0] // 2 + 300)
     expected = preprocess(values[0] // 2 + 300)
     torch.testing.assert_close(

@@ -37,8 +37,8 @@ def test_the_report_is_one_page_with_restarts_marked_and_names_kept_as_text():
     forked.hpc("report", "<b>")
     page = Path("<b>/report.html").read_text()
     assert re.findall("<h2>(.*?)</h2>", page) == [
-        "Training", "Where the time went", "Views", "Nearest neighbours", "Near-duplicates",
-        "Predictions", "Confusion", "Every score", "Versions", "Recipe",
+        "Did it help?", "Training", "Where the time went", "Views", "Nearest neighbours",
+        "Near-duplicates", "Predictions", "Confusion", "Every score", "Versions", "Recipe",
     ]  # fmt: skip
     assert marked_steps(page, "<b>") == pytest.approx([5])
     assert pages.is_ours(Path("<b>/report.html"))
