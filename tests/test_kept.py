@@ -14,6 +14,8 @@ from PIL import Image
 
 from hpc import load_encoder
 from hpc.settings import recipe
+from hpc.state import best
+from hpc.storage.runfolder import RunFolder
 from pipelines.decoding import images
 from pipelines.reading.sources import open_source
 from pipelines.rendering import views
@@ -77,3 +79,9 @@ def test_a_run_that_was_forced_has_its_earlier_recipe_and_its_private_keys():
     run = ROOT / "tests/kept/forced-on-a-store/run"
     assert [load_encoder(run, step)[1].config.size for step in (2, 4)] == [8, 12]
     assert recipe.load(str(run)).container.env == {"ANY": "value"}
+
+
+def test_a_run_has_its_best_checkpoint_and_its_resamples():
+    run = RunFolder(ROOT / "tests/kept/distilled/run")
+    assert run.require_checkpoint("best") == 3
+    assert "Against the random weights: +4.1 [+1.1, +6.9] better" in best.in_words(run)

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -196,7 +195,8 @@ class Training:
 
     def _score_if_due(self) -> None:
         step, recipe, network = self.learner.step, self.recipe, self.learner.network
-        every = math.ceil((recipe.eval.every_epochs or 0) * self.plan.steps_per_epoch)
+        epochs = recipe.eval.every_epochs
+        every = epochs and max(1, round(epochs * self.plan.steps_per_epoch))
         due = step == 0 or step >= self.total_steps or (every and step % every == 0)
         if not (due and self.data.sets) or step in self.monitor.scores:
             return

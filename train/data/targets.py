@@ -27,6 +27,9 @@ FEW_VALUES = 20
 
 _QUANTITIES = ("count", "counts", "num", "year", "age", "size", "amount", "total", "days")
 _BETWEEN_TAGS = r"[;|,]"
+_DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+")
+"""A cell such as 1,250 is left out, since its comma may stand for thousands."""
+
 _YES = ("1", "true", "yes", "y", "positive", "pos")
 
 
@@ -102,6 +105,8 @@ def likely_kind(source: Source, recipe: TrainingRecipe) -> TargetKind:
             return "multilabel"
         if has_fractions or recipe.data.labels[1:]:
             return "regression"
+        raise _question(labels, "regression", "multilabel")
+    if values and any(map(_DECIMAL_COMMA.fullmatch, labels)):  # 1,3 may be two tags.
         raise _question(labels, "regression", "multilabel")
     if has_fractions and len(labels) > FEW_VALUES:
         return "regression"
@@ -194,7 +199,8 @@ def _numbers(label: str) -> list[float] | None:
     words = {"true": 1.0, "false": 0.0}
     with contextlib.suppress(ValueError):
         cells = [label] if (given := _list(label)) is None else map(str, given)
-        return [words[cell.lower()] if cell.lower() in words else float(cell) for cell in cells]
+        plain = (x.replace(",", ".") if _DECIMAL_COMMA.fullmatch(x) else x.lower() for x in cells)
+        return [words[cell] if cell in words else float(cell) for cell in plain]
     return None
 
 

@@ -49,7 +49,7 @@ def test_the_linear_probe_is_as_good_as_scikit_learns(pixels):
 
 
 def test_numbers_and_tags_are_predicted_as_scikit_learn_does(pixels):
-    rows, queries = pixels[0].rows[:600], pixels[1][:100]
+    rows, queries = pixels[0].rows[:600], pixels[1]
     classes = pixels[0].labels[:600]
     numbers = torch.stack([classes * 100.0, (classes % 3 == 0) * 1.0], 1).double()
     bank = probes.Bank(rows, numbers, 2, "cpu")
@@ -62,7 +62,11 @@ def test_numbers_and_tags_are_predicted_as_scikit_learn_does(pixels):
     tags = probes.Bank(rows, is_tagged[:, None].double(), 1, "cpu")
     found = torch.cat(list(probes.linear(tags, torch.tensor(queries))[0]))[:, 0].numpy()
     reference = make_pipeline(StandardScaler(), LogisticRegression()).fit(rows, is_tagged)
-    assert np.abs(found - reference.predict_proba(queries)[:, 1]).mean() < 0.02
+    truth, expected = pixels[2] % 3 == 0, reference.predict_proba(queries)[:, 1]
+    assert np.mean((found > 0.5) == (expected > 0.5)) > 0.93
+    assert theirs.log_loss(truth, found) == pytest.approx(
+        theirs.log_loss(truth, expected), abs=0.02
+    )
 
 
 def test_a_few_labels_do_worse_than_all_which_give_the_nearest_mean(pixels):

@@ -19,6 +19,7 @@ from tests.driver import EXACT, STOP_AT_FOUR, checkpoint, clothes_folder, metric
 from tests.pipelines.stores.scans.writing import dicom, noise
 from tests.train.data.test_patients import text_of
 from tests.train.evaluation.test_masks import scenes_folder
+from train.data import targets
 from train.data.sets import Data
 
 TRAIN = ["train", *EXACT, "train.device=cpu", "data.path=photos", "train.batch_size=8"]
@@ -161,6 +162,25 @@ def test_a_mistake_is_named_by_the_sets_own_key_before_the_queue(words, message)
 
     with pytest.raises(InputError, match=message):
         check()
+
+
+def test_decimal_commas_are_numbers_once_that_is_settled():
+    text = Path("table.csv").read_text().replace(";", "|").replace(",", ";")
+    Path("table.csv").write_text(re.sub(r"(;\d+)\.(\d{1,2})\d*", r"\1,\2", text))
+    words = [f"eval.sets.a={TABLE.format('depth')}"]
+    with pytest.raises(InputError, match=r"Set eval.sets.a.target to regression or to multilabel"):
+        Data.open(recipe.load("simclr.yaml", words), scoring=True)
+    settings = recipe.load("simclr.yaml", [*words, "eval.sets.a.target=regression"])
+    scored = Data.open(settings, scoring=True).sets[1]
+    expected = [int(100 * number / 7) / 100 for number in scored.val.chosen]
+    found = targets.table(scored.val.classes, scored.targets)[scored.val.labels, 0]
+    assert found == pytest.approx(expected)
+
+
+def test_a_container_is_shown_each_set_and_the_teacher(exact_run):
+    words = ["data.path=demo", f"method.teacher={exact_run}", CLOTHES]
+    shown = recipe.load("distill.yaml", [*words, "eval.sets.b={path: demo, val_path: photos}"])
+    assert shown.input_paths() == [Path("a$b").absolute(), Path("photos").absolute(), exact_run]
 
 
 def test_a_medical_set_beside_photos_names_no_patient():

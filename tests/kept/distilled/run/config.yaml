@@ -1,0 +1,200 @@
+format_version: 1
+run:
+  dir: /srv/run
+  name: distill
+  seed: 0
+  command: []
+  managed: false
+  code: []
+cluster:
+  launcher: auto
+  site: null
+  partition: null
+  account: null
+  qos: null
+  constraint: null
+  nodes: 1
+  gpus_per_node: null
+  tasks_per_node: null
+  cpus_per_task: 4
+  mem_gb: null
+  time: null
+  warn_s: null
+  max_restarts: 3
+  max_parallel: null
+  setup: []
+  python: null
+  sbatch: {}
+  srun: {}
+  omit: []
+container:
+  image: null
+  runtime: auto
+  binds: []
+  env: {}
+nccl:
+  profile: auto
+  env: {}
+watchdog:
+  startup_s: 600.0
+  stall_s: 600.0
+  compile_s: 3600.0
+  storage_s: 600.0
+data:
+  path: demo
+  val_path: null
+  val_fraction: null
+  group_by: null
+  split: null
+  train_split: []
+  val_split: null
+  format: null
+  root: null
+  images: null
+  masks: []
+  ignore_label: []
+  labels: []
+  first_label: null
+  axes: null
+  tile_size: null
+  tile_resolution: null
+  tile_min_content: 0.5
+  hdu: []
+  channels: []
+  channel_axis: auto
+  range: null
+  nodata: null
+  backend: auto
+  device: auto
+  threads: null
+  shuffle: auto
+  stage_dir: null
+  max_bad_fraction: 0.05
+views:
+  kind: simclr
+  count: 1
+  size: 8
+  crop_area:
+  - 0.2
+  - 1.0
+  flip_probability: 0.5
+  vertical_flip_probability: 0.0
+  quarter_turns: false
+  color_strength: 1.0
+  color_jitter:
+  - 0.4
+  - 0.4
+  - 0.2
+  - 0.1
+  color_probability: 0.8
+  gray_probability: 0.0
+  blur_probability: 0.1
+  solarize_probability: 0.0
+  stain_jitter: 0.0
+  groups: {}
+  transform: null
+  mean: []
+  std: []
+  eval_size: null
+  eval_crop: null
+  windows:
+  - 640
+  - 400
+  - 240
+  - 100
+  - 30
+  fixations: 11
+  max_angle: 30.0
+  eval_fixations: 5
+model:
+  backbone: convnet
+  weights: auto
+  weights_part: null
+  features: auto
+  drop_path: 0.0
+  drop_path_rises: true
+  small_stem: false
+  pool: true
+  widths:
+  - 4
+  - 4
+  strides:
+  - 2
+  - 2
+  patch_size: 16
+  vit_width: 384
+  vit_depth: 12
+  vit_heads: 6
+  vit_layer_scale: null
+  vit_mlp: gelu
+  vit_positions: learned
+  vit_registers: 0
+  vit_pool: token
+  head_layers: 3
+  head_norm: true
+  head_width: null
+  head_out: 128
+train:
+  objective: distill
+  batch_size: 4
+  chunk_size: null
+  epochs: 100
+  steps: 12
+  temperature: 0.1
+  clip_norm: 1.0
+  clip_each: false
+  freeze_encoder: false
+  last_blocks: null
+  anchor: 0.0
+  label_fraction: 1.0
+  target: auto
+  split_tags: null
+  class_weight: []
+  batch_norm: global
+  device: cpu
+  precision: fp64
+  compile: auto
+  shard: auto
+  recompute: auto
+  compress_gradients: false
+  deterministic: false
+method:
+  teacher: /srv/teacher
+optim:
+  name: adamw
+  lr: 0.003
+  lr_scaling: none
+  warmup_epochs: 0.0
+  first_lr_scale: 0.0
+  final_lr_scale: 0.0
+  layer_decay: 1.0
+  patch_lr_scale: 1.0
+  bias_lr_scale: 1.0
+  weight_decay: 0.05
+  final_weight_decay: null
+  decay_biases: false
+  momentum: 0.9
+  beta2: 0.999
+  lr_in_momentum: true
+  nesterov: false
+checkpoint:
+  every_minutes: 15.0
+  every_steps: null
+  keep: null
+  keep_every_epochs: null
+eval:
+  enabled: true
+  network: auto
+  sets: {}
+  every_epochs: 0.0024
+  best: knn_top1
+  shots: []
+  bank_size: 40
+  bank_patches: 100000
+  batch_size: 256
+  online_probe: false
+log:
+  every_steps: 1
+  trackers: []
+  report: false
+  profile_steps: 0
