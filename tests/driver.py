@@ -31,6 +31,9 @@ TINY = [BUNDLED, f"train.steps={TINY_STEPS}", "train.batch_size=250", "views.siz
 TINY += ["eval.enabled=false", "checkpoint.every_steps=4", "train.device=cpu", "log.report=false"]
 """A run to interrupt. An epoch has 20 steps."""
 
+DISTILL = ["distill.yaml", "data.path=demo", "model.backbone=convnet", "views.size=16"]
+DISTILL += [f"method.teacher={ROOT}/tests/kept/dinov2-edition-1/run", "log.every_steps=1"]
+
 STOP_AT_FOUR = """
 from train.learning.learner import Learner
 def update(self, lr, update=Learner.update):

@@ -6,11 +6,22 @@ With --rehearse they run on the CPU, so that a mistake in a test costs no GPU ti
 import json
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 import torch
 
 from tests import forked
-from tests.driver import EXACT, STOP_AT_FOUR, assert_same_losses, hpc, losses, metrics, status
+from tests.driver import (
+    DISTILL,
+    EXACT,
+    STOP_AT_FOUR,
+    assert_same_losses,
+    hpc,
+    losses,
+    metrics,
+    status,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -51,6 +62,28 @@ def test_masks_drop_path_and_groups_of_views_give_the_losses_of_a_cpu(method):
     forked.hpc(*words, "run.dir=gpu", prelude=AS_MANY)
     forked.hpc(*words, "train.device=cpu", "run.dir=cpu")
     assert_same_losses("gpu", "cpu")
+
+
+@pytest.mark.parametrize(
+    "start", [DISTILL, ["mae.yaml", "train={anchor: 9, last_blocks: 1}"]], ids=["distill", "anchor"]
+)
+def test_a_second_encoder_and_a_set_of_masks_give_the_losses_and_scores_of_a_cpu(start):
+    for number, blocks in enumerate(np.random.default_rng(0).integers(0, 3, (40, 4, 4), np.uint8)):
+        mask = blocks.repeat(8, 0).repeat(8, 1)
+        for folder, pixels in (("images", 100 * mask), ("masks", mask)):
+            Path("set", folder).mkdir(parents=True, exist_ok=True)
+            cv2.imwrite(f"set/{folder}/{number}.png", pixels)
+    words = ["train", *start, *BARE, "train.steps=10", "train.batch_size=16", "eval.bank_size=200"]
+    words += ["train.precision=fp64", "data.backend=opencv"]
+    words += ["eval.sets.blocks={path: set, masks: masks, val_fraction: 0.5}"]
+    forked.hpc(*words, "run.dir=gpu", prelude=AS_MANY)
+    forked.hpc(*words, "train.device=cpu", "run.dir=cpu")
+    assert_same_losses("gpu", "cpu")
+    found, expected = (
+        [x for x in metrics(run) if "blocks/miou" in x][-1] for run in ("gpu", "cpu")
+    )
+    for name in ("blocks/miou", "blocks/miou_low", "linear_top1"):
+        assert found[name] == pytest.approx(expected[name], abs=0.01)
 
 
 def test_a_sharded_and_recomputed_run_resumes_with_the_losses_of_a_cpu():

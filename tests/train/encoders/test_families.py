@@ -233,7 +233,7 @@ def take_steps(chosen, more, out):
 
 def test_each_vit_takes_steps_under_the_methods_on_five_bands():
     """All of them mask and drop patches. The other methods only call them, and so take turns."""
-    others = [name for name in METHODS if name not in ("dinov2", "mae")]
+    others = [name for name in METHODS if name not in ("dinov2", "mae", "distill")]
     chosen = [
         (*vit, name)
         for number, vit in enumerate(VITS)

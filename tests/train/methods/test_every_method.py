@@ -10,7 +10,7 @@ import torch
 from hpc.errors import InputError
 from hpc.settings import recipe
 from tests import forked
-from tests.driver import ROOT, STOP_AT_FOUR, blocks, checkpoint, hpc, losses, metrics
+from tests.driver import DISTILL, STOP_AT_FOUR, blocks, checkpoint, hpc, losses, metrics
 from tests.train.methods import steps
 from train import methods
 from train.settings.config import METHODS
@@ -19,11 +19,7 @@ pytestmark = pytest.mark.slow
 
 RECIPES = {name: [f"{name}.yaml"] for name in METHODS}
 RECIPES["supervised"] = ["simclr.yaml", "train.objective=supervised"]
-RECIPES["distill"] += ["data.path=demo", "model.backbone=convnet", "views.size=16"]
-RECIPES["distill"] += [
-    f"method.teacher={ROOT}/tests/kept/dinov2-edition-1/run",
-    "log.every_steps=1",
-]
+RECIPES["distill"] = DISTILL
 RECIPES["anchored"] = ["simclr.yaml", "train={anchor: 9, last_blocks: 2}"]
 RECIPES["anchored"] += ["model={backbone: vit, patch_size: 7, vit_width: 48, vit_depth: 3}"]
 RECIPES["own"] = ["simclr.yaml", "train.objective=mine:Idea", "run.code=mine.py", "method.band=0.3"]

@@ -7,7 +7,8 @@ import torch
 
 from hpc.settings import recipe
 from tests import forked
-from tests.driver import EXACT, losses, metrics
+from tests.driver import DISTILL, EXACT, losses, metrics
+from train.checkpoints import trial
 from train.data.sets import Data
 from train.distributed import world
 from train.learning.learner import Learner
@@ -79,7 +80,7 @@ def test_a_depthwise_convolution_takes_twice_its_arithmetic_backwards():
     assert meter.flop == 3 * 2 * 8 * 5**2 * 3**2
 
 
-@pytest.mark.parametrize("method", sorted({*METHODS} - {"supervised", "dinov2"}))
+@pytest.mark.parametrize("method", sorted({*METHODS} - {"supervised", "dinov2", "distill"}))
 def test_every_method_is_traced_as_one_of_many_gpus(method):
     few, many = (
         trace(loaded(f"{method}.yaml", "train.precision=bf16"), (), ranks, on_gpu=True)
@@ -87,6 +88,14 @@ def test_every_method_is_traced_as_one_of_many_gpus(method):
     )
     assert max(few.activations.values()) > max(many.activations.values())
     assert not torch.distributed.is_initialized()
+
+
+def test_a_fixed_teacher_adds_its_forward_pass_to_the_plan():
+    def flop(size):
+        settings = trial.prepared(loaded(*DISTILL, f"method.teacher_size={size}"))
+        return trace(settings, (), 8, on_gpu=True).flop
+
+    assert flop(56) > flop(28)
 
 
 def test_norms_and_softmax_take_fp32_as_under_a_gpus_autocast():
