@@ -16,6 +16,10 @@ from hpc.storage.runfolder import State, Status
 
 SORTS = ("started", "name", "state", "loss", "score", "gpu-hours", "size")
 SHORT_TITLES = {"average precision": "AP", "mean absolute error": "MAE"}
+MOST_SETTINGS = 8
+_TELLING = ("model.backbone", "train.objective", "run.seed")
+"""Runs of different recipes differ in dozens of settings. Their rows show only these."""
+
 _SCALE_OF_A_LOSS = ("train.objective", "train.temperature", "train.batch_size")
 """Losses are ranked only among runs that have these alike."""
 
@@ -74,8 +78,12 @@ def progress(status: Status) -> str:
 
 def _name(row: Row) -> str:
     """A sweep's folders are named for their settings, which then need no repeating."""
-    said = (f"{key}={overview.as_text(value)}" for key, value in row.settings.items())
-    return " ".join([row.name, *(each for each in said if each not in row.name)])
+    said = {key: f"{key}={overview.as_text(value)}" for key, value in row.settings.items()}
+    keys = [key for key in said if said[key] not in row.name]
+    if len(keys) <= MOST_SETTINGS:
+        return " ".join([row.name, *(said[key] for key in keys)])
+    shown = [key for key in keys if key in _TELLING] or keys[:MOST_SETTINGS]
+    return " ".join([row.name, *(said[key] for key in shown), f"and {len(keys) - len(shown)} more"])
 
 
 def _figures(row: Row, *, has_letters: bool) -> dict[str, str]:

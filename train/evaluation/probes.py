@@ -30,8 +30,9 @@ HELD_OUT = 10
 """One image in so many is held out, to choose the probe's learning rate."""
 
 RIDGE_PENALTIES = tuple(10 ** (half / 2) for half in range(-2, 13))
-DRAWS = 10
-"""So many sets of a few labels are drawn, and their results are averaged."""
+FEWEST_DRAWS, CLASS_DRAWS = 10, 400
+"""Sets of a few labels are drawn until there are so many, and so many over all the classes. With
+two classes, ten draws leave a point of chance in a comparison, which its interval does not show."""
 
 
 @dataclass(frozen=True)
@@ -200,7 +201,8 @@ def from_few_labels(
     is_taken = (
         torch.arange(len(numbers)) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes) < shots
     )
-    for draw in range(DRAWS):
+    draws = max(FEWEST_DRAWS, CLASS_DRAWS // len(present))
+    for draw in range(draws):
         heartbeat.beat("scoring from a few labels", alone=True)
         mixed = torch.tensor(shuffled(0, draw, len(numbers)))
         chosen = mixed[numbers[mixed].argsort(stable=True)][is_taken]
@@ -210,4 +212,4 @@ def from_few_labels(
         pieces = queries.split(rows_at_once(len(present)))
         nearest = [((rows - mean).to(bank.device) @ centres.T).argmax(1).cpu() for rows in pieces]
         right += present[torch.cat(nearest)] == truth
-    return right / DRAWS
+    return right / draws

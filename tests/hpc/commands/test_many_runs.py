@@ -78,6 +78,17 @@ def test_status_shows_what_differs_and_never_mixes_scores_in_silence(capsys, mon
         assert [each["settings"]["optim.lr"] for each in found] == rates
 
 
+def test_runs_of_other_recipes_are_told_apart_by_their_main_settings(capsys):
+    views = "views={size: 9, flip_probability: 0, gray_probability: 0, blur_probability: 1}"
+    made_up("one")
+    made_up("two", views, "optim={lr: 1, weight_decay: 1}", "train={epochs: 1, batch_size: 2}")
+    assert "views.size=9" in said(capsys, "status", "sweep")
+    made_up("three", "model.backbone=resnet18")
+    assert re.search(
+        r"three model.backbone=resnet18 and \d+ more ", said(capsys, "status", "sweep")
+    )
+
+
 def test_slurm_is_asked_once_about_all_the_runs_that_are_going(capsys, monkeypatch):
     for number in range(5):
         ownership.hand_over(made_up(str(number), state="pending"), f"7_{number}")

@@ -82,6 +82,19 @@ def test_a_few_labels_do_worse_than_all_which_give_the_nearest_mean(pixels):
     assert 0.2 < one.mean() < five.mean() - 0.05 < every.mean() - 0.05
 
 
+def test_with_two_classes_one_label_each_gives_the_mean_over_all_choices_of_them():
+    """Ten draws would be some points away, as often up as down."""
+    errors = []
+    for seed in range(6):
+        labels = torch.arange(40) % 2
+        rows = torch.randn(40, 4, generator=torch.Generator().manual_seed(seed)) + labels[:, None]
+        found = probes.from_few_labels(probes.Bank(rows, labels, 2, "cpu"), rows, labels, 1)
+        near = torch.tensor(theirs.pairwise.cosine_similarity(rows - rows.mean(0)))
+        said = near[:, 1::2, None] > near[:, None, ::2]
+        errors.append(found.mean() - (said == labels[:, None, None]).double().mean())
+    assert max(map(abs, errors)) < 0.02
+
+
 def test_one_and_three_ranks_count_alike_and_as_scikit_learn_does(exact_run):
     shutil.copytree(exact_run, "run")
     words = ["evaluate", "run", "train.precision=fp32", "eval.batch_size=96"]
