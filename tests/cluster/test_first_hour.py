@@ -61,13 +61,17 @@ def test_a_light_install_from_a_wheel_packs_trains_scores_and_embeds_in_jobs(
     )
     words = [f"data.path={top}/shards", "train.batch_size=16", "data.stage_dir=$DISK/stage"]
     words += ["cluster.nodes=2", "cluster.setup=export DISK=$PWD/disk", "run.dir=run"]
+    words += [f"eval.sets.own.path={top}/photos", f"eval.sets.own.val_path={top}/others"]
+    words += ["eval.enabled=true", "eval.best=own/knn_top1"]
     light("submit", *EXACT, *job, *words, "--wait")
+    assert "own/knn_top1" in light("status", "run")
     assert len(list(Path("disk/stage").glob("simclr-hpc-*"))) == 1
 
     monkeypatch.setenv("PHOTOS", str(top / "others"))  # The container does not get this variable.
-    light("evaluate", "run", "data.val_path=$PHOTOS", "--submit", "--wait")
-    assert json.loads(Path("run/eval.json").read_text())["images"] == 31
-    light("embed", "run", top / "photos", "--out=x.npz", "--submit", "--wait")
+    light("evaluate", "run", "data.val_path=$PHOTOS", "--out=both.json", "--submit", "--wait")
+    found = json.loads(Path("both.json").read_text())
+    assert found["images"] == found["own/images"] == 31
+    light("embed", "run", top / "photos", "--step=best", "--out=x.npz", "--submit", "--wait")
     assert np.load("x.npz")["features"].shape == (61, 64)
     assert "2 x the CPU, views by opencv" in light("bench", "run", "--seconds=0.1", "--submit")
     assert (status("run")["state"], status("run")["step"]) == ("completed", 10)

@@ -98,4 +98,4 @@ def test_the_intervals_cover_the_truth_only_if_the_groups_are_resampled(monkeypa
     monkeypatch.setattr(bootstrap, "RESAMPLES", 200)
     case = coverage.Case(20, 20)
     assert all(0.87 <= share < 1 for share in coverage.coverage(case, 100).values())
-    assert coverage.coverage(coverage.Case(10, 100, knows_the_groups=False), 20)["miou"] < 0.7
+    assert coverage.coverage(coverage.Case(10, 100, knows_the_groups=False), 20)["rmse"] < 0.7
