@@ -15,11 +15,10 @@ from hpc.scheduler import slurm
 from hpc.settings import private, schema
 from hpc.state import live_status, metric_names, ownership, scores, snapshot
 from hpc.state.scores import Score
-from hpc.storage import files
+from hpc.storage import files, history
 from hpc.storage.runfolder import RunFolder, Status
 
 _NO_DIFFERENCE = ("run.dir", "run.name", "format_version", "eval.sets")
-_LAST_LINES_BYTES = 4000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,9 +159,9 @@ def _or_why_not(read: Any, folder: RunFolder) -> Status:
 
 def _last_loss(folder: RunFolder) -> float | None:
     with contextlib.suppress(OSError):
-        for line in reversed(files.tail(folder.metrics, _LAST_LINES_BYTES).splitlines()):
+        for line in history.latest(folder.metrics):
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                return float(json.loads(line)["loss"])
+                return float(line["loss"])
     return None
 
 

@@ -1,7 +1,9 @@
 """Reading metrics.jsonl in time and memory that hardly grow with the length of the run."""
 
 import contextlib
+import itertools
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -18,11 +20,18 @@ def cut_after(file: Path, step: int) -> None:
     """Remove the lines of later steps, and a last line that was only partly written."""
     with file.open("ab+") as lines:
         end = lines.tell()
-        for start, line in _backwards(lines, end):
+        for start, line in _backwards(lines, end, PIECE_BYTES):
             if step and line.endswith(b"\n") and (parsed(line) or {}).get("step", step + 1) <= step:
                 break
             end = start
         lines.truncate(end)
+
+
+def latest(file: Path) -> Iterator[Line]:
+    """Yield the last lines, newest first. One that is longer than 16 kB is skipped."""
+    with file.open("rb") as lines:
+        last = itertools.islice(_backwards(lines, lines.seek(0, os.SEEK_END), 2**14), 100)
+        yield from filter(None, (parsed(line) for _, line in last))
 
 
 def scores(file: Path) -> list[Line]:
@@ -67,10 +76,10 @@ def parsed(line: bytes) -> Line | None:
     return None
 
 
-def _backwards(file: IO[bytes], end: int) -> Iterator[tuple[int, bytes]]:
+def _backwards(file: IO[bytes], end: int, piece_bytes: int) -> Iterator[tuple[int, bytes]]:
     """Yield each line with its offset, from the last to the first."""
     while end:
-        start = file.seek(max(0, end - PIECE_BYTES))
+        start = file.seek(max(0, end - piece_bytes))
         lines = file.read(end - start).splitlines(keepends=True)
         for line in reversed(lines[1:] if start and lines[1:] else lines):
             end -= len(line)

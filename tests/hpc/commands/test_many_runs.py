@@ -89,6 +89,13 @@ def test_runs_of_other_recipes_are_told_apart_by_their_main_settings(capsys):
     )
 
 
+@pytest.mark.parametrize("length", [5000, 100_000])
+def test_the_last_loss_is_found_before_a_long_line_of_scores(length, capsys):
+    with made_up("run").metrics.open("a") as lines:
+        print(json.dumps({"step": 9, "many sets": "x" * length}), file=lines)
+    assert json.loads(said(capsys, "status", "sweep", "--json"))[0]["loss"] == 1.25
+
+
 def test_slurm_is_asked_once_about_all_the_runs_that_are_going(capsys, monkeypatch):
     for number in range(5):
         ownership.hand_over(made_up(str(number), state="pending"), f"7_{number}")

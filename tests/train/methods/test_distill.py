@@ -88,6 +88,13 @@ def test_a_run_learns_outlives_its_teacher_and_exports_none_of_it(teacher):
     }
 
 
+def test_a_run_of_the_same_network_starts_from_the_student_and_not_from_its_teacher(exact_run):
+    forked.hpc("train", *SMALL, teacher := f"method.teacher={exact_run}", "run.dir=run")
+    saved, found = checkpoint("run", 6)["model"], built(teacher, "model.weights=run")
+    for name, weight in found.encoder.named_parameters():
+        assert torch.equal(weight, saved[f"encoder.{name}"]), name
+
+
 def test_a_teacher_of_other_values_gets_them_on_its_own_scale():
     values = np.random.default_rng(0).integers(0, 4000, (16, 12, 12, 5), np.uint16)
     np.savez("bright.npz", images=values), np.savez("dim.npz", images=values // 2 + 300)
