@@ -88,11 +88,15 @@ def test_a_run_learns_outlives_its_teacher_and_exports_none_of_it(teacher):
     }
 
 
-def test_a_run_of_the_same_network_starts_from_the_student_and_not_from_its_teacher(exact_run):
-    forked.hpc("train", *SMALL, teacher := f"method.teacher={exact_run}", "run.dir=run")
-    saved, found = checkpoint("run", 6)["model"], built(teacher, "model.weights=run")
+def test_a_run_passes_on_its_student_and_never_its_teacher(teacher):
+    forked.hpc("train", *SMALL, f"method.teacher={teacher}", "run.dir=run")
+    saved = checkpoint("run", 6)["model"]
+    found = built(f"method.teacher={teacher}", "model.weights=run")
     for name, weight in found.encoder.named_parameters():
         assert torch.equal(weight, saved[f"encoder.{name}"]), name
+    like_the_teacher = recipe.load("dinov2.yaml", ["model.vit_depth=1", "model.weights=run"])
+    with pytest.raises(InputError, match="model.backbone"):
+        weights.give_first_weights(methods.build(Data.open(like_the_teacher, scoring=False).recipe))
 
 
 def test_a_teacher_of_other_values_gets_them_on_its_own_scale():
