@@ -84,9 +84,7 @@ def test_runs_of_other_recipes_are_told_apart_by_their_main_settings(capsys):
     made_up("two", views, "optim={lr: 1, weight_decay: 1}", "train={epochs: 1, batch_size: 2}")
     assert "views.size=9" in said(capsys, "status", "sweep")
     made_up("three", "model.backbone=resnet18")
-    assert re.search(
-        r"three model.backbone=resnet18 and \d+ more ", said(capsys, "status", "sweep")
-    )
+    assert "three model.backbone=resnet18 and 8 more" in said(capsys, "status", "sweep")
 
 
 @pytest.mark.parametrize("length", [5000, 100_000])

@@ -95,7 +95,7 @@ def test_a_run_passes_on_its_student_and_never_its_teacher(teacher):
     for name, weight in found.encoder.named_parameters():
         assert torch.equal(weight, saved[f"encoder.{name}"]), name
     like_the_teacher = recipe.load("dinov2.yaml", ["model.vit_depth=1", "model.weights=run"])
-    with pytest.raises(InputError, match="model.backbone"):
+    with pytest.raises(InputError, match=r"model\.backbone"):
         weights.give_first_weights(methods.build(Data.open(like_the_teacher, scoring=False).recipe))
 
 
