@@ -105,7 +105,7 @@ def legend(found: Sequence[Row]) -> list[str]:
     if len(examples) < 2:
         return [f"The scores are {scores.basis_in_words(each)}." for each in examples.values()]
     lines = [f"({letter}) {scores.basis_in_words(each)}" for letter, each in examples.items()]
-    return ["Only scores with the same letter can be compared:", *lines]
+    return ["Only scores with the same letter are ranked together:", *lines]
 
 
 def gpu_hours(status: Status) -> float | None:
