@@ -28,8 +28,8 @@ def cut_after(file: Path, step: int) -> None:
 
 
 def latest(file: Path) -> Iterator[Line]:
-    """Yield the last lines, newest first. One that is longer than 16 kB is skipped."""
-    with file.open("rb") as lines:
+    """Yield the last 100 lines, newest first. One that is longer than 16 kB is skipped."""
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
         last = itertools.islice(_backwards(lines, lines.seek(0, os.SEEK_END), 2**14), 100)
         yield from filter(None, (parsed(line) for _, line in last))
 

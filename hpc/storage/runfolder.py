@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, cast
 
 from hpc.errors import FAILED, InputError
-from hpc.storage import files
+from hpc.storage import files, history
 
 FORMAT_VERSION = 1
 RUN_DIR_VARIABLE = "SIMCLR_HPC_RUN_DIR"
@@ -326,4 +326,4 @@ class RunFolder:
         return self.write_status(replace(status, **changes))
 
     def recent_metrics(self) -> list[dict[str, Any]]:
-        return files.json_lines(files.tail(self.metrics))
+        return [*history.latest(self.metrics)][::-1]
